@@ -1,0 +1,1 @@
+"""Post-training quantization that is accurate, runs on integer kernels, and shows the evidence."""

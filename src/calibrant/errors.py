@@ -1,0 +1,44 @@
+"""What Calibrant raises and warns, and helpers that word the common cases."""
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class CalibrantError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class CalibrantWarning(UserWarning):
+    """The run goes on, but its input or its result deserves a look."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CalibrantWarning, stacklevel=3)
+
+
+def choose(what: str, given: object, known: Iterable[str]) -> str:
+    """The one of `known` that `given` names, in any letter case."""
+    names = list(known)
+    for name in names:
+        if name.lower() == str(given).strip().lower():
+            return name
+    raise CalibrantError(f"Unknown {what} {given!r}.{suggestion(str(given), names)} Choose from: {', '.join(names)}.")
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(given, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CalibrantError(
+            f"This needs {module}, which did not import ({error}). "
+            f"Install Calibrant's '{extra}' extra: pip install '.[{extra}]' in its source folder."
+        ) from error
