@@ -1,5 +1,6 @@
 PYTHON ?= python3
 export HF_HUB_DISABLE_TELEMETRY = 1
+export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test lint benchmark
 

@@ -1,0 +1,69 @@
+"""The container of statistics and plan files: safetensors, with a JSON header, a version and a checksum."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from calibrant.errors import CalibrantError
+from calibrant.files import MAX_TEXT_BYTES, PathLike, atomic_write, check_version, existing_file, parse_json
+
+Arrays = dict[str, np.ndarray]
+
+
+def write_archive(path: PathLike, kind: str, version: int, content: Mapping[str, Any], arrays: Arrays) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    header = {"kind": kind, "version": version, "checksum": _checksum(content, arrays), "content": content}
+    with atomic_write(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        try:
+            safetensors.numpy.save_file(arrays, temporary, {"calibrant": json.dumps(header)})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        temporary.chmod(mode)  # safetensors ignores the umask
+
+
+def archive_kind(path: PathLike) -> str | None:
+    """What Calibrant stored in this file, judged by its first bytes; None if it is no file of Calibrant's."""
+    with existing_file(path).open("rb") as file:
+        _, found, rest = file.read(256).partition(rb'"calibrant":"{\"kind\": \"')
+    return rest.partition(b"\\")[0].decode(errors="replace") if found else None
+
+
+@contextmanager
+def read_archive(path: PathLike, kind: str, newest: int) -> Iterator[tuple[dict[str, Any], Arrays]]:
+    """Yield a file's content and arrays. A field that the block finds missing or malformed is reported as damage."""
+    found = archive_kind(path)
+    if found != kind:
+        actual = f" It is a {found} file." if found else ""
+        raise CalibrantError(f"{path} is not a Calibrant {kind} file.{actual} Check the path.")
+    try:
+        with Path(path).open("rb") as start:
+            if int.from_bytes(start.read(8), "little") > MAX_TEXT_BYTES:
+                raise ValueError(f"its header is larger than {MAX_TEXT_BYTES >> 20} MiB")
+        with safetensors.safe_open(path, "numpy") as file:
+            header = parse_json(file.metadata()["calibrant"], path)
+            check_version(header["version"], newest, path)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if header["checksum"] != _checksum(header["content"], arrays):
+            raise ValueError("its checksum does not match")
+        yield header["content"], arrays
+    except CalibrantError:
+        raise
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise CalibrantError(f"{path} is damaged or truncated ({error}). Copy or create it again.") from error
+
+
+def _checksum(content: Mapping[str, Any], arrays: Arrays) -> str:
+    digest = xxhash.xxh3_64(json.dumps(content).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
