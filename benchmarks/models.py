@@ -14,7 +14,6 @@ MODELS = {
     "vit": ("google/vit-base-patch16-224", "imagenet"),
     "gpt2": ("openai-community/gpt2", "wikitext"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "wikitext"),
-    "mobilenetv2": ("google/mobilenet_v2_1.0_224", "imagenet"),
     "mpnet": ("sentence-transformers/all-mpnet-base-v2", "stsb"),
     "dinov2": ("facebook/dinov2-small", "image-features"),
 }

@@ -22,6 +22,7 @@ class BatchRecord(NamedTuple):
     digest: int
     samples: int
     origin: str
+    silent: bool = False  # all of its inputs are zero
 
 
 class Statistics(Mapping[str, ActivationStats]):

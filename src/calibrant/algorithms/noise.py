@@ -1,0 +1,68 @@
+"""The error that quantizing a tensor causes in the outputs of the layers that read it, and the range that suits it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant.algorithms.tails import Profile
+from calibrant.numerics import Scheme
+
+_SHARES = 2.0 ** np.arange(0.75, -3.1, -0.25)
+# Rare large values matter more to a network than their share of the squared error says.
+_CLIPPING_WEIGHT = 2.0
+_SAMPLED_OUTPUTS = 128
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A layer, as its input sees it. Errors are relative to the variance of the layer's output."""
+
+    importance: np.ndarray  # of a unit of error in each input channel
+    magnitudes: np.ndarray  # (some outputs, channels)
+    rounding: float  # turns the mean square of the outputs' largest weights into the error of rounding them
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, profile: Profile, groups: int, largest_code: int) -> Reader:
+        channels = len(profile.mean)
+        weights = matrix.reshape(groups, len(matrix) // groups, channels // groups, -1)
+        energy = np.einsum("goct,goct->gc", weights, weights).ravel().astype(np.float64)
+        power = energy @ (profile.variance + 1e-4 * profile.mean**2) + 1e-60
+        if groups > 1:  # each group has its own weight scales, which absorb a gain
+            return cls(energy / power, np.zeros((1, channels)), 0.0)
+        some = np.abs(weights[0, :: -(-len(matrix) // _SAMPLED_OUTPUTS)]).max(axis=2)
+        return cls(energy / power, some, len(matrix) * weights.shape[3] / (12 * largest_code**2 * power))
+
+    def weight_error(self, profile: Profile, gain: np.ndarray) -> float:
+        peaks = (self.magnitudes / gain).max(axis=1)
+        return float(self.rounding * np.mean(peaks**2) * (profile.variance @ gain**2))
+
+
+@dataclass(frozen=True)
+class Choice:
+    low: float
+    high: float
+    error: float
+
+
+def choose_range(
+    profile: Profile, importance: np.ndarray, scheme: Scheme, gain: np.ndarray, shift: np.ndarray, clip: bool = True
+) -> Choice:
+    """The range for `(tensor - shift) * gain` with the least error from rounding and clipping together."""
+    shares = _SHARES if clip else np.ones(1)
+    tails = ((profile.lower, -shift), (profile.upper, shift))
+    ends = [max(float(((tail.extreme - offset) * gain).max()), 0.0) for tail, offset in tails]
+    if scheme.symmetric:
+        ends = [max(ends)] * 2
+    below, above = (
+        _CLIPPING_WEIGHT * tail.clipping_error(np.outer(end * shares, 1 / gain) + offset) @ importance
+        for end, (tail, offset) in zip(ends, tails, strict=True)
+    )
+    steps = np.add.outer(ends[0] * shares, ends[1] * shares) / (scheme.bounds[1] - scheme.bounds[0])
+    exposed = np.where(shift == 0, profile.nonzero, 1.0)
+    errors = steps**2 / 12 * ((importance * exposed) @ gain**-2) + np.add.outer(below, above)
+    if scheme.symmetric:
+        errors[~np.eye(len(shares), dtype=bool)] = np.inf
+    i, j = np.unravel_index(np.argmin(errors), errors.shape)
+    return Choice(float(-ends[0] * shares[i]), float(ends[1] * shares[j]), float(errors[i, j]))

@@ -1,0 +1,29 @@
+"""Keeps int8 weights from saturating on x86 CPUs without VNNI.
+
+Their kernels add two neighbouring uint8 x int8 products in 16 bits. That cannot overflow if the two codes sum to at
+most 128 in magnitude, which costs far less precision than giving up a whole bit.
+"""
+
+import numpy as np
+
+PAIR_LIMIT = 128
+
+
+def partners(width: int, taps: int = 1) -> np.ndarray:
+    """For each column, the one that shares its 16-bit sum, or -1.
+
+    Columns list all taps of one channel, then of the next; the kernels walk them the other way round.
+    """
+    walked = np.arange(width).reshape(-1, taps).T.ravel()
+    first, second = walked[: width - width % 2].reshape(-1, 2).T
+    partner = np.full(width, -1)
+    partner[first], partner[second] = second, first
+    return partner
+
+
+def largest_pair(matrix: np.ndarray, partner: np.ndarray) -> np.ndarray:
+    """The largest magnitude of a pair's sum, in each row."""
+    first = np.flatnonzero(partner > np.arange(len(partner)))
+    sums = matrix.take(first, 1).astype(np.float32, copy=False)
+    sums += matrix.take(partner[first], 1)
+    return np.abs(sums, out=sums).max(axis=1, initial=0)

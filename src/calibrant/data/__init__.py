@@ -1,0 +1,7 @@
+"""From the data that people have to checked batches, streamed."""
+
+from calibrant.data.batches import Batch, batches
+from calibrant.data.options import Data
+from calibrant.data.spec import Feed, InputSpec
+
+__all__ = ["Batch", "Data", "Feed", "InputSpec", "batches"]

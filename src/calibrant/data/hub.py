@@ -1,0 +1,22 @@
+"""Finds a model's companion file, given the file, its folder or the model's name on Hugging Face."""
+
+import os
+import re
+from pathlib import Path
+
+from calibrant.errors import CalibrantError, import_extra
+from calibrant.files import PathLike, existing_file
+
+
+def companion_file(given: PathLike, name: str) -> Path:
+    path = Path(given)
+    if path.exists() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(given)):
+        return existing_file(path / name if path.is_dir() else path)
+    hub = import_extra("huggingface_hub", "text")
+    try:
+        return Path(hub.hf_hub_download(os.fspath(given), name))
+    except Exception as error:  # the hub's client raises many kinds
+        raise CalibrantError(
+            f"{given} is no local path, and its {name} could not be downloaded ({type(error).__name__}). "
+            f"Check the name, or give the path of a {name}."
+        ) from error

@@ -1,0 +1,148 @@
+"""Chooses the range of each activation, and for `auto` the gains and shifts that go with it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from calibrant.algorithms.noise import Reader
+from calibrant.algorithms.smoothing import Member, Smoother, Smoothing
+from calibrant.algorithms.tails import Profile
+from calibrant.calibrators import MSE, MinMax, checked_range
+from calibrant.planning.placement import PlacedLayer, Placement, Quantizer
+from calibrant.planning.regions import Region, find_region
+from calibrant.stats import ChannelStats, Statistics
+
+_FEWEST_ROWS = 16
+_WEIGHT_SHARE_WITH_FEEDBACK = 0.5
+# How many times smaller the error must get: for a change of constants, and for each operator added to the model.
+_WORTH_FOLDING = 1.05
+_WORTH_AN_OPERATOR = 1.4
+_NEGLIGIBLE = 10**-5.0
+
+
+@dataclass(eq=False)
+class Site:
+    """Quantizers that are solved together. Gains fold into `region`; without one they need a Mul of their own."""
+
+    quantizers: list[Quantizer]
+    sinks: list[PlacedLayer]
+    region: Region | None = None
+    rescalable: bool = False
+    gain: np.ndarray | None = None
+    shift: np.ndarray | None = None
+    ranges: dict[Quantizer, tuple[float, float]] = field(default_factory=dict)
+    reason: str = ""
+
+
+def find_sites(placement: Placement, stats: Statistics) -> list[Site]:
+    """Every quantizer is in exactly one."""
+    sites: list[Site] = []
+    taken: set[Quantizer] = set()
+    searched: set[str] = set()
+    for placed in placement.layers.values():
+        if placed.mode != "static" or not placed.layer.view or placed.layer.input in searched:
+            continue
+        region = find_region(placement, placed)
+        searched.update(region.tensors if region else [placed.layer.input])
+        if region:
+            site = Site([q for tensor in region.tensors for q in placement.on(tensor)], region.sinks, region, True)
+            algorithm = "smoothing" if region.axis == -1 else "equalization"
+            if _allows(placement, stats, site, algorithm) and all(p.settings.uses(algorithm) for p in region.sources):
+                sites.append(site)
+                taken.update(site.quantizers)
+    for quantizer in placement.quantizers.values():
+        if quantizer not in taken:
+            ops = [op for op in placement.network.readers[quantizer.tensor] if quantizer.feeds(op)]
+            layers = [placement.layers[op.name] for op in ops if op.name in placement.layers]
+            site = Site([quantizer], [p for p in layers if p.scheme and p.layer.view and p.layer.input == quantizer.tensor])
+            site.rescalable = (
+                len(site.sinks) == len(quantizer.readers or ()) > 0
+                and all(sink.layer.is_linear and not placement.shares_weight(sink) for sink in site.sinks)
+                and _allows(placement, stats, site, "smoothing")
+            )
+            sites.append(site)
+    return sites
+
+
+def solve_site(placement: Placement, stats: Statistics, site: Site) -> None:
+    own = [quantizer for quantizer in site.quantizers if not quantizer.fixed]
+    members = {q: _member(placement, stats, site, q) for q in own if _sample(placement, stats, q)}
+    if not members or (not site.rescalable and _is_followed(placement, own[0])):
+        for quantizer in own:
+            method = quantizer.settings.method
+            if isinstance(method, str):
+                method = MSE() if quantizer.settings.clipping and quantizer.scheme.format.bits == 8 else MinMax()
+            site.ranges[quantizer] = checked_range(method, stats[quantizer.source], quantizer.scheme, quantizer.source)
+            site.reason = repr(method)
+        return
+    settings = own[0].settings
+    share = _WEIGHT_SHARE_WITH_FEEDBACK if settings.error_feedback else 1.0
+    ceiling = site.region.ceiling if site.region else math.inf
+    smoother = Smoother(list(members.values()), settings.clipping, share, ceiling)
+    best = plain = smoother.unchanged()
+    for shifted in (False, True)[: 1 + _can_shift(site)] if site.rescalable else ():
+        if best.error > _NEGLIGIBLE or site.region:
+            candidate = smoother.best(shifted)
+            free = site.region and (not shifted or site.region.offsets)
+            operators = 1 + (shifted and best is plain)
+            if candidate.error * (_WORTH_FOLDING if free else _WORTH_AN_OPERATOR**operators) < best.error:
+                best = candidate
+    site.ranges = {quantizer: (c.low, c.high) for quantizer, c in zip(members, best.ranges, strict=True)}
+    if best is not plain:
+        site.gain = best.gain.astype(np.float32)
+        site.shift = best.shift.astype(np.float32) if best.shift.any() else None
+    site.reason = _explain(site, plain, best)
+
+
+def _allows(placement: Placement, stats: Statistics, site: Site, algorithm: str) -> bool:
+    return (
+        placement.target.placement != "everywhere"
+        and all(placed.settings.uses(algorithm) for placed in site.sinks)
+        and all(q.settings.uses(algorithm) and _sample(placement, stats, q) for q in site.quantizers)
+        and not any(q.source != q.tensor and not site.region for q in site.quantizers)
+    )
+
+
+def _can_shift(site: Site) -> bool:
+    region = site.region
+    foldable = region is None or (region.linear and len(region.offsets) == 1)
+    return foldable and all(p.settings.shifting and p.layer.is_linear and p.layer.takes_bias for p in site.sinks)
+
+
+def _sample(placement: Placement, stats: Statistics, quantizer: Quantizer) -> ChannelStats | None:
+    view = placement.view_of(quantizer.tensor)
+    if view is None or quantizer.settings.method != "auto" or quantizer.scheme.format.is_float:
+        return None
+    sample = stats._channels.get(view)
+    return sample if sample and sample.sampled >= _FEWEST_ROWS else None
+
+
+def _is_followed(placement: Placement, quantizer: Quantizer) -> bool:
+    """Its grid serves other tensors too, whose channels may be laid out differently."""
+    return any(quantizer.source == other.source for other in placement.quantizers.values() if other is not quantizer)
+
+
+def _member(placement: Placement, stats: Statistics, site: Site, quantizer: Quantizer) -> Member:
+    sample, view = _sample(placement, stats, quantizer), placement.view_of(quantizer.tensor)
+    assert sample and view
+    profile = Profile.of(sample)
+    readers = [
+        Reader.of(sink.layer.matrix(), profile, sink.layer.groups, (sink.scheme.bounds[1] - sink.scheme.bounds[0]) // 2)
+        for sink in site.sinks
+        if sink.scheme and sink.layer.view and (sink.layer.view.tensor, sink.layer.view.axis) == (view.tensor, view.axis)
+    ]
+    return Member(profile, quantizer.scheme, readers)
+
+
+def _explain(site: Site, plain: Smoothing, best: Smoothing) -> str:
+    def decibels(choice: Smoothing) -> str:
+        return f"{-10 * math.log10(choice.error / len(choice.ranges) + 1e-30):.0f} dB"
+
+    if best is plain:
+        return "auto: the range with the least output error"
+    steps = "shifted and scaled" if site.shift is not None else "scaled"
+    how = "folded into constants" if site.region else "by added operators"
+    return f"auto: channels {steps} at strength {best.strength}, {how}; estimated {decibels(plain)} to {decibels(best)}"
