@@ -1,0 +1,100 @@
+"""Writes a plan into the graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.errors import CalibrantError
+from calibrant.graph.edit import all_nodes, all_values, is_op, replace_output, set_input, stored
+from calibrant.graph.emit_layers import LayerWriter
+from calibrant.graph.normalize import at_opset
+from calibrant.graph.prepare import Prepared
+from calibrant.graph.qdq import QdqEditor
+from calibrant.graph.rescalings import record_rescalings
+from calibrant.numerics import Grid
+from calibrant.planning.layers import find_layers
+from calibrant.planning.plan import ActivationPlan, Plan
+from calibrant.planning.targets import Target
+
+_BLOCKED_OPSET = 21
+
+
+def emit(prepared: Prepared, plan: Plan, target: Target) -> ir.Model:
+    if plan.fingerprint != prepared.network.fingerprint:
+        raise CalibrantError(f"The plan was made for another model than {prepared.source.name}. Quantize it with data.")
+    editor = QdqEditor(at_opset(prepared.model.clone(), _opset(plan)))
+    for constant in plan.constants:
+        node = editor.nodes[constant.op]
+        old = node.inputs[constant.index]
+        assert old is not None
+        values = stored(old).numpy() if constant.values is None else constant.values.astype(np.float32)
+        if constant.grid:
+            set_input(node, constant.index, editor.stored_on(node, str(old.name), values, constant.grid))
+        else:
+            set_input(node, constant.index, editor.constant(f"{old.name}_rescaled", values))
+    by_tensor = defaultdict(list)
+    for activation in plan.activations:
+        by_tensor[activation.tensor].append(activation)
+    input_grids: dict[tuple[str, str], Grid] = {}
+    for name, activations in by_tensor.items():
+        _quantize_tensor(editor, target, name, activations, input_grids)
+    writer = LayerWriter(editor, prepared.network, target)
+    layers = {layer.name: layer for layer in find_layers(prepared.network)}
+    for entry in plan.layers:
+        if layer := layers.get(entry.name):
+            writer.write(layer, entry, input_grids.get((layer.name, layer.input)))
+    for table in plan.tables:
+        writer.write_table(table)
+    editor.finish()
+    record_rescalings(editor.model, plan.rescalings)
+    _drop_exporter_notes(editor.model)
+    return editor.model
+
+
+def _opset(plan: Plan) -> int:
+    schemes = [entry.grid.scheme for entry in (*plan.layers, *plan.activations, *plan.constants) if entry.grid]  # type: ignore[attr-defined]
+    return max((_BLOCKED_OPSET if s.granularity == "block" else s.format.opset for s in schemes), default=0)
+
+
+def _quantize_tensor(
+    editor: QdqEditor, target: Target, name: str, plans: list[ActivationPlan], grids: dict[tuple[str, str], Grid]
+) -> None:
+    """Readers with a quantizer of their own get it after the one for all, as a conversion."""
+    original = editor.values[name]
+    uses, home = list(original.uses()), original.graph
+    assert home is not None
+    common = next((plan for plan in plans if plan.readers is None), None)
+    made: dict[tuple[ActivationPlan, ir.Graph], tuple[ir.Value, ir.Value]] = {}
+
+    def through(plan: ActivationPlan, graph: ir.Graph) -> tuple[ir.Value, ir.Value]:
+        if (plan, graph) not in made:  # each graph gets its own pair, since nothing fuses across graphs
+            value = original if common in (None, plan) or common is None else through(common, graph)[1]
+            if plan.shift is not None:
+                value = editor.add(graph, "Sub", [value, editor.constant(f"{name}_shift", plan.shift)], f"{name}_shifted")
+            if plan.gain is not None:
+                value = editor.add(graph, "Mul", [value, editor.constant(f"{name}_gain", plan.gain)], f"{name}_scaled")
+            made[plan, graph] = editor.round_trip(graph, name, value, plan.grid) if plan.grid else (value, value)
+        return made[plan, graph]
+
+    for reader, index in uses:
+        plan = next((plan for plan in plans if reader.name in (plan.readers or ())), common)
+        if plan is not None and reader.graph is not None:
+            codes, floats = through(plan, reader.graph)
+            reader.replace_input_with(index, codes if is_op(reader, "Shape", "Size") and target.gathers_integers else floats)
+            if plan.grid:
+                grids[str(reader.name), name] = plan.grid
+    if common and original.is_graph_output() and original.producer() is not None:
+        floats = through(common, home)[1]
+        original.name = editor.fresh(f"{name}_float")
+        floats.name, floats.type, floats.shape = name, original.type, original.shape
+        replace_output(original, floats)
+
+
+def _drop_exporter_notes(model: ir.Model) -> None:
+    """Stack traces and the like can outweigh the weights of a small model."""
+    for item in (*all_nodes(model), *(value for graph in model.graphs() for value in all_values(graph)), model.graph):
+        for key in [key for key in item.metadata_props if key.startswith(("pkg.", "namespace"))]:
+            del item.metadata_props[key]
