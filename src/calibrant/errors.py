@@ -19,6 +19,11 @@ def warn(message: str) -> None:
     warnings.warn(message, CalibrantWarning, stacklevel=3)
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name from a model cannot steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def choose(what: str, given: object, known: Iterable[str]) -> str:
     """The one of `known` that `given` names, in any letter case."""
     names = list(known)

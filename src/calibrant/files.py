@@ -85,7 +85,9 @@ def read_text(path: PathLike, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def parse_json(text: str, origin: object) -> Any:
-    too_deep = CalibrantError(f"{origin} is nested more than {MAX_NESTING} levels deep. Check that it is the right file.")
+    too_deep = CalibrantError(
+        f"{origin} is nested more than {MAX_NESTING} levels deep. Check that it is the right file."
+    )
     try:
         document = json.loads(text)
     except RecursionError:
@@ -94,7 +96,9 @@ def parse_json(text: str, origin: object) -> Any:
         raise CalibrantError(f"{origin} is not valid JSON: {error}. Correct it or write it again.") from error
     level = [document]
     for _ in range(MAX_NESTING):
-        children = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        children = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
         level = [child for group in children for child in group if isinstance(child, dict | list)]
         if not level:
             return document

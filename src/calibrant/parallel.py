@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from calibrant.progress import track
 
@@ -20,11 +21,17 @@ def default_threads() -> int:
     return min(cores, _MOST_THREADS)
 
 
-def parallel_map(function: Callable[[T], R], items: Sequence[T], step: str) -> list[R]:
+@cache
+def _controller() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def parallel_map(function: Callable[[T], R], items: Sequence[T], step: str | None = None) -> list[R]:
     """Each call gets one BLAS thread, so that results do not depend on the number of cores."""
     pool = ThreadPoolExecutor(default_threads())
     try:
-        with threadpool_limits(1, "blas"):
-            return list(track(pool.map(function, items), step, len(items)))
+        with _controller().limit(limits=1, user_api="blas"):
+            results = pool.map(function, items)
+            return list(track(results, step, len(items)) if step else results)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calibrant.algorithms.feedback import regularized, round_with_feedback
+from calibrant.algorithms.smoothing import shortened
 from calibrant.numerics import Grid, Scheme
 from calibrant.stats import GramStats
 
@@ -27,7 +28,7 @@ def input_gain(matrices: Sequence[np.ndarray], gram: GramStats, scheme: Scheme) 
         return float(np.sum(((scheme.fit(scaled).snap(scaled) - scaled) * gain) ** 2, axis=0) @ energy)
 
     gains = [size**-strength * spread**evenness for strength in _STRENGTHS for evenness in (0.0, 0.5)]
-    return min((gain.astype(np.float32) for gain in gains), key=error)
+    return min((shortened(gain).astype(np.float32) for gain in gains), key=error)
 
 
 def clipped_grid(matrix: np.ndarray, energy: np.ndarray, scheme: Scheme) -> Grid:
@@ -59,7 +60,8 @@ def compress(
     moments = regularized(gram.gram * np.outer(gain, gain), gram.count)
     wanted = matrix / gain
     if feedback and gram.drift is not None:
-        wanted = wanted + _DRIFT_SHARE * np.linalg.solve(moments, gram.drift * gain[:, None]).T.astype(np.float32)
+        missing = matrix @ gram.drift.T + (0 if gram.skip_drift is None else gram.skip_drift.T)
+        wanted += _DRIFT_SHARE * (missing * gain) @ np.linalg.inv(moments).astype(np.float32)
     grid = clipped_grid(wanted, np.diag(moments), scheme) if clipping else scheme.fit(wanted)
     if not feedback or scheme.format.is_float:
         return grid, grid.quantize(wanted)

@@ -52,7 +52,7 @@ class Smoother:
 
     def best(self, shifted: bool) -> Smoothing:
         profile = self._members[0].profile
-        shift = _short((profile.upper.reach - profile.lower.reach) / 2) if shifted else self._zeros
+        shift = shortened((profile.upper.reach - profile.lower.reach) / 2) if shifted else self._zeros
         widths = np.mean([_widths(member, shift) for member in self._members], axis=0)
         peaks = [reader.magnitudes.max(axis=0) for reader in self._readers if reader.rounding]
         weights = np.max([peak / (peak.max() + 1e-30) for peak in peaks] or [self._zeros + 1], axis=0)
@@ -64,7 +64,7 @@ class Smoother:
             if np.isfinite(self._ceiling):
                 highest = np.max([member.profile.upper.reach for member in self._members], axis=0)
                 gain = np.maximum(np.minimum(gain, self._ceiling / np.maximum(highest, 1e-30)), 1)
-            candidates.append(self._judge(strength, _short(gain), shift))
+            candidates.append(self._judge(strength, shortened(gain), shift))
         return min(candidates, key=lambda candidate: candidate.error)
 
     def _judge(self, strength: float, gain: np.ndarray, shift: np.ndarray) -> Smoothing:
@@ -86,7 +86,7 @@ def _widths(member: Member, shift: np.ndarray) -> np.ndarray:
     return widths / (widths.max() + 1e-30)
 
 
-def _short(values: np.ndarray) -> np.ndarray:
+def shortened(values: np.ndarray) -> np.ndarray:
     """Rounded to the top half of a float32, so that a model can record them in little space."""
     bits = values.astype(np.float32).view(np.uint32)
     return (bits & np.uint32(0xFFFF0000)).view(np.float32).astype(np.float64)

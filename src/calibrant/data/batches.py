@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -45,16 +45,18 @@ class _Rows:
         return [(name, array.shape[name in self.batched :]) for name, array in self.arrays.items()]
 
 
-def batches(data: Data, specs: Sequence[InputSpec], shard: tuple[int, int] = (1, 1)) -> Iterator[Batch]:
-    """The checked batches of shard I of N, which holds every Nth."""
+def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool] | None = None) -> Iterator[Batch]:
+    """The checked batches, or only those at the positions that are `wanted`."""
     fixed = next((spec.fixed(0) for spec in specs if spec.shape and not is_derived(spec)), None)
     if fixed and data.batch_size not in (None, fixed):
         raise CalibrantError(f"The model fixes its batch size at {fixed}. Leave out the batch size {data.batch_size}.")
-    parts = (part for item in items(data, specs) for part in _unstack(item.origin, named(item, specs, is_derived), specs))
+    parts = (
+        part for item in items(data, specs) for part in _unstack(item.origin, named(item, specs, is_derived), specs)
+    )
     groups = _regroup(parts, data.batch_size or fixed, join=data.batch_size is not None)
     position = -1
     for position, group in enumerate(islice(groups, data.max_batches)):
-        if position % shard[1] == shard[0] - 1:
+        if wanted is None or wanted(position):
             yield _load(position, group, specs, fixed)
     if position < 0:
         raise CalibrantError(f"There are no samples in {data}. Give at least one batch, and about a hundred samples.")

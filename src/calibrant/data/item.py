@@ -77,5 +77,7 @@ def named(item: Item, specs: Sequence[InputSpec], optional: Callable[[InputSpec]
     for spec in required:
         if spec.name not in given:
             held = ", ".join(map(repr, list(given)[:12])) or "nothing"
-            raise CalibrantError(f"{item.origin} lacks the model's input {spec.name!r}; it holds {held}. Add that input.")
+            raise CalibrantError(
+                f"{item.origin} lacks the model's input {spec.name!r}; it holds {held}. Add that input."
+            )
     return {spec.name: as_lazy(given[spec.name], spec.name, item.origin) for spec in specs if spec.name in given}

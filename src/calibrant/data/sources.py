@@ -36,7 +36,9 @@ def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     if hasattr(source, "get_next"):
         return _from_iterable(_drain(source), data, specs)
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
-        raise CalibrantError(f"Data cannot be read from {type(source).__name__}. Give a path or an iterable of batches.")
+        raise CalibrantError(
+            f"Data cannot be read from {type(source).__name__}. Give a path or an iterable of batches."
+        )
     return _from_iterable(source, data, specs)
 
 

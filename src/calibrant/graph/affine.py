@@ -13,7 +13,11 @@ _FLOAT = ir.DataType.FLOAT
 def fold_affine(model: ir.Model) -> None:
     editor = Editor(model)
     for node in list(all_nodes(model)):
-        if not is_op(node, "Conv", "ConvTranspose", "Gemm") or not _is_float(input_at(node, 1)) or is_stored(node.inputs[0]):
+        if (
+            not is_op(node, "Conv", "ConvTranspose", "Gemm")
+            or not _is_float(input_at(node, 1))
+            or is_stored(node.inputs[0])
+        ):
             continue
         if node.op_type == "Gemm":
             _plain_gemm(editor, node)
@@ -53,7 +57,9 @@ def _plain_gemm(editor: Editor, node: ir.Node) -> None:
         return
     node.resize_inputs(2)
     if beta != 1:
-        bias = editor.add(node, "Mul", [bias, editor.constant(f"{node.name}_beta", np.float32(beta))], f"{node.name}_bias")
+        bias = editor.add(
+            node, "Mul", [bias, editor.constant(f"{node.name}_beta", np.float32(beta))], f"{node.name}_bias"
+        )
         bias.dtype = _FLOAT
     editor.take_over(node.outputs[0], editor.add(node, "Add", [node.outputs[0], bias], f"{node.name}_sum"), "_product")
 

@@ -56,19 +56,25 @@ def _evaluate(model: ir.Model, node: ir.Node) -> list[ir.TensorProtocol]:
     shape = result.shape.numpy() if result.shape is not None and result.shape.is_static() else None
     if first is not None and node.op_type == "Transpose":
         order = node.attributes.get_ints("perm") or range(len(first.shape))[::-1]
-        return [lazy_tensor(lambda: first.numpy().transpose(order), [first.shape.numpy()[i] for i in order], first.dtype)]
+        return [
+            lazy_tensor(lambda: first.numpy().transpose(order), [first.shape.numpy()[i] for i in order], first.dtype)
+        ]
     if first is not None and shape is not None and result.dtype == ir.DataType.FLOAT and node.op_type in _RESHAPING:
         return [lazy_tensor(lambda: first.numpy().astype(np.float32).reshape(shape), shape, ir.DataType.FLOAT)]
     room = sum(tensor.size for tensor in tensors.values()) + _MOST_GROWTH
     grows = node.op_type in ("ConstantOfShape", "Expand", "Range", "Tile")
-    if (grows if shape is None else math.prod(shape) > room) or ir.DataType.STRING in (t.dtype for t in tensors.values()):
+    if (grows if shape is None else math.prod(shape) > room) or ir.DataType.STRING in (
+        t.dtype for t in tensors.values()
+    ):
         return []
     from onnx.reference import ReferenceEvaluator
 
     try:
         evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(model.opset_imports))
         outputs = evaluator.run(None, {name: tensor.numpy() for name, tensor in tensors.items()})
-        arrays = [np.asarray(array, v.dtype and v.dtype.numpy()) for v, array in zip(node.outputs, outputs, strict=False)]
+        arrays = [
+            np.asarray(array, v.dtype and v.dtype.numpy()) for v, array in zip(node.outputs, outputs, strict=False)
+        ]
         return [ir.Tensor(array) for array in arrays]
     except Exception:  # the evaluator lacks some operators; the node then stays, and the runtime computes it
         return []

@@ -18,7 +18,9 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
     """Those of this graph alone, not of its subgraphs."""
-    yield from dict.fromkeys([*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)])
+    yield from dict.fromkeys(
+        [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+    )
 
 
 def is_op(node: ir.Node | None, *kinds: str) -> bool:
@@ -43,7 +45,9 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol:
     return value.const_value
 
 
-def lazy_tensor(read: Callable[[], Any], shape: Sequence[int], dtype: ir.DataType, name: str | None = None) -> ir.LazyTensor:
+def lazy_tensor(
+    read: Callable[[], Any], shape: Sequence[int], dtype: ir.DataType, name: str | None = None
+) -> ir.LazyTensor:
     """A tensor that takes no memory until it is read, and none afterwards."""
 
     def tensor() -> ir.TensorProtocol:
@@ -71,7 +75,9 @@ class Editor:
 
     def constant(self, name: str, values: Any) -> ir.Value:
         tensor = ir.Tensor(np.asarray(values)) if isinstance(values, np.ndarray | np.generic) else values
-        value = ir.Value(name=self.fresh(name), type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        value = ir.Value(
+            name=self.fresh(name), type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+        )
         self.model.graph.register_initializer(value)
         return value
 

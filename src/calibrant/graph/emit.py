@@ -17,7 +17,7 @@ from calibrant.graph.rescalings import record_rescalings
 from calibrant.numerics import Grid
 from calibrant.planning.layers import find_layers
 from calibrant.planning.plan import ActivationPlan, Plan
-from calibrant.planning.targets import Target
+from calibrant.planning.targets import ONNXRUNTIME, Target
 
 _BLOCKED_OPSET = 21
 
@@ -73,7 +73,9 @@ def _quantize_tensor(
         if (plan, graph) not in made:  # each graph gets its own pair, since nothing fuses across graphs
             value = original if common in (None, plan) or common is None else through(common, graph)[1]
             if plan.shift is not None:
-                value = editor.add(graph, "Sub", [value, editor.constant(f"{name}_shift", plan.shift)], f"{name}_shifted")
+                value = editor.add(
+                    graph, "Sub", [value, editor.constant(f"{name}_shift", plan.shift)], f"{name}_shifted"
+                )
             if plan.gain is not None:
                 value = editor.add(graph, "Mul", [value, editor.constant(f"{name}_gain", plan.gain)], f"{name}_scaled")
             made[plan, graph] = editor.round_trip(graph, name, value, plan.grid) if plan.grid else (value, value)
@@ -83,7 +85,9 @@ def _quantize_tensor(
         plan = next((plan for plan in plans if reader.name in (plan.readers or ())), common)
         if plan is not None and reader.graph is not None:
             codes, floats = through(plan, reader.graph)
-            reader.replace_input_with(index, codes if is_op(reader, "Shape", "Size") and target.gathers_integers else floats)
+            reader.replace_input_with(
+                index, codes if is_op(reader, "Shape", "Size") and target is ONNXRUNTIME else floats
+            )
             if plan.grid:
                 grids[str(reader.name), name] = plan.grid
     if common and original.is_graph_output() and original.producer() is not None:

@@ -30,7 +30,9 @@ class LayerWriter:
         as_matmul = self._target is ONNXRUNTIME and plan.mode != "static" and layer.is_linear
         axis = 1 if as_matmul else layer.axis or 0
         grid = _in_layout(plan.grid, axis)
-        codes = editor.codes(f"{layer.weight_name}_quantized", plan.codes.T if as_matmul else layer.stored(plan.codes), grid)
+        codes = editor.codes(
+            f"{layer.weight_name}_quantized", plan.codes.T if as_matmul else layer.stored(plan.codes), grid
+        )
         self._matrices[layer.name] = codes, axis, plan.grid
         set_input(node, layer.weight_index, editor.dequantized(node, layer.weight_name, codes, grid))
         if plan.mode == "dynamic":
@@ -64,7 +66,9 @@ class LayerWriter:
             rows = editor.add(node, "Cast", [rows], f"{label}_steps", to=ir.DataType.FLOAT)
             steps = editor.add(node, "Gather", [scales, node.inputs[1]], f"{label}_scale")
             rows = editor.add(node, "Mul", [rows, steps], f"{label}_rows")
-            editor.take_over(result, rows if gain is None else editor.add(node, "Mul", [rows, gain], f"{label}_scaled"), "_float")
+            editor.take_over(
+                result, rows if gain is None else editor.add(node, "Mul", [rows, gain], f"{label}_scaled"), "_float"
+            )
 
     def _joins_bias(self, layer: Layer) -> bool:
         """Whether the runtime runs the layer and its bias as one operator, which for MatMul depends on shapes."""

@@ -14,7 +14,9 @@ def widen(model: ir.Model) -> None:
     values = [value for graph in model.graphs() for value in all_values(graph)]
     if not any(value.const_value is not None and value.const_value.dtype == _HALF for value in values):
         return
-    inputs, outputs = ([v for v in dict.fromkeys(side) if v.dtype == _HALF] for side in (model.graph.inputs, model.graph.outputs))
+    inputs, outputs = (
+        [v for v in dict.fromkeys(side) if v.dtype == _HALF] for side in (model.graph.inputs, model.graph.outputs)
+    )
     for value in values:
         if value.const_value is not None and value.const_value.dtype == _HALF:
             value.const_value, value.dtype = _widened(value.const_value), _FLOAT

@@ -49,7 +49,9 @@ class Source:
         digest = xxhash.xxh3_128()
         for node in all_nodes(self.model):
             names = [value and value.name for value in (*node.inputs, *node.outputs)]
-            plain = [(a.name, a.value) for a in node.attributes.values() if a.type.name.startswith(("INT", "FLOAT", "STR"))]
+            plain = [
+                (a.name, a.value) for a in node.attributes.values() if a.type.name.startswith(("INT", "FLOAT", "STR"))
+            ]
             digest.update(repr((node.op_type, names, sorted(plain))).encode())
         for _, tensor in _tensors(self.model):
             text = tensor.dtype == ir.DataType.STRING
@@ -76,7 +78,9 @@ def load(model: Any) -> Source:
     try:
         if path:
             model = onnx.ModelProto.FromString(read_bytes(path, MAX_FILE_BYTES))
-        source = Source(model.clone() if isinstance(model, ir.Model) else ir.from_proto(model), name, [path] if path else [])
+        source = Source(
+            model.clone() if isinstance(model, ir.Model) else ir.from_proto(model), name, [path] if path else []
+        )
         if not source.model.graph.outputs or not source.model.opset_imports:
             raise ValueError("it has no outputs or no opset")
         for holder, tensor in list(_tensors(source.model)):
@@ -96,7 +100,9 @@ def load(model: Any) -> Source:
 
 def _tensors(model: ir.Model) -> Iterator[tuple[ir.Value | tuple[ir.Node, str], ir.TensorProtocol]]:
     for graph in model.graphs():
-        yield from ((value, value.const_value) for value in graph.initializers.values() if value.const_value is not None)
+        yield from (
+            (value, value.const_value) for value in graph.initializers.values() if value.const_value is not None
+        )
     for node in all_nodes(model):
         for name, attribute in node.attributes.items():
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
@@ -116,9 +122,15 @@ def _own_tensor(source: Source, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             if file is None:
                 return tensor.numpy() if dtype.bitwidth >= 8 else ir.Tensor(tensor.numpy(), dtype)
             raw = np.fromfile(file, np.uint8, tensor.nbytes, offset=getattr(tensor, "offset", 0) or 0)
-            return raw.view(dtype.numpy()).reshape(shape) if dtype.bitwidth >= 8 else ir.PackedTensor(raw, dtype, shape=shape)
+            return (
+                raw.view(dtype.numpy()).reshape(shape)
+                if dtype.bitwidth >= 8
+                else ir.PackedTensor(raw, dtype, shape=shape)
+            )
         except (OSError, *_MALFORMED) as error:
-            raise CalibrantError(f"{source.name}: the weight {name!r} is damaged ({error}). Export it again.") from error
+            raise CalibrantError(
+                f"{source.name}: the weight {name!r} is damaged ({error}). Export it again."
+            ) from error
 
     return lazy_tensor(read, shape, dtype, name)
 

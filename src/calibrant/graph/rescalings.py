@@ -28,7 +28,10 @@ def recorded_rescalings(model: ir.Model) -> dict[str, Rescaling]:
 
     try:
         entries = json.loads(model.metadata_props.get(_KEY, "[]"))
-        found = [Rescaling(names, axis, values(gain), values(shift) if shift else None) for names, axis, gain, shift in entries]
+        found = [
+            Rescaling(names, axis, values(gain), values(shift) if shift else None)
+            for names, axis, gain, shift in entries
+        ]
     except (ValueError, TypeError, RecursionError):
         return {}
     return {tensor: rescaling for rescaling in found for tensor in rescaling.tensors}

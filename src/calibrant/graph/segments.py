@@ -42,7 +42,9 @@ def split(model: onnx.ModelProto, cuts: Collection[int], fetch: Collection[str])
     weights = {tensor.name: tensor for tensor in graph.initializer}
     reads = [list(_reads(node)) for node in graph.node]
     last_read = {name: index for index, names in enumerate(reads) for name in names}
-    born = {info.name: -1 for info in graph.input} | {n: i for i, node in enumerate(graph.node) for n in node.output if n}
+    born = {info.name: -1 for info in graph.input} | {
+        n: i for i, node in enumerate(graph.node) for n in node.output if n
+    }
 
     def crossing(cut: int) -> frozenset[str]:
         return frozenset(name for name, index in born.items() if index < cut <= last_read.get(name, -1))

@@ -60,7 +60,9 @@ def _from_subgraphs(graph: onnx.GraphProto, wanted: Collection[str]) -> list[Tap
                     if node.op_type == "If":
                         _out_of_if(node, body, bodies, name, kind)
                     else:
-                        (_out_of_loop if node.op_type == "Loop" else _out_of_scan)(node, body, name, kind, before, after)
+                        (_out_of_loop if node.op_type == "Loop" else _out_of_scan)(
+                            node, body, name, kind, before, after
+                        )
                 taps.append(Tap(tap.tensor, f"{tap.values}^", f"{tap.shapes}^"))
         nodes += [*before, node, *after]
     if taps:
@@ -83,7 +85,9 @@ def _flatten(body: onnx.GraphProto, name: str) -> Tap:
     return tap
 
 
-def _out_of_if(node: onnx.NodeProto, body: onnx.GraphProto, bodies: list[onnx.GraphProto], name: str, kind: int) -> None:
+def _out_of_if(
+    node: onnx.NodeProto, body: onnx.GraphProto, bodies: list[onnx.GraphProto], name: str, kind: int
+) -> None:
     body.output.append(_info(name, kind))
     for other in bodies:
         if other is not body:
@@ -93,7 +97,12 @@ def _out_of_if(node: onnx.NodeProto, body: onnx.GraphProto, bodies: list[onnx.Gr
 
 
 def _out_of_loop(
-    node: onnx.NodeProto, body: onnx.GraphProto, name: str, kind: int, before: list[onnx.NodeProto], after: list[onnx.NodeProto]
+    node: onnx.NodeProto,
+    body: onnx.GraphProto,
+    name: str,
+    kind: int,
+    before: list[onnx.NodeProto],
+    after: list[onnx.NodeProto],
 ) -> None:
     start, carried, longer, whole = (f"{name}^{part}" for part in ("start", "carried", "longer", "whole"))
     before += [_empty(f"{name}^none", kind), helper.make_node("SequenceConstruct", [f"{name}^none"], [start])]
@@ -109,7 +118,12 @@ def _out_of_loop(
 
 
 def _out_of_scan(
-    node: onnx.NodeProto, body: onnx.GraphProto, name: str, kind: int, before: list[onnx.NodeProto], after: list[onnx.NodeProto]
+    node: onnx.NodeProto,
+    body: onnx.GraphProto,
+    name: str,
+    kind: int,
+    before: list[onnx.NodeProto],
+    after: list[onnx.NodeProto],
 ) -> None:
     body.output.append(_info(name, kind))
     node.output.append(f"{name}^stack")
@@ -120,7 +134,9 @@ def _out_of_scan(
 
 
 def _raveled(name: str, result: str) -> list[onnx.NodeProto]:
-    shape = helper.make_node("Constant", [], [f"{result}^flat"], value=numpy_helper.from_array(np.array([-1], np.int64)))
+    shape = helper.make_node(
+        "Constant", [], [f"{result}^flat"], value=numpy_helper.from_array(np.array([-1], np.int64))
+    )
     return [shape, helper.make_node("Reshape", [name, f"{result}^flat"], [result])]
 
 

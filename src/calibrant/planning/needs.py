@@ -10,10 +10,6 @@ from calibrant.stats import Statistics, View
 _MASK = 1e30
 
 
-def tensors_needed(placement: Placement) -> set[str]:
-    return {quantizer.tensor for quantizer in placement.quantizers.values()} | {v.tensor for v in views_needed(placement)}
-
-
 def views_needed(placement: Placement) -> set[View]:
     """Only `auto` looks at channels and rows."""
     layers = [p.layer.view for p in placement.layers.values() if p.scheme and p.settings.method == "auto"]

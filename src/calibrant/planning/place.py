@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from calibrant.errors import CalibrantError, suggestion
 from calibrant.planning.layers import RECURRENT, WEIGHTED, Layer, find_layers
@@ -15,7 +16,14 @@ from calibrant.planning.targets import Target
 _SMALLEST_TABLE = 0.02  # of all weights; smaller tables are not worth their error
 
 
-def place(network: Network, recipe: Recipe, target: Target, unusable: Mapping[str, str] | None = None) -> Placement:
+def place(
+    network: Network,
+    recipe: Recipe,
+    target: Target,
+    unusable: Mapping[str, str] | None = None,
+    moved: Mapping[str, Rule] | None = None,
+) -> Placement:
+    """`moved` holds changes for single operators, by name, on top of what the recipe says."""
     layers = find_layers(network)
     bias_adds = {layer.bias_at[0].name: layer for layer in layers if layer.bias_at and layer.bias_at[0] is not layer.op}
     names = {op.name: _names(network, op) for op in network.ops}
@@ -30,6 +38,8 @@ def place(network: Network, recipe: Recipe, target: Target, unusable: Mapping[st
                 f"The rule or exclusion {rule} matches no operator.{suggestion(rule.op or rule.match, known)} "
                 "`calibrant inspect MODEL` lists the layers; * stands for any text."
             )
+    for name, rule in (moved or {}).items():
+        resolved[name] = replace(resolved[name][0], **dict(rule.changes)), [rule]
     settings = {name: chosen for name, (chosen, _) in resolved.items()}
     settings |= {add: settings[layer.name] for add, layer in bias_adds.items()}
     placement = Placement(network, target, settings, recipe._defaults, unusable or {})
@@ -53,7 +63,9 @@ def _place_layer(placement: Placement, layer: Layer, deciding: list[Rule]) -> Pl
     settings, target = placement.settings[layer.name], placement.target
     asked = "".join(rule.reason or f"set by the rule {rule}" for rule in deciding)
     if settings.exclude:
-        return PlacedLayer(layer, settings, "float", "".join(r.reason or f"excluded by {r}" for r in deciding) or "excluded")
+        return PlacedLayer(
+            layer, settings, "float", "".join(r.reason or f"excluded by {r}" for r in deciding) or "excluded"
+        )
     if layer.weight_name in placement.unusable:
         return PlacedLayer(layer, settings, "float", f"its weight {placement.unusable[layer.weight_name]}")
     scheme, activations = weight_scheme(layer, settings, target), activation_format(settings, target)
@@ -67,7 +79,9 @@ def _place_layer(placement: Placement, layer: Layer, deciding: list[Rule]) -> Pl
         what = "ConvTranspose" if layer.weight_index else "a weight on the left"
         mode, reason = "weights", f"the runtime has no integer kernel for {what}"
     elif activations == "dynamic":
-        mode, reason = ("dynamic", asked) if layer.op.kind != "Conv" else ("weights", "a dynamic Conv is slower than float")
+        mode, reason = (
+            ("dynamic", asked) if layer.op.kind != "Conv" else ("weights", "a dynamic Conv is slower than float")
+        )
     if mode == "static":
         scheme_in = activation_scheme(settings, target)
         assert scheme_in
@@ -78,9 +92,11 @@ def _place_layer(placement: Placement, layer: Layer, deciding: list[Rule]) -> Pl
 
 def _place_tables(placement: Placement) -> None:
     network = placement.network
-    if placement.target.placement == "everywhere":
+    if not placement.target.gathers_integers:
         return
-    total = sum(math.prod(constant.shape) for constant in network.constants.values() if not constant.source)
+    total = sum(
+        math.prod(constant.shape) for constant in network.constants.values() if constant.source not in network.constants
+    )
     for name, constant in network.constants.items():
         gathers = [op for op in network.readers[name] if op.kind == "Gather" and op.inputs[0] == name]
         others = [op for op in network.readers[name] if op not in gathers]
@@ -92,7 +108,9 @@ def _place_tables(placement: Placement) -> None:
             and name not in placement.unusable
             and gathers
             and all(op.attributes.get("axis", 0) in (0, -2) for op in gathers)
-            and all(placement.settings[op.name].embeddings and not placement.settings[op.name].exclude for op in gathers)
+            and all(
+                placement.settings[op.name].embeddings and not placement.settings[op.name].exclude for op in gathers
+            )
             and all(op.name in placement.layers and placement.layers[op.name].scheme for op in others)
         ):
             placement.tables[name] = gathers

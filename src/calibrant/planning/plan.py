@@ -99,7 +99,13 @@ class Plan:
             "target": self.target,
             "recipe": self.recipe,
             "layers": [
-                {"name": p.name, "op": p.kind, "mode": p.mode, "weights": p.grid and str(p.grid.scheme), "reason": p.reason}
+                {
+                    "name": p.name,
+                    "op": p.kind,
+                    "mode": p.mode,
+                    "weights": p.grid and str(p.grid.scheme),
+                    "reason": p.reason,
+                }
                 for p in self.layers
             ],
             "activations": [
@@ -131,7 +137,9 @@ class Plan:
 
     def __str__(self) -> str:
         plain = self.to_dict()
-        lines = [f"{e['name']} ({e['op']}): {e['mode']}, {e['weights'] or 'float'}; {e['reason']}" for e in plain["layers"]]
+        lines = [
+            f"{e['name']} ({e['op']}): {e['mode']}, {e['weights'] or 'float'}; {e['reason']}" for e in plain["layers"]
+        ]
         for e in plain["activations"]:
             lines.append(f"{e['tensor']}: {e['scheme']} on [{e['range'][0]:.4g}, {e['range'][1]:.4g}]; {e['reason']}")
         return "\n".join([repr(self), *lines, *(f"{table.name}: gathered as integers" for table in self.tables)])
@@ -148,7 +156,9 @@ class Plan:
         return digests
 
 
-_RECORDS = {kind.__name__: kind for kind in (LayerPlan, ActivationPlan, ConstantPlan, TablePlan, Rescaling, Grid, Scheme)}
+_RECORDS = {
+    kind.__name__: kind for kind in (LayerPlan, ActivationPlan, ConstantPlan, TablePlan, Rescaling, Grid, Scheme)
+}
 
 
 def _encode(value: Any, arrays: Arrays) -> Any:
@@ -157,7 +167,9 @@ def _encode(value: Any, arrays: Arrays) -> Any:
         arrays[key] = value.view(np.uint8) if value.dtype.name.startswith("float8") else value
         return {"record": "array", "key": key, "dtype": value.dtype.name}
     if is_dataclass(value):
-        return {"record": type(value).__name__} | {f.name: _encode(getattr(value, f.name), arrays) for f in fields(value)}
+        return {"record": type(value).__name__} | {
+            f.name: _encode(getattr(value, f.name), arrays) for f in fields(value)
+        }
     return [_encode(item, arrays) for item in value] if isinstance(value, list) else value
 
 
@@ -168,4 +180,6 @@ def _decode(value: Any, arrays: Arrays) -> Any:
         return value
     if value["record"] == "array":
         return arrays[value["key"]].view(value["dtype"])
-    return _RECORDS[value["record"]](**{name: _decode(item, arrays) for name, item in value.items() if name != "record"})
+    return _RECORDS[value["record"]](
+        **{name: _decode(item, arrays) for name, item in value.items() if name != "record"}
+    )

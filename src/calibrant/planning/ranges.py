@@ -57,7 +57,9 @@ def find_sites(placement: Placement, stats: Statistics) -> list[Site]:
         if quantizer not in taken:
             ops = [op for op in placement.network.readers[quantizer.tensor] if quantizer.feeds(op)]
             layers = [placement.layers[op.name] for op in ops if op.name in placement.layers]
-            site = Site([quantizer], [p for p in layers if p.scheme and p.layer.view and p.layer.input == quantizer.tensor])
+            site = Site(
+                [quantizer], [p for p in layers if p.scheme and p.layer.view and p.layer.input == quantizer.tensor]
+            )
             site.rescalable = (
                 len(site.sinks) == len(quantizer.readers or ()) > 0
                 and all(sink.layer.is_linear and not placement.shares_weight(sink) for sink in site.sinks)
@@ -132,7 +134,9 @@ def _member(placement: Placement, stats: Statistics, site: Site, quantizer: Quan
     readers = [
         Reader.of(sink.layer.matrix(), profile, sink.layer.groups, (sink.scheme.bounds[1] - sink.scheme.bounds[0]) // 2)
         for sink in site.sinks
-        if sink.scheme and sink.layer.view and (sink.layer.view.tensor, sink.layer.view.axis) == (view.tensor, view.axis)
+        if sink.scheme
+        and sink.layer.view
+        and (sink.layer.view.tensor, sink.layer.view.axis) == (view.tensor, view.axis)
     ]
     return Member(profile, quantizer.scheme, readers)
 

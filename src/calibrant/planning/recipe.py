@@ -86,7 +86,9 @@ class Recipe:
             raise CalibrantError(f"Recipes are written as JSON, so {path} is the wrong name. End it in .json.")
         for changes in (vars(self._defaults), *(dict(rule.changes) for rule in self._rules)):
             if type(changes.get("method", "")) not in (str, *CALIBRATORS.values()):
-                raise CalibrantError(f"A file cannot hold your own calibrator {changes['method']!r}. Pass it as method=.")
+                raise CalibrantError(
+                    f"A file cannot hold your own calibrator {changes['method']!r}. Pass it as method=."
+                )
         write_text(path, json.dumps(self._document(), indent=2) + "\n")
 
     @classmethod

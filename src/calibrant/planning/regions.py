@@ -68,7 +68,9 @@ def _add_source(placement: Placement, region: Region, op: Op) -> bool:
         source = placement.layers.get(candidate.name) if candidate else None
         if source and source.layer.output == op.outputs[0]:
             layer = source.layer
-            per_channel = source.scheme is not None and source.scheme.granularity == "channel" and source.mode != "weights"
+            per_channel = (
+                source.scheme is not None and source.scheme.granularity == "channel" and source.mode != "weights"
+            )
             fits = layer.view and layer.view.axis == region.axis and (layer.bias or not layer.op.input(2))
             if not (per_channel and fits) or placement.shares_weight(source):
                 return False
@@ -109,7 +111,9 @@ def _passes(placement: Placement, region: Region, op: Op) -> bool:
         region.ceiling = min(region.ceiling, ceiling)
         return True
     if op.kind == "Add":
-        return len(ends) == 3 and all(s and len(s) == len(ends[0] or ()) and s[region.axis] == region.channels for s in ends)
+        return len(ends) == 3 and all(
+            s and len(s) == len(ends[0] or ()) and s[region.axis] == region.channels for s in ends
+        )
     return op.kind in _PER_ELEMENT or (op.kind in _PER_CHANNEL and region.axis == 1)
 
 

@@ -1,8 +1,11 @@
 """Where the recipe meets the target: the schemes for one operator."""
 
+from typing import Any
+
 from calibrant.errors import CalibrantError
 from calibrant.numerics import FORMATS, Scheme
 from calibrant.planning.layers import Layer
+from calibrant.planning.placement import PlacedLayer
 from calibrant.planning.recipe import Settings
 from calibrant.planning.targets import Target
 
@@ -54,6 +57,18 @@ def weight_scheme(layer: Layer, settings: Settings, target: Target) -> Scheme:
         narrow=symmetric and name in ("int8", "int16"),
         reduce_range=bool(settings.reduce_range) and FORMATS[name].bits == 8,
     )
+
+
+def wider_settings(placed: PlacedLayer, target: Target) -> dict[str, Any] | None:
+    """The changes that make a layer more precise without making it float, if the target has such a form."""
+    assert placed.scheme
+    if placed.scheme.format.bits < 8:
+        return {"weights": "int8", "activations": "none"}
+    if placed.mode == "weights":
+        return None
+    if "none" in target.activations:
+        return {"weights": placed.scheme.dtype, "activations": "none"}
+    return {"activations": "uint16"} if activation_format(placed.settings, target) == "uint8" else None
 
 
 def _granularity(settings: Settings, weights: str) -> str:

@@ -65,7 +65,9 @@ def _grids(placement: Placement, sites: list[Site]) -> dict[Quantizer, Grid]:
     for quantizer in placement.quantizers.values():
         scheme = quantizer.scheme
         if quantizer.fixed:
-            grids[quantizer] = Grid(scheme, np.array(quantizer.fixed[0], np.float32), np.array(quantizer.fixed[1], np.int32))
+            grids[quantizer] = Grid(
+                scheme, np.array(quantizer.fixed[0], np.float32), np.array(quantizer.fixed[1], np.int32)
+            )
             continue
         leader = placement.quantizers.get((quantizer.source, scheme.dtype))
         low, high = ranges[leader if leader in ranges and leader and leader.source == quantizer.source else quantizer]
@@ -83,7 +85,9 @@ def _apply(
     gain, shift, region = site.gain, site.shift, site.region
     added = {} if region else {"gain": gain, "shift": shift}
     for q in site.quantizers:
-        reason = "fixed by the target" if q.fixed else site.reason if q.source == q.tensor else f"shared with {q.source}"
+        reason = (
+            "fixed by the target" if q.fixed else site.reason if q.source == q.tensor else f"shared with {q.source}"
+        )
         plan.activations.append(ActivationPlan(q.tensor, grids[q], q.readers, reason, **added))
     if gain is None:
         return

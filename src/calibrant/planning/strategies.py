@@ -21,7 +21,10 @@ def chains(placement: Placement) -> None:
     convolutions = {
         name: quantizer.scheme
         for name, placed in placement.layers.items()
-        if placed.layer.op.kind == "Conv" and placed.mode == "static" and placed.scheme and placed.scheme.format.bits == 8
+        if placed.layer.op.kind == "Conv"
+        and placed.mode == "static"
+        and placed.scheme
+        and placed.scheme.format.bits == 8
         if (quantizer := placement.feeding(placed.layer.op, placed.layer.input)) and quantizer.scheme.format.bits == 8
     }
     carriers = [op for op in network.ops if _carries_integers(placement, op)]
@@ -69,7 +72,8 @@ def everywhere(placement: Placement) -> None:
         name
         for op in network.ops
         for name in op.outputs
-        if op.kind in ("Add", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul") and network.after_activation(name) != name
+        if op.kind in ("Add", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul")
+        and network.after_activation(name) != name
     }
     for placed in placement.layers.values():
         inner.update({placed.layer.op.outputs[0]} - {placed.layer.output})

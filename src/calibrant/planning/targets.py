@@ -31,7 +31,7 @@ class Target:
     passes_grid_back: frozenset[str] = frozenset()
     fixed_grids: Mapping[tuple[str, str], tuple[float, int]] = field(default_factory=dict)  # (operator, format)
     min_scales: Mapping[str, float] = field(default_factory=dict)
-    static_shapes: bool = False
+    gathers_integers: bool = False  # so that embedding tables can be quantized
 
 
 ONNXRUNTIME = Target(
@@ -41,6 +41,7 @@ ONNXRUNTIME = Target(
     weights=("int8", "uint8", "int16", "int4"),
     integer_bias=True,
     saturates=True,
+    gathers_integers=True,
     integer_ops=frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu"}),
 )
 
@@ -61,6 +62,7 @@ OPENVINO = Target(
     weights=("int8", "int4"),
     symmetric_activations=("int8",),
     saturates=True,
+    gathers_integers=True,
 )
 
 QNN = Target(
@@ -73,7 +75,6 @@ QNN = Target(
     keeps_grid=MOVERS | {"Gather"},
     fixed_grids={("Sigmoid", "uint16"): (1 / 65536, 0), ("Tanh", "uint16"): (1 / 32768, 32768)},
     min_scales={"uint8": 1e-4 / 255, "uint16": 1e-4 / 65535},
-    static_shapes=True,
 )
 
 TARGETS = {target.name: target for target in (ONNXRUNTIME, TENSORRT, OPENVINO, QNN)}

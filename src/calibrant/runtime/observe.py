@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 
 import onnx_ir as ir
 
@@ -15,7 +16,8 @@ from calibrant.graph.segments import Segment, even_cuts, split
 from calibrant.graph.taps import Tap, add_taps
 from calibrant.planning.layers import find_layers
 from calibrant.planning.network import Network
-from calibrant.runtime.session import Level, Providers, Session
+from calibrant.runtime.chain import Chain
+from calibrant.runtime.session import Level, Providers
 from calibrant.stats import Statistics, View
 
 
@@ -57,38 +59,32 @@ class Observer:
     """Sessions have one thread each, so that values do not depend on the number of cores; batches run side by side."""
 
     def __init__(self, probe: Probe, stage: Stage) -> None:
-        options = {"providers": probe.providers, "level": probe.level, "threads": 1, "arena": False}
-        self._steps = [
-            (Session.of(segment.model, probe.name, stage, **options), segment.kept)
-            for segment in probe.segments
-            if segment.outputs
-        ]
+        self._chain = Chain(probe.segments, probe.name, stage, providers=probe.providers, level=probe.level, threads=1)
+        self.unfinished: set[int] = set()  # batches that are half counted
         self._taps = probe.taps
         self._views = defaultdict(list)
         for view in probe.views:
             self._views[view.tensor].append(view)
 
     def observe(self, batch: Batch, stats: Statistics) -> None:
-        live, waiting = dict(batch.feed), self._taps
-        for session, kept in self._steps or [(None, frozenset())]:  # type: ignore[list-item]
-            live |= session.run(live, batch.record.origin) if session else {}
-            for tap in waiting:
-                if tap.values in live:
-                    stats._observe(batch.record, tap.tensor, tap.calls(live), self._views.get(tap.tensor, ()))
-            waiting = [tap for tap in waiting if tap.values not in live]
-            live = {name: value for name, value in live.items() if name in kept}
+        self.unfinished.add(batch.record.position)
+        for fetched in chain([dict(batch.feed)], self._chain.run(batch.feed, batch.record.origin)):
+            for tap in self._taps:
+                if tap.values in fetched:
+                    stats._observe(batch.record, tap.tensor, tap.calls(fetched), self._views.get(tap.tensor, ()))
+            del fetched
         stats._batches.append(batch.record)
+        self.unfinished.discard(batch.record.position)
 
-    def observe_all(self, batches: Iterable[Batch], stats: Statistics, threads: int) -> Iterator[None]:
-        """Yields once for each batch. When it ends, or is closed, no batch is half counted unless one failed."""
+    def observe_all(self, batches: Iterable[Batch], stats: Statistics, threads: int) -> None:
         running: deque[Future[None]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             try:
                 for batch in batches:
                     running.append(pool.submit(self.observe, batch, stats))
                     if len(running) > threads:
-                        yield running.popleft().result()
-                while running:
-                    yield running.popleft().result()
+                        running.popleft().result()
+                for future in running:
+                    future.result()
             finally:
                 pool.shutdown(cancel_futures=True)

@@ -69,7 +69,9 @@ class Session:
         try:
             outputs = self.raw.run(None, {name: feed[name] for name in self._inputs if name in feed})
         except Exception as error:
-            raise CalibrantError(f"{self.name} fails on {origin}: {error} Check that batch's shapes and values.") from error
+            raise CalibrantError(
+                f"{self.name} fails on {origin}: {error} Check that batch's shapes and values."
+            ) from error
         return dict(zip(self.outputs, outputs, strict=True))
 
 

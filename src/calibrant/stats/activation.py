@@ -175,7 +175,9 @@ class ActivationStats:
         try:
             check_version(fields["version"], JSON_VERSION, "The statistics' text")
             updates = [Extremes(float(a), float(b), float(c), int(d), int(e)) for a, b, c, d, e in fields["updates"]]
-            return cls._restore(fields, np.array(fields["bins"], np.int32), np.array(fields["counts"], np.int64), updates)
+            return cls._restore(
+                fields, np.array(fields["bins"], np.int32), np.array(fields["counts"], np.int64), updates
+            )
         except CalibrantError:
             raise
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:

@@ -23,7 +23,9 @@ class Histogram:
     zeros: int = 0
 
     def __add__(self, other: Histogram) -> Histogram:
-        return Histogram(*kernels.add_sparse(self.bins, self.counts, other.bins, other.counts), self.zeros + other.zeros)
+        return Histogram(
+            *kernels.add_sparse(self.bins, self.counts, other.bins, other.counts), self.zeros + other.zeros
+        )
 
     @property
     def total(self) -> int:

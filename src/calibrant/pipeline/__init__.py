@@ -1,0 +1,1 @@
+"""The jobs, composed of the stages below."""

@@ -1,0 +1,1 @@
+"""The evidence: errors, kernels, goldens and the report."""

@@ -1,0 +1,110 @@
+"""Runs a quantized model beside its reference, and fills in a `Comparison`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from calibrant.data import Batch, Feed
+from calibrant.errors import CalibrantError
+from calibrant.graph.describe import describe
+from calibrant.graph.load import Source
+from calibrant.graph.normalize import flattened
+from calibrant.graph.save import Stage
+from calibrant.planning.targets import ONNXRUNTIME, Target
+from calibrant.progress import track
+from calibrant.runtime.session import Providers, Session
+from calibrant.runtime.timing import median_milliseconds
+from calibrant.verify.analysis import analyse
+from calibrant.verify.comparison import Comparison
+from calibrant.verify.fusion import observed_kernels, predicted_kernels
+from calibrant.verify.metrics import OutputError
+
+Run = Callable[[Feed, str], Mapping[str, Any]]
+
+_ANALYSED_BATCHES = 4
+_SCORES = re.compile("logit|score|prob|class|pred|softmax", re.IGNORECASE)
+_FEATURES = re.compile("embed|hidden|pool|feature|state|present|action|box", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Verifier:
+    source: Source
+    target: Target = ONNXRUNTIME
+    providers: Providers = None
+    module: Run | None = None  # the PyTorch module that `source` was exported from
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why nodes were left in float
+
+    def session(self, quantized: Source, stage: Stage | None = None) -> Session:
+        """For another runtime's model, ONNX Runtime only simulates the rounding."""
+        level = "all" if self.target is ONNXRUNTIME else "none"
+        return Session.of(quantized.model, quantized.name, stage, providers=self.providers, level=level)
+
+    def float_session(self) -> Session:
+        return Session.of(self.source.model, self.source.name, providers=self.providers)
+
+    def unmeasured(self, quantized: Source) -> Comparison:
+        return Comparison(self.source.name, self.target.name, self.source.size, quantized.size)
+
+    def audit(self, quantized: Source) -> Comparison:
+        """What can be known without data."""
+        model = flattened(quantized.model)
+        network = describe(model)
+        if self.target is not ONNXRUNTIME:
+            return replace(
+                self.unmeasured(quantized), fusion="predicted", kernels=predicted_kernels(network, self.reasons)
+            )
+        kernels = observed_kernels(model, network, quantized.name, self.reasons, self.providers)
+        return replace(self.unmeasured(quantized), fusion="observed", kernels=kernels)
+
+    def compare(self, quantized: Source, batches: Iterable[Batch], data: str) -> Comparison:
+        audited = self.audit(quantized)
+        before, after = self.float_session(), self.session(quantized)
+        if missing := [name for name in before.outputs if name not in after.outputs]:
+            raise CalibrantError(
+                f"{quantized.name} lacks the output {missing[0]!r} of {self.source.name}. Check the paths."
+            )
+        errors, samples = self.errors(), 0
+        kept: list[Batch] = []
+        for batch in track(batches, "Verifying"):
+            feed, origin = batch.feed, batch.record.origin
+            want, got = (self.module or before.run)(feed, origin), after.run(feed, origin)
+            for name, error in errors.items():
+                error.add(want[name], got[name], feed)
+            samples += batch.record.samples
+            kept += [batch] * (len(kept) < _ANALYSED_BATCHES)
+        times: list[Any] = [None, None]
+        if self.target is ONNXRUNTIME:
+            times = median_milliseconds(
+                [lambda s=s: s.run(kept[0].feed, kept[0].record.origin) for s in (before, after)]
+            )  # type: ignore[misc]
+        return replace(
+            audited,
+            data=data,
+            samples=samples,
+            outputs=[error.result() for error in errors.values()],
+            float_latency_ms=times[0],
+            quantized_latency_ms=times[1],
+            _analyse=lambda: analyse(self.source, quantized, kept),
+        )
+
+    def errors(self) -> dict[str, OutputError]:
+        return {str(v.name): OutputError(str(v.name), _holds_scores(v)) for v in self.source.model.graph.outputs}
+
+
+def _holds_scores(output: ir.Value) -> bool:
+    name, maker = str(output.name), output.producer()
+    if _SCORES.search(name) or _FEATURES.search(name):
+        return _SCORES.search(name) is not None
+    while (
+        maker is not None and maker.op_type in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze") and maker.inputs[0]
+    ):
+        maker = maker.inputs[0].producer()
+    flat = output.shape is not None and len(output.shape) == 2
+    return maker is not None and (
+        maker.op_type in ("LogSoftmax", "Softmax") or (flat and maker.op_type in ("Add", "Gemm", "MatMul"))
+    )
