@@ -1,0 +1,7 @@
+"""Calibrant beside its peers. Importing this turns their telemetry off."""
+
+import os
+import sys
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", NNCF_CI="1", ORT_DISABLE_TELEMETRY="1")
+sys.modules["openvino_telemetry"] = None

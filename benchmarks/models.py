@@ -68,9 +68,9 @@ def _export(name):
     text = ids | {"attention_mask": torch.ones(2, 16, dtype=torch.int64)}
     wrapper, loader, inputs, output = {
         "imagenet": (Classifier, transformers.AutoModelForImageClassification, image, "logits"),
-        "image-features": (ImageFeatures, transformers.AutoModel, image, "embedding"),
+        "image-features": (ImageFeatures, transformers.AutoModel, image, "features"),
         "sst2": (Sentiment, transformers.AutoModelForSequenceClassification, text, "logits"),
-        "stsb": (MeanPooled, transformers.AutoModel, text, "embedding"),
+        "stsb": (MeanPooled, transformers.AutoModel, text, "features"),
         "wikitext": (Decoder, transformers.AutoModelForCausalLM, ids, "logits"),
     }[task]
     axes = {0: batch} if inputs is image else {0: batch, 1: length}

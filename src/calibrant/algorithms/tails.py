@@ -11,6 +11,8 @@ from calibrant.stats import ChannelStats
 
 _TAIL_SHARE = 1 / 64
 _LARGEST = 4
+_LEAST_DECAY = 0.1
+_TYPICAL_SHARE, _HUGE = 0.85, 2.0
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,15 @@ class Tail:
     weights: np.ndarray  # the share of the values that each of those stands for
 
     @classmethod
-    def of(cls, ascending: np.ndarray, extreme: np.ndarray, centre: np.ndarray, seen: int) -> Tail:
-        count = ascending.shape[1]
-        beyond = min(max(round(count * _TAIL_SHARE), 4), (count + 1) // 2)
-        start, share = ascending[:, -beyond], beyond / count
+    def of(cls, ascending: np.ndarray, extreme: np.ndarray, centre: np.ndarray, count: int, seen: int) -> Tail:
+        """From the largest of each channel's `count` sampled values."""
+        ascending = ascending.astype(np.float64)
+        start, share = ascending[:, 0], ascending.shape[1] / count
         extreme = np.maximum(extreme, ascending[:, -1])
         decay = (extreme - start) / max(math.log(seen * share), 1)
+        # Large values that cluster, as on a separator token, show that the tail ends there.
+        near_the_end = (extreme - ascending[:, -2]) / max(math.log(2 * seen / count), 1)
+        decay = np.minimum(decay, np.maximum(2 * near_the_end, decay * _LEAST_DECAY))
         # One extreme says little about a channel, so thin tails borrow from the typical one.
         body = np.abs(start - centre)
         decay = np.maximum(decay, body * np.median(decay / (body + 1e-30)))
@@ -53,23 +58,33 @@ class Tail:
         tail = self.share * (2 * self.decay**2 * fading + short * (short + 2 * self.decay))
         body = short**3 / (6 * np.maximum(self.start - self.centre, short) + 1e-30)
         known = np.tensordot(self.weights, np.maximum(self.largest[:, None] - limits, 0) ** 2, 1)
-        return np.maximum(tail + body, known)
+        beyond = np.exp(-np.clip((limits - self.extreme) / self.decay, 0, 50))
+        return np.maximum(tail + body, known + 2 * self.weights[-1] * self.decay**2 * beyond)
 
 
 @dataclass(frozen=True)
 class Profile:
     mean: np.ndarray
-    variance: np.ndarray
+    variance: np.ndarray  # of the typical rows, so that a few huge ones do not hide the error in all the others
     nonzero: np.ndarray  # the share of values; exact zeros are never rounded
     lower: Tail
     upper: Tail
+    typical_rows: np.ndarray
 
     @classmethod
     def of(cls, channels: ChannelStats) -> Profile:
-        rows = channels.rows().reshape(channels.sampled, len(channels.low), -1)
-        ascending = np.sort(np.ascontiguousarray(rows[:, :, rows.shape[2] // 2].T), axis=1).astype(np.float64)
-        mean = ascending.mean(axis=1)
-        lower = Tail.of(-ascending[:, ::-1], -channels.low.astype(np.float64), -mean, channels.seen)
-        upper = Tail.of(ascending, channels.high.astype(np.float64), mean, channels.seen)
-        nonzero = (np.count_nonzero(ascending, axis=1) + 1) / (channels.sampled + 1)
-        return cls(mean, ascending.var(axis=1), nonzero, lower, upper)
+        rows = channels.rows(len(channels.low))
+        ascending = np.sort(rows.T.copy(), axis=1)
+        mean = rows.mean(axis=0, dtype=np.float64)
+        lower = Tail.of(
+            -ascending[:, : _tail_length(len(rows))][:, ::-1], -channels.low, -mean, len(rows), channels.seen
+        )
+        upper = Tail.of(ascending[:, -_tail_length(len(rows)) :], channels.high, mean, len(rows), channels.seen)
+        nonzero = (np.count_nonzero(ascending, axis=1) + 1) / (len(rows) + 1)
+        peaks = np.abs(rows).max(axis=1)
+        typical = rows[peaks <= _HUGE * np.quantile(peaks, _TYPICAL_SHARE)]
+        return cls(mean, typical.var(axis=0, dtype=np.float64), nonzero, lower, upper, typical)
+
+
+def _tail_length(count: int) -> int:
+    return min(max(round(count * _TAIL_SHARE), _LARGEST), (count + 1) // 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -12,9 +13,8 @@ from calibrant.graph.edit import all_nodes, all_values, is_op, replace_output, s
 from calibrant.graph.emit_layers import LayerWriter
 from calibrant.graph.normalize import at_opset
 from calibrant.graph.prepare import Prepared
-from calibrant.graph.qdq import QdqEditor
+from calibrant.graph.qdq import QdqEditor, QuantizedInput
 from calibrant.graph.rescalings import record_rescalings
-from calibrant.numerics import Grid
 from calibrant.planning.layers import find_layers
 from calibrant.planning.plan import ActivationPlan, Plan
 from calibrant.planning.targets import ONNXRUNTIME, Target
@@ -38,14 +38,14 @@ def emit(prepared: Prepared, plan: Plan, target: Target) -> ir.Model:
     by_tensor = defaultdict(list)
     for activation in plan.activations:
         by_tensor[activation.tensor].append(activation)
-    input_grids: dict[tuple[str, str], Grid] = {}
+    inputs: dict[tuple[str, str], QuantizedInput] = {}
     for name, activations in by_tensor.items():
-        _quantize_tensor(editor, target, name, activations, input_grids)
+        _quantize_tensor(editor, target, name, activations, inputs)
     writer = LayerWriter(editor, prepared.network, target)
     layers = {layer.name: layer for layer in find_layers(prepared.network)}
     for entry in plan.layers:
         if layer := layers.get(entry.name):
-            writer.write(layer, entry, input_grids.get((layer.name, layer.input)))
+            writer.write(layer, entry, inputs.get((layer.name, layer.input)))
     for table in plan.tables:
         writer.write_table(table)
     editor.finish()
@@ -60,38 +60,32 @@ def _opset(plan: Plan) -> int:
 
 
 def _quantize_tensor(
-    editor: QdqEditor, target: Target, name: str, plans: list[ActivationPlan], grids: dict[tuple[str, str], Grid]
+    editor: QdqEditor,
+    target: Target,
+    name: str,
+    plans: list[ActivationPlan],
+    inputs: dict[tuple[str, str], QuantizedInput],
 ) -> None:
     """Readers with a quantizer of their own get it after the one for all, as a conversion."""
     original = editor.values[name]
     uses, home = list(original.uses()), original.graph
     assert home is not None
     common = next((plan for plan in plans if plan.readers is None), None)
-    made: dict[tuple[ActivationPlan, ir.Graph], tuple[ir.Value, ir.Value]] = {}
 
-    def through(plan: ActivationPlan, graph: ir.Graph) -> tuple[ir.Value, ir.Value]:
-        if (plan, graph) not in made:  # each graph gets its own pair, since nothing fuses across graphs
-            value = original if common in (None, plan) or common is None else through(common, graph)[1]
-            if plan.shift is not None:
-                value = editor.add(
-                    graph, "Sub", [value, editor.constant(f"{name}_shift", plan.shift)], f"{name}_shifted"
-                )
-            if plan.gain is not None:
-                value = editor.add(graph, "Mul", [value, editor.constant(f"{name}_gain", plan.gain)], f"{name}_scaled")
-            made[plan, graph] = editor.round_trip(graph, name, value, plan.grid) if plan.grid else (value, value)
-        return made[plan, graph]
+    @cache  # each graph gets its own pair, since nothing fuses across graphs
+    def through(plan: ActivationPlan, graph: ir.Graph) -> QuantizedInput:
+        return editor.activation(
+            graph, original if common is None or common is plan else through(common, graph).floats, plan
+        )
 
     for reader, index in uses:
         plan = next((plan for plan in plans if reader.name in (plan.readers or ())), common)
         if plan is not None and reader.graph is not None:
-            codes, floats = through(plan, reader.graph)
-            reader.replace_input_with(
-                index, codes if is_op(reader, "Shape", "Size") and target is ONNXRUNTIME else floats
-            )
-            if plan.grid:
-                grids[str(reader.name), name] = plan.grid
+            given = inputs[str(reader.name), name] = through(plan, reader.graph)
+            measures = is_op(reader, "Shape", "Size") and target is ONNXRUNTIME
+            reader.replace_input_with(index, given.codes if measures else given.floats)
     if common and original.is_graph_output() and original.producer() is not None:
-        floats = through(common, home)[1]
+        floats = through(common, home).floats
         original.name = editor.fresh(f"{name}_float")
         floats.name, floats.type, floats.shape = name, original.type, original.shape
         replace_output(original, floats)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.graph.edit import input_at, is_op, set_input
-from calibrant.graph.qdq import QdqEditor
+from calibrant.graph.qdq import QdqEditor, QuantizedInput
 from calibrant.numerics import Grid, Scheme
 from calibrant.planning.layers import Layer
 from calibrant.planning.network import Network
@@ -20,9 +20,9 @@ class LayerWriter:
         self._matrices: dict[str, tuple[ir.Value, int, Grid]] = {}  # codes, the axis of their outputs, and their grid
         self._dynamic: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
-    def write(self, layer: Layer, plan: LayerPlan, input_grid: Grid | None) -> None:
+    def write(self, layer: Layer, plan: LayerPlan, given: QuantizedInput | None) -> None:
         editor, node = self._editor, self._editor.nodes[layer.name]
-        if plan.mode != "static" and self._target is ONNXRUNTIME:
+        if plan.mode in ("float", "weights") and self._target is ONNXRUNTIME:
             self._keep_float_input(node, 1 - layer.weight_index)
         if plan.grid is None or plan.codes is None:
             return
@@ -40,9 +40,12 @@ class LayerWriter:
         holder, index = (editor.nodes[layer.bias_at[0].name], layer.bias_at[1]) if layer.bias_at else (node, 2)
         if plan.bias is not None:
             integer = plan.mode == "static" and self._target.integer_bias and self._joins_bias(layer)
-            set_input(holder, index, self._bias(holder, index, plan, input_grid if integer else None))
+            set_input(holder, index, self._bias(holder, index, plan, given.grid if given and integer else None))
         if as_matmul and node.op_type == "Gemm":
             holder = self._split_gemm(node)
+        if given and given.row_scales is not None:
+            restored = editor.add(node, "Mul", [node.outputs[0], given.row_scales], f"{layer.name}_restored")
+            editor.take_over(node.outputs[0], restored, "_per_row")
         if plan.mode == "dynamic" and holder is not node and self._joins_bias(layer):
             holder.op_type = "Sum"  # an Add would be joined with the MatMul into a float Gemm
 

@@ -1,6 +1,6 @@
 """Writes grids and codes as QuantizeLinear and DequantizeLinear nodes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +9,16 @@ import xxhash
 
 from calibrant.graph.edit import LARGE, Editor
 from calibrant.numerics import Grid
+from calibrant.planning.plan import ActivationPlan
+
+_AXES_AS_INPUT = 18  # the opset
+
+
+class QuantizedInput(NamedTuple):
+    codes: ir.Value
+    floats: ir.Value
+    grid: Grid | None
+    row_scales: ir.Value | None  # what the reader's output must be multiplied by
 
 
 class QdqEditor(Editor):
@@ -47,8 +57,31 @@ class QdqEditor(Editor):
     def stored_on(self, near: ir.Node, name: str, values: np.ndarray, grid: Grid) -> ir.Value:
         return self.dequantized(near, name, self.codes(f"{name}_quantized", grid.quantize(values), grid), grid)
 
-    def round_trip(self, graph: ir.Graph, name: str, value: ir.Value, grid: Grid) -> tuple[ir.Value, ir.Value]:
-        """The tensor as codes, and as floats again."""
-        parameters = self.parameters(name, grid)
+    def activation(self, graph: ir.Graph, value: ir.Value, plan: ActivationPlan) -> QuantizedInput:
+        name, peaks = plan.tensor, None
+        if plan.shift is not None:
+            value = self.add(graph, "Add", [value, self.constant(f"{name}_shift", -plan.shift)], f"{name}_shifted")
+        if plan.gain is not None:
+            value = self.add(graph, "Mul", [value, self.constant(f"{name}_gain", plan.gain)], f"{name}_scaled")
+        if plan.row_floor is not None:
+            peaks = self._row_peaks(graph, value, plan)
+            value = self.add(graph, "Div", [value, peaks], f"{name}_per_row")
+        if plan.grid is None:
+            return QuantizedInput(value, value, None, None)
+        parameters = self.parameters(name, plan.grid)
         codes = self.add(graph, "QuantizeLinear", [value, *parameters], f"{name}_quantized")
-        return codes, self.add(graph, "DequantizeLinear", [codes, *parameters], f"{name}_dequantized")
+        floats = self.add(graph, "DequantizeLinear", [codes, *parameters], f"{name}_dequantized")
+        return QuantizedInput(codes, floats, plan.grid, peaks)
+
+    def _row_peaks(self, graph: ir.Graph, value: ir.Value, plan: ActivationPlan) -> ir.Value:
+        name = plan.tensor
+        sizes = self.add(graph, "Abs", [value], f"{name}_magnitudes") if plan.row_magnitudes else value
+        if self.model.opset_imports[""] < _AXES_AS_INPUT:
+            peaks = self.add(graph, "ReduceMax", [sizes], f"{name}_peaks", axes=[-1])
+        else:
+            peaks = self.add(
+                graph, "ReduceMax", [sizes, self.constant(f"{name}_axes", np.array([-1], np.int64))], f"{name}_peaks"
+            )
+        return self.add(
+            graph, "Max", [peaks, self.constant(f"{name}_floor", np.float32(plan.row_floor))], f"{name}_row_scale"
+        )

@@ -21,7 +21,7 @@ VERSION = 1
 class LayerPlan:
     name: str
     kind: str
-    mode: str  # "static", "dynamic", "weights" or "float"
+    mode: str  # "static", "per-row", "dynamic", "weights" or "float"
     reason: str
     grid: Grid | None = None  # of `codes`, a matrix of (outputs, inputs)
     codes: np.ndarray | None = None
@@ -38,6 +38,8 @@ class ActivationPlan:
     reason: str
     gain: np.ndarray | None = None
     shift: np.ndarray | None = None
+    row_floor: float | None = None  # each row is also divided by its peak, or by this if it is more
+    row_magnitudes: bool = False  # the peak is the largest magnitude, not the largest value
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from calibrant.algorithms.noise import Reader
+from calibrant.algorithms.row_scaling import RowScaling, scale_rows
 from calibrant.algorithms.smoothing import Member, Smoother, Smoothing
 from calibrant.algorithms.tails import Profile
 from calibrant.calibrators import MSE, MinMax, checked_range
@@ -20,7 +21,9 @@ _WEIGHT_SHARE_WITH_FEEDBACK = 0.5
 # How many times smaller the error must get: for a change of constants, and for each operator added to the model.
 _WORTH_FOLDING = 1.05
 _WORTH_AN_OPERATOR = 1.4
+_WORTH_ROW_SCALES = 2.0
 _NEGLIGIBLE = 10**-5.0
+_HARD = 10**-3.4
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class Site:
     gain: np.ndarray | None = None
     shift: np.ndarray | None = None
     ranges: dict[Quantizer, tuple[float, float]] = field(default_factory=dict)
+    rows: RowScaling | None = None
     reason: str = ""
 
 
@@ -97,6 +101,34 @@ def solve_site(placement: Placement, stats: Statistics, site: Site) -> None:
         site.gain = best.gain.astype(np.float32)
         site.shift = best.shift.astype(np.float32) if best.shift.any() else None
     site.reason = _explain(site, plain, best)
+    if best.error > _HARD * len(site.sinks) and _can_scale_rows(placement, site):
+        _try_row_scales(site, members[own[0]], share, best)
+
+
+def _try_row_scales(site: Site, member: Member, weight_share: float, static: Smoothing) -> None:
+    rows = scale_rows(member, weight_share, smooth=False)
+    if site.rescalable:
+        smoothed = scale_rows(member, weight_share, smooth=True)
+        rows = (
+            smoothed if smoothed.error * (_WORTH_FOLDING if site.region else _WORTH_AN_OPERATOR) < rows.error else rows
+        )
+    if rows.error * _WORTH_ROW_SCALES < static.error:
+        site.rows, site.ranges, site.shift = rows, {site.quantizers[0]: (rows.low, 1.0)}, None
+        site.gain = rows.gain.astype(np.float32) if rows.strength else None
+        channels = f", channels at strength {rows.strength}" * bool(rows.strength)
+        site.reason = (
+            f"auto: rows scaled at run time{channels}; estimated {_decibels(static.error)} to {_decibels(rows.error)}"
+        )
+
+
+def _can_scale_rows(placement: Placement, site: Site) -> bool:
+    quantizer, *others = site.quantizers
+    return (
+        placement.target.scales_rows
+        and not others
+        and len(site.sinks) == len(quantizer.readers or ()) > 0
+        and all(p.layer.is_linear and p.settings.activations == "auto" and p.settings.row_scaling for p in site.sinks)
+    )
 
 
 def _allows(placement: Placement, stats: Statistics, site: Site, algorithm: str) -> bool:
@@ -142,11 +174,13 @@ def _member(placement: Placement, stats: Statistics, site: Site, quantizer: Quan
 
 
 def _explain(site: Site, plain: Smoothing, best: Smoothing) -> str:
-    def decibels(choice: Smoothing) -> str:
-        return f"{-10 * math.log10(choice.error / len(choice.ranges) + 1e-30):.0f} dB"
-
     if best is plain:
         return "auto: the range with the least output error"
     steps = "shifted and scaled" if site.shift is not None else "scaled"
+    before, after = (_decibels(choice.error / len(choice.ranges)) for choice in (plain, best))
     how = "folded into constants" if site.region else "by added operators"
-    return f"auto: channels {steps} at strength {best.strength}, {how}; estimated {decibels(plain)} to {decibels(best)}"
+    return f"auto: channels {steps} at strength {best.strength}, {how}; estimated {before} to {after}"
+
+
+def _decibels(error: float) -> str:
+    return f"{-10 * math.log10(error + 1e-30):.0f} dB"

@@ -19,7 +19,7 @@ VERSION = 1
 MAX_FILE_BYTES = 4 << 20
 WEIGHTS = ("int8", "uint8", "int16", "int4", "fp8")
 ACTIVATIONS = ("auto", "uint8", "int8", "uint16", "int16", "fp8", "dynamic", "none")
-ALGORITHMS = ("clipping", "smoothing", "shifting", "equalization", "error_feedback", "bias_correction")
+ALGORITHMS = ("clipping", "smoothing", "shifting", "equalization", "row_scaling", "error_feedback", "bias_correction")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Settings:
     smoothing: bool = True
     shifting: bool = True
     equalization: bool = True
+    row_scaling: bool = True
     error_feedback: bool = True
     bias_correction: bool = True
 

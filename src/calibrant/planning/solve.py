@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,9 @@ def _floor(placement: Placement, scheme: Scheme) -> float:
 
 def _grids(placement: Placement, sites: list[Site]) -> dict[Quantizer, Grid]:
     ranges = {quantizer: ends for site in sites for quantizer, ends in site.ranges.items()}
+    rescaled = {
+        q for site in sites if site.rows or (site.gain is not None and not site.region) for q in site.quantizers
+    }
     grids = {}
     for quantizer in placement.quantizers.values():
         scheme = quantizer.scheme
@@ -72,7 +76,8 @@ def _grids(placement: Placement, sites: list[Site]) -> dict[Quantizer, Grid]:
         leader = placement.quantizers.get((quantizer.source, scheme.dtype))
         low, high = ranges[leader if leader in ranges and leader and leader.source == quantizer.source else quantizer]
         # A runtime drops a Relu or Clip only if the grid stays within its bounds.
-        if ceiling := placement.network.ceiling(placement.network.producer.get(quantizer.source)):
+        ceiling = placement.network.ceiling(placement.network.producer.get(quantizer.source))
+        if ceiling and quantizer not in rescaled:
             low, high = 0.0, min(high, ceiling)
         grids[quantizer] = scheme.grid(low, high, _floor(placement, scheme))
     return grids
@@ -83,7 +88,11 @@ def _apply(
 ) -> None:
     """Record a site's quantizers, and put its gains where they belong."""
     gain, shift, region = site.gain, site.shift, site.region
-    added = {} if region else {"gain": gain, "shift": shift}
+    added: dict[str, Any] = {} if region else {"gain": gain, "shift": shift}
+    if site.rows:
+        added |= {"row_floor": site.rows.floor, "row_magnitudes": site.rows.low == -1}
+        for sink in site.sinks:
+            around[sink.layer.name].per_row = True
     for q in site.quantizers:
         reason = (
             "fixed by the target" if q.fixed else site.reason if q.source == q.tensor else f"shared with {q.source}"

@@ -31,6 +31,7 @@ class Target:
     passes_grid_back: frozenset[str] = frozenset()
     fixed_grids: Mapping[tuple[str, str], tuple[float, int]] = field(default_factory=dict)  # (operator, format)
     min_scales: Mapping[str, float] = field(default_factory=dict)
+    scales_rows: bool = False  # a scale for each row, found at run time, costs little
     gathers_integers: bool = False  # so that embedding tables can be quantized
 
 
@@ -41,6 +42,7 @@ ONNXRUNTIME = Target(
     weights=("int8", "uint8", "int16", "int4"),
     integer_bias=True,
     saturates=True,
+    scales_rows=True,
     gathers_integers=True,
     integer_ops=frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu"}),
 )

@@ -28,6 +28,7 @@ class Surroundings:
     input_shift: np.ndarray | None = None
     input_grid: Grid | None = None
     output_gain: np.ndarray | None = None
+    per_row: bool = False
 
 
 def solve_layer(
@@ -44,7 +45,9 @@ def solve_layer(
     partner = partners(matrix.shape[1], layer.taps) if _may_saturate(placement, placed) and scheme.symmetric else None
     if partner is not None and layer.view is None:
         scheme, partner = replace(scheme, reduce_range=True), None
-    floor = _smallest_scale(placement, placed, scheme, matrix, bias, around.input_grid, partner)
+    floor = _smallest_scale(
+        placement, placed, scheme, matrix, bias, None if around.per_row else around.input_grid, partner
+    )
     steps = []
     if rows is not None and scheme.format.bits < 8 and settings.clipping and layer.groups == 1:
         grid = low_bit.clipped_grid(matrix, np.mean(rows**2, axis=0), scheme)
@@ -61,7 +64,8 @@ def solve_layer(
         correction = bias_correction(matrix, grid.dequantize(codes), rows.mean(axis=0), layer.groups)
         bias = correction if bias is None else bias + correction
         steps.append("bias correction")
-    return LayerPlan(layer.name, layer.op.kind, placed.mode, _reason(placed, steps), grid, codes, bias)
+    mode = "per-row" if around.per_row else placed.mode
+    return LayerPlan(layer.name, layer.op.kind, mode, _reason(placed, steps), grid, codes, bias)
 
 
 def solve_low_bit_layer(placed: PlacedLayer, gram: GramStats, gain: np.ndarray | None) -> LayerPlan:

@@ -54,10 +54,10 @@ class ChannelStats:
         if other.seen:
             self._add(other.seen, other.low, other.high, other._keys, other._scales, other._rows)
 
-    def rows(self) -> np.ndarray:
-        """The sample as float32, in an order that does not depend on how it was collected."""
-        order = np.argsort(self._keys)
-        rows = self._rows[order].astype(np.float32)
+    def rows(self, channels: int | None = None) -> np.ndarray:
+        """The sample in an order that does not depend on how it was collected. `channels` keeps a patch's centre."""
+        order, taps = np.argsort(self._keys), self._rows.shape[1] // (channels or self._rows.shape[1])
+        rows = self._rows[order, taps // 2 :: taps].astype(np.float32)
         rows *= self._scales[order, None]
         return rows
 

@@ -21,7 +21,7 @@ from calibrant.graph.rescalings import recorded_rescalings
 from calibrant.graph.save import staging
 from calibrant.graph.segments import even_cuts, split
 from calibrant.numerics import Grid
-from calibrant.planning.network import Network
+from calibrant.planning.network import Network, Op
 from calibrant.planning.plan import Rescaling
 from calibrant.progress import track
 from calibrant.runtime.chain import Chain
@@ -129,11 +129,7 @@ def _steps(original: Network, network: Network, tensors: Collection[str], outer:
     layers = {}
     for node in weighted_nodes(network):
         tensor, reader = node.op.outputs[0], network.only_reader(node.op.outputs[0])
-        while (
-            reader
-            and len(network.activations(reader)) == 1
-            and (tensor not in known or (reader.kind == "Add" and node.kind == "MatMul"))
-        ):
+        while reader and (tensor not in known or (node.kind == "MatMul" and _adds_bias(network, reader))):
             tensor = reader.outputs[0]  # past its bias, or to the name that the float model knows
             reader = network.only_reader(tensor)
         layers[tensor] = node.op
@@ -146,6 +142,12 @@ def _steps(original: Network, network: Network, tensors: Collection[str], outer:
             reads = [q.inputs[0] for q in codes if q and q.inputs[0] in tensors]
             steps[tensor] = Step(tensor, maker.name, maker.kind.rpartition(".")[2], tensor in layers, reads)
     return steps
+
+
+def _adds_bias(network: Network, op: Op) -> bool:
+    makers = [network.producer.get(name) for name in op.inputs]
+    stored = [maker.inputs[0] for maker in makers if maker and maker.kind == "DequantizeLinear"]
+    return op.kind in ("Add", "Sum") and any(name in network.constants for name in (*op.inputs, *stored))
 
 
 def _teach(model: onnx.ModelProto, steps: dict[str, Step]) -> dict[str, Step]:

@@ -1,0 +1,83 @@
+"""Measurements that do not rely on Calibrant's own."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import onnxruntime as ort
+
+THREADS = 2
+
+
+def process_cost(*command):
+    """Seconds and peak GB of a whole Python process, or None if it fails."""
+    # A child starts with its parent's peak, so a small process stands between.
+    wrapper = (
+        "import resource, subprocess, sys, time; start = time.perf_counter();"
+        "code = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode;"
+        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9);"
+        "sys.exit(code)"
+    )
+    with tempfile.TemporaryFile("w+") as log:
+        run = subprocess.run(
+            [sys.executable, "-c", wrapper, sys.executable, *map(str, command)],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        )
+        if run.returncode:
+            log.seek(0)
+            print("failed:", *command, log.read()[-600:], file=sys.stderr)
+            return None
+    return tuple(map(float, run.stdout.split()))
+
+
+def session(path):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+
+
+def outputs(model, batches):
+    return np.concatenate([model.run(None, batch)[0] for batch in batches])
+
+
+def sqnr(reference, actual):
+    reference = reference.astype(np.float64)
+    return 10 * np.log10(np.sum(reference**2) / max(np.sum((reference - actual) ** 2), 1e-300))
+
+
+def perplexity(model, batches):
+    losses = []
+    for batch in batches:
+        logits, following = model.run(None, batch)[0][0, :-1], batch["input_ids"][0, 1:]
+        logits -= logits.max(1, keepdims=True)
+        losses.append(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(following)), following])
+    return float(np.exp(np.mean(losses, dtype=np.float64)))
+
+
+def median_seconds(runs, turns=40, repeats=3):
+    """Taken in turns, so that a noisy moment hits all alike. Only each turn's last run counts, when caches are warm."""
+    times = [[] for _ in runs]
+    for _ in range(turns):
+        for run, taken in zip(runs, times, strict=True):
+            for _ in range(repeats):
+                start = time.perf_counter()
+                run()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken) for taken in times]
+
+
+def print_table(title, header, rows):
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{' --- |' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def shown(value, digits=1):
+    return "" if value is None else f"{value:.{digits}f}"
