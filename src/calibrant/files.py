@@ -51,6 +51,20 @@ def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
             raise CalibrantError(f"Writing {output} would overwrite the input {source}. Choose another output path.")
 
 
+def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
+    """Raise before the work, rather than after it, if an output cannot be written or would replace another file."""
+    targets, sources = [Path(path) for path in outputs if path], [path for path in inputs if path]
+    for target in targets:
+        refuse_overwrite(target, sources)
+        if sum(target.resolve() == other.resolve() for other in targets) > 1:
+            raise CalibrantError(f"{target} is given for two outputs. Give each its own path.")
+        if target.is_dir():
+            raise CalibrantError(f"{target} is a folder. Give the name of the file to write.")
+        folder = next(parent for parent in target.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise CalibrantError(f"Cannot write {target}: {folder} is not a writable folder. Choose another path.")
+
+
 def existing_file(path: PathLike) -> Path:
     file = Path(path)
     if not file.is_file():

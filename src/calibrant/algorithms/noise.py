@@ -10,8 +10,6 @@ from calibrant.algorithms.tails import Profile
 from calibrant.numerics import Scheme
 
 _SHARES = 2.0 ** np.arange(0.75, -3.1, -0.25)
-# Rare large values matter more to a network than their share of the squared error says.
-_CLIPPING_WEIGHT = 2.0
 _SAMPLED_OUTPUTS = 128
 
 
@@ -56,7 +54,7 @@ def choose_range(
     if scheme.symmetric:
         ends = [max(ends)] * 2
     below, above = (
-        _CLIPPING_WEIGHT * tail.clipping_error(np.outer(end * shares, 1 / gain) + offset) @ importance
+        tail.clipping_error(np.outer(end * shares, 1 / gain) + offset, importance)
         for end, (tail, offset) in zip(ends, tails, strict=True)
     )
     steps = np.add.outer(ends[0] * shares, ends[1] * shares) / (scheme.bounds[1] - scheme.bounds[0])

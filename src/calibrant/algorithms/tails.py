@@ -12,6 +12,8 @@ from calibrant.stats import ChannelStats
 _TAIL_SHARE = 1 / 64
 _LARGEST = 4
 _LEAST_DECAY = 0.1
+# Rare large values matter more to a network than their share of the squared error says.
+_KNOWN_WEIGHT, _GUESSED_WEIGHT = 2.0, 0.3
 _TYPICAL_SHARE, _HUGE = 0.85, 2.0
 
 
@@ -51,15 +53,18 @@ class Tail:
         """How far new data is likely to go."""
         return np.maximum(self.extreme, self.start + self.decay)
 
-    def clipping_error(self, limits: np.ndarray) -> np.ndarray:
-        """Each channel's mean squared error, for limits shaped (candidates, channels)."""
+    def clipping_error(self, limits: np.ndarray, importance: np.ndarray) -> np.ndarray:
+        """The mean squared error in the reader's output, for each candidate of limits shaped (candidates, channels)."""
         short = np.maximum(self.start - limits, 0)
-        fading = np.exp(-np.minimum(np.maximum(limits - self.start, 0) / self.decay, 50))
-        tail = self.share * (2 * self.decay**2 * fading + short * (short + 2 * self.decay))
-        body = short**3 / (6 * np.maximum(self.start - self.centre, short) + 1e-30)
-        known = np.tensordot(self.weights, np.maximum(self.largest[:, None] - limits, 0) ** 2, 1)
+        fading = np.exp(-np.clip((limits - self.start) / self.decay, 0, 50))
         beyond = np.exp(-np.clip((limits - self.extreme) / self.decay, 0, 50))
-        return np.maximum(tail + body, known + 2 * self.weights[-1] * self.decay**2 * beyond)
+        # A value that dwarfs the usual output is on a row of its own size, where the same error matters less.
+        guessed = _GUESSED_WEIGHT * 2 * self.decay**2 / (1 + importance * self.extreme**2)
+        body = self.share * short * (short + 2 * self.decay)
+        body += short**3 / (6 * np.maximum(self.start - self.centre, short) + 1e-30)
+        known = self.weights @ (np.maximum(self.largest - limits[:, None], 0) ** 2)
+        modelled = body + guessed * self.share * fading
+        return np.maximum(modelled, _KNOWN_WEIGHT * known + guessed * self.weights[-1] * beyond) @ importance
 
 
 @dataclass(frozen=True)

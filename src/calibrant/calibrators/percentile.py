@@ -20,11 +20,15 @@ class Percentile:
     def compute_range(self, stats: ActivationStats, scheme: Scheme) -> tuple[float, float]:
         real = real_values(stats)
         if scheme.symmetric:
-            peak, histogram = max(-real.min_val, real.max_val), real._summary.histogram.magnitudes()
-            summary = replace(real._summary, histogram=histogram, low=max(real.min_val, -real.max_val, 0.0), high=peak)
-            limit = ActivationStats._of(summary, []).percentile(self.percentile)
+            limit = magnitude_percentile(real, self.percentile)
             low, high = -limit, limit
         else:
             low, high = real.percentile(100 - self.percentile), real.percentile(self.percentile)
         # In a very sparse tensor the clipped share can be all that is not zero.
         return (real.min_val, real.max_val) if low == high == 0 else (low, high)
+
+
+def magnitude_percentile(stats: ActivationStats, percentile: float) -> float:
+    least, peak = max(stats.min_val, -stats.max_val, 0.0), max(-stats.min_val, stats.max_val)
+    summary = replace(stats._summary, histogram=stats._summary.histogram.magnitudes(), low=least, high=peak)
+    return ActivationStats._of(summary, []).percentile(percentile)

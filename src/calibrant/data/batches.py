@@ -18,6 +18,8 @@ from calibrant.data.spec import Feed, InputSpec
 from calibrant.errors import CalibrantError, warn
 from calibrant.stats import BatchRecord
 
+_GRAM_TOKENS, _GRAM_SAMPLES = 32768, 256
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -60,6 +62,18 @@ def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool
             yield _load(position, group, specs, fixed)
     if position < 0:
         raise CalibrantError(f"There are no samples in {data}. Give at least one batch, and about a hundred samples.")
+
+
+def enough_for_grams(batches: Iterable[Batch]) -> list[Batch]:
+    """The start of the data, as much as rounding below 8 bits uses."""
+    taken, tokens, samples = [], 0, 0
+    for batch in batches:
+        taken.append(batch)
+        ids = batch.feed.get("input_ids")
+        tokens, samples = (tokens, samples + batch.record.samples) if ids is None else (tokens + ids.size, samples)
+        if tokens >= _GRAM_TOKENS or samples >= _GRAM_SAMPLES:
+            break
+    return taken
 
 
 def _unstack(origin: str, arrays: dict[str, Lazy], specs: Sequence[InputSpec]) -> Iterator[_Rows]:

@@ -38,6 +38,8 @@ class LayerWriter:
         if plan.mode == "dynamic":
             set_input(node, 0, self._quantized_at_run_time(node))
         holder, index = (editor.nodes[layer.bias_at[0].name], layer.bias_at[1]) if layer.bias_at else (node, 2)
+        if plan.bias is not None and not layer.takes_bias:  # a shifted input gave it one
+            holder, index = self._add_after(node, editor.constant(f"{layer.name}_bias", plan.bias)), 1
         if plan.bias is not None:
             integer = plan.mode == "static" and self._target.integer_bias and self._joins_bias(layer)
             set_input(holder, index, self._bias(holder, index, plan, given.grid if given and integer else None))
@@ -92,8 +94,9 @@ class LayerWriter:
         node.op_type = "MatMul"
         node.attributes.clear()
         node.resize_inputs(2)
-        if bias is None:
-            return node
+        return node if bias is None else self._add_after(node, bias)
+
+    def _add_after(self, node: ir.Node, bias: ir.Value) -> ir.Node:
         total = self._editor.add(node, "Add", [node.outputs[0], bias], f"{node.name}_sum")
         self._editor.take_over(node.outputs[0], total, "_product")
         return total.producer() or node

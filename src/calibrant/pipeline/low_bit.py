@@ -30,8 +30,6 @@ from calibrant.progress import track
 from calibrant.runtime.session import Providers, Session
 from calibrant.stats import GramStats
 
-MOST_TOKENS = 32768
-MOST_SAMPLES = 256
 MEMORY_BUDGET = 2 << 30  # bytes of activations
 _PARTS = 2  # fixed, so that sums do not depend on the number of cores
 
@@ -47,18 +45,6 @@ def layers_needing_grams(placement: Placement) -> list[PlacedLayer]:
         and placed.layer.op.scope == 0
         and len(placement.network.readers[placed.layer.weight_name]) == 1
     ]
-
-
-def take_batches(batches: Iterable[Batch]) -> list[Batch]:
-    """The start of the data: more adds time but no accuracy."""
-    taken, tokens, samples = [], 0, 0
-    for batch in batches:
-        taken.append(batch)
-        ids = batch.feed.get("input_ids")
-        tokens, samples = (tokens, samples + batch.record.samples) if ids is None else (tokens + ids.size, samples)
-        if tokens >= MOST_TOKENS or samples >= MOST_SAMPLES:
-            break
-    return taken
 
 
 def solve_in_order(

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from calibrant.data import Batch, Data, batches
+from calibrant.data.batches import enough_for_grams
 from calibrant.errors import CalibrantError, warn
 from calibrant.graph.emit import emit
 from calibrant.graph.load import Source
 from calibrant.graph.prepare import Prepared
 from calibrant.pipeline.collect import Compute, collect
-from calibrant.pipeline.low_bit import layers_needing_grams, solve_in_order, take_batches
+from calibrant.pipeline.low_bit import layers_needing_grams, solve_in_order
 from calibrant.pipeline.samples import Samples, warn_about_data
 from calibrant.planning import needs
 from calibrant.planning.place import place
@@ -38,7 +39,7 @@ class Planner:
         placement, specs = self.place(), self.prepared.source.specs
         by_gram = layers_needing_grams(placement) if data else []
         if data and by_gram:
-            self._gram_batches = take_batches(samples.sift(batches(data, specs)))
+            self._gram_batches = enough_for_grams(samples.sift(batches(data, specs)))
         views = needs.views_needed(placement) - {placed.layer.view for placed in by_gram}
         tensors = {quantizer.tensor for quantizer in placement.quantizers.values()} | {view.tensor for view in views}
         if stats is None and data and tensors:

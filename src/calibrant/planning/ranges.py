@@ -92,7 +92,7 @@ def solve_site(placement: Placement, stats: Statistics, site: Site) -> None:
     for shifted in (False, True)[: 1 + _can_shift(site)] if site.rescalable else ():
         if best.error > _NEGLIGIBLE or site.region:
             candidate = smoother.best(shifted)
-            free = site.region and (not shifted or site.region.offsets)
+            free = site.region and (not shifted or all(sink.layer.takes_bias for sink in site.sinks))
             operators = 1 + (shifted and best is plain)
             if candidate.error * (_WORTH_FOLDING if free else _WORTH_AN_OPERATOR**operators) < best.error:
                 best = candidate
@@ -143,7 +143,7 @@ def _allows(placement: Placement, stats: Statistics, site: Site, algorithm: str)
 def _can_shift(site: Site) -> bool:
     region = site.region
     foldable = region is None or (region.linear and len(region.offsets) == 1)
-    return foldable and all(p.settings.shifting and p.layer.is_linear and p.layer.takes_bias for p in site.sinks)
+    return foldable and all(p.settings.shifting and p.layer.is_linear for p in site.sinks)
 
 
 def _sample(placement: Placement, stats: Statistics, quantizer: Quantizer) -> ChannelStats | None:

@@ -53,14 +53,15 @@ def solve_layer(
         grid = low_bit.clipped_grid(matrix, np.mean(rows**2, axis=0), scheme)
     else:
         grid = scheme.fit(matrix, floor)
+    corrected = settings.bias_correction and (layer.takes_bias or bias is not None)
     if rows is not None and settings.error_feedback and _gains_from_feedback(placement, placed):
-        centred = rows - rows.mean(axis=0) if settings.bias_correction and layer.takes_bias else rows
+        centred = rows - rows.mean(axis=0) if corrected else rows
         codes = round_with_feedback(matrix, grid, blocks_of_sample(centred, layer.groups), partner)
         steps.append("error-feedback rounding")
     else:
         codes = grid.quantize(matrix)
         steps.append("nearest rounding")
-    if rows is not None and settings.bias_correction and layer.takes_bias:
+    if rows is not None and corrected:
         correction = bias_correction(matrix, grid.dequantize(codes), rows.mean(axis=0), layer.groups)
         bias = correction if bias is None else bias + correction
         steps.append("bias correction")

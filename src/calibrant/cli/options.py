@@ -1,0 +1,116 @@
+"""Options that several commands share."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from calibrant.errors import CalibrantError
+
+Output = Annotated[Path, Parameter(name=["--output", "-o"])]
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+@Parameter(name="*", group="Reading data")
+@dataclass(frozen=True)
+class Reading:
+    """
+    Parameters
+    ----------
+    batch_size
+        Cut or join the data into batches of this many samples.
+    max_batches
+        Read no more batches than this.
+    tokenizer
+        For text: a tokenizer.json, its folder, or a Hugging Face model name.
+    text_column
+        The column or key that holds the text.
+    max_length
+        Tokens for each text, or each window of a decoder.
+    preprocessor
+        For images: a preprocessor_config.json, its folder, or a Hugging Face model name.
+    mean
+        Subtracted from pixels scaled to 0-1, as in 0.485,0.456,0.406.
+    std
+        Divides them, as in 0.229,0.224,0.225.
+    image_size
+        As in 224 or 480x640, where the model leaves it open.
+    bgr
+        Give the model blue first.
+    """
+
+    batch_size: int | None = None
+    max_batches: int | None = None
+    tokenizer: str | None = None
+    text_column: str | None = None
+    max_length: int | None = None
+    preprocessor: str | None = None
+    mean: str | None = None
+    std: str | None = None
+    image_size: str | None = None
+    bgr: Switch = False
+
+    def data(self, path: Path | None) -> Any:
+        from calibrant.data import Data
+
+        lists = {name: _numbers(name, getattr(self, name)) for name in ("mean", "std", "image_size")}
+        return None if path is None else Data(path, **(asdict(self) | lists))
+
+
+@Parameter(name="*", group="Where it runs")
+@dataclass(frozen=True)
+class Running:
+    """
+    Parameters
+    ----------
+    workers
+        Batches observed at once. By default one for each core, up to 8.
+    scheduler
+        Observe on the Dask cluster at this address.
+    provider
+        An ONNX Runtime execution provider; may be repeated.
+    """
+
+    workers: int | None = None
+    scheduler: str | None = None
+    provider: Annotated[list[str] | None, Parameter(negative=())] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"workers": self.workers, "executor": self.scheduler, "providers": self.provider}
+
+
+def as_method(text: str | None) -> Any:
+    """A name, or a name and its first setting, as in percentile:99.99."""
+    name, _, setting = (text or "").partition(":")
+    if not setting:
+        return text
+    from calibrant.calibrators import as_calibrator
+
+    kind: Any = type(as_calibrator(name))
+    try:
+        return kind(int(setting) if setting.isdigit() else float(setting))
+    except CalibrantError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise CalibrantError(
+            f"The method {name} does not take {setting!r}. Write it as in percentile:99.99."
+        ) from error
+
+
+def as_shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.strip().isdecimal() and count.strip().isdecimal()):
+        raise CalibrantError(f"--shard is I/N with I from 1 to N, such as 2/8, not {text!r}.")
+    return int(index), int(count)
+
+
+def _numbers(name: str, text: str | None) -> list[float] | None:
+    try:
+        return (
+            None
+            if text is None
+            else [float(part) for part in text.lower().replace("x", " ").replace(",", " ").split()] or None
+        )
+    except ValueError:
+        raise CalibrantError(f"--{name.replace('_', '-')} takes numbers separated by commas, not {text!r}.") from None

@@ -1,0 +1,17 @@
+"""One range for each tensor, for the formats that hold nothing more."""
+
+from typing import Any
+
+from calibrant.calibrators import Calibrator, as_calibrator, checked_range
+from calibrant.errors import CalibrantError
+from calibrant.numerics import Scheme
+from calibrant.pipeline.opening import open_statistics
+
+
+def tensor_ranges(stats: Any, method: Calibrator | str, scheme: Scheme) -> dict[str, tuple[float, float]]:
+    if isinstance(method, str) and method.lower() == "auto":
+        raise CalibrantError(
+            "'auto' changes weights too, which a table cannot hold. Choose another method, or quantize."
+        )
+    calibrator, statistics = as_calibrator(method), open_statistics(stats)
+    return {name: checked_range(calibrator, seen, scheme, name) for name, seen in statistics.items() if seen.count}

@@ -1,0 +1,67 @@
+"""What is in a file: statistics, a plan, a TensorRT cache or a model."""
+
+from collections import Counter
+from typing import Any
+
+from calibrant.archive import archive_kind
+from calibrant.files import PathLike
+from calibrant.graph.describe import describe
+from calibrant.graph.load import load
+from calibrant.graph.normalize import flattened
+from calibrant.planning.plan import Plan
+from calibrant.stats import ActivationStats, Statistics
+from calibrant.stats.tensorrt_cache import LARGEST_CODE, CalibrationCache, looks_like_cache
+from calibrant.verify.weighted import weighted_nodes
+
+
+def inspect_file(path: PathLike) -> dict[str, Any]:
+    """Plain values, and lists of records."""
+    kind = archive_kind(path)
+    if kind == "plan":
+        return {"kind": kind, **Plan.load(path).to_dict()}
+    if kind or str(path).lower().endswith(".calib"):
+        return _statistics(Statistics.load(path))
+    if looks_like_cache(path) or str(path).lower().endswith(".cache"):
+        cache = CalibrationCache.load(path)
+        tensors = [{"name": name, "scale": scale, "max": scale * LARGEST_CODE} for name, scale in cache.items()]
+        return {"kind": "tensorrt cache", "header": cache.header, "algorithm": cache.algorithm.name, "tensors": tensors}
+    return _model(path)
+
+
+def _statistics(stats: Statistics) -> dict[str, Any]:
+    def figures(seen: ActivationStats) -> dict[str, Any]:
+        values = {"min": seen.min_val, "max": seen.max_val, "mean": seen.mean(), "std": seen.variance() ** 0.5}
+        finite = values if seen.count else dict.fromkeys(values)
+        return {"count": seen.count, **finite, "nan": seen.nan_count, "inf": seen.inf_count}
+
+    return {
+        "kind": "statistics",
+        "fingerprint": stats.fingerprint,
+        "batches": len(stats.batches),
+        "samples": sum(batch.samples for batch in stats.batches),
+        "rows_of_data_kept": sum(channels.sampled for channels in stats._channels.values()),
+        "tensors": [{"name": name, **figures(seen)} for name, seen in stats.items()],
+    }
+
+
+def _model(path: PathLike) -> dict[str, Any]:
+    source = load(path)
+    network = describe(flattened(source.model))
+    return {
+        "kind": "model",
+        "bytes": source.size,
+        "opset": source.model.opset_imports.get(""),
+        "operators": dict(Counter(op.kind for op in network.ops).most_common()),
+        "inputs": [{"name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape} for spec in source.specs],
+        "outputs": [{"name": name, "shape": network.shapes.get(name)} for name in network.outputs],
+        "layers": [
+            {
+                "name": node.op.name,
+                "op": node.kind,
+                "weight": node.weight,
+                "shape": network.constants[node.weight].shape,
+                "quantized": node.weight_quantized,
+            }
+            for node in weighted_nodes(network)
+        ],
+    }

@@ -1,0 +1,62 @@
+"""`CalibrationDataProvider`: a policy's observations, as the tuples that its exported module takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from calibrant.errors import CalibrantError, suggestion
+
+
+class CalibrationDataProvider:
+    """Yields `batch["observation"][key]` for each key, on `device`, for at most `num_calibration_steps` batches."""
+
+    def __init__(
+        self,
+        dataloader: Iterable[Mapping[str, Any]],
+        observation_keys: Sequence[str],
+        num_calibration_steps: int = 128,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not isinstance(num_calibration_steps, Integral) or num_calibration_steps < 1:
+            raise CalibrantError(
+                f"num_calibration_steps must be a whole number of at least 1, not {num_calibration_steps!r}."
+            )
+        self.dataloader = dataloader
+        self.observation_keys = [observation_keys] if isinstance(observation_keys, str) else list(observation_keys)
+        self.num_calibration_steps = num_calibration_steps
+        self.device = torch.device("cpu" if device is None else device)
+        if not self.observation_keys:
+            raise CalibrantError("observation_keys is empty. Name the observations that the model takes, in order.")
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
+        index = -1
+        for index, batch in enumerate(islice(self.dataloader, self.num_calibration_steps)):
+            observation = _entry(batch, "observation", f"Batch {index}")
+            yield tuple(
+                self._tensor(observation, key, f"The observation of batch {index}") for key in self.observation_keys
+            )
+        if index < 0:
+            raise CalibrantError("The dataloader is empty, or was used up. Give one that yields at least one batch.")
+
+    def _tensor(self, observation: Any, key: str, where: str) -> torch.Tensor:
+        value = _entry(observation, key, where)
+        try:
+            return value.to(self.device) if isinstance(value, torch.Tensor) else torch.as_tensor(value).to(self.device)
+        except (TypeError, ValueError) as error:
+            raise CalibrantError(
+                f"{where} holds {type(value).__name__} under {key!r}. Convert it to a tensor."
+            ) from error
+
+
+def _entry(container: Any, key: str, where: str) -> Any:
+    if not hasattr(container, "keys"):
+        raise CalibrantError(f"{where} is a {type(container).__name__}. It must be a dict with the key {key!r}.")
+    known = [str(name) for name in container.keys()]  # noqa: SIM118
+    if key not in container:
+        raise CalibrantError(f"{where} has no key {key!r}; it has {known}.{suggestion(key, known)}")
+    return container[key]

@@ -1,0 +1,44 @@
+"""An observer for torchao's `prepare_pt2e` and `convert_pt2e`."""
+
+from typing import Any
+
+import torch
+
+from calibrant.calibrators import Calibrator, as_calibrator, checked_range
+from calibrant.errors import CalibrantError
+from calibrant.numerics import Scheme
+from calibrant.numerics.scheme import scale_and_zero_point
+from calibrant.stats import ActivationStats
+from calibrant.torch.counting import summarize_tensor
+
+try:
+    from torchao.quantization.pt2e.observer import UniformQuantizationObserverBase
+except ImportError as error:
+    raise CalibrantError(f"This needs torchao, which did not import ({error}). Run: pip install torchao") from error
+
+
+class Observer(UniformQuantizationObserverBase):
+    def __init__(self, method: Calibrator | str, dtype: torch.dtype = torch.uint8, **options: Any) -> None:
+        options = {name: value for name, value in options.items() if value is not None and name != "ch_axis"}
+        super().__init__(dtype=dtype, **options)
+        if self.qscheme not in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+            raise CalibrantError(f"This observer is per tensor, not {self.qscheme}. Keep torchao's own for weights.")
+        self.method = as_calibrator(method)
+        self.stats = ActivationStats()
+
+    def forward(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.stats._add(summarize_tensor(tensor))
+        return tensor
+
+    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.stats.count:
+            raise CalibrantError(
+                "An observer saw no values. Run the prepared module on some batches before converting it."
+            )
+        symmetric, bounds = self.qscheme == torch.per_tensor_symmetric, (self.quant_min, self.quant_max)
+        levels = self.quant_max - self.quant_min + 1
+        name = ("int" if self.quant_min < 0 else "uint") + ("16" if levels > 256 else "8")
+        scheme = Scheme("int4" if levels <= 16 else name, symmetric=symmetric, reduce_range=16 < levels <= 128)
+        ends = checked_range(self.method, self.stats, scheme, "an observed tensor")
+        scale, zero_point = scale_and_zero_point(*ends, bounds, symmetric)
+        return torch.tensor([float(scale)]), torch.tensor([int(zero_point)])
