@@ -101,9 +101,10 @@ class Comparison:
         rows += [("", f"and {len(self.outputs) - len(shown)} closer outputs")] * (len(shown) < len(self.outputs))
         share = self.quantized_bytes / self.float_bytes
         rows.append(("size", f"{megabytes(self.float_bytes)} -> {megabytes(self.quantized_bytes)} ({share:.0%})"))
+        before, after = self.float_latency_ms or 0, self.quantized_latency_ms or 0
         timing = (
             self.speedup
-            and f"{self.float_latency_ms:.3g} ms -> {self.quantized_latency_ms:.3g} ms ({self.speedup:.2f}x)"
+            and f"{milliseconds(before)} -> {milliseconds(after)} ({self.speedup:.2f}x)"
         )
         rows.append(("latency", timing or "not measured"))
         integer = sum(kernel.integer for kernel in self.kernels)
@@ -148,3 +149,7 @@ def describe_output(output: OutputComparison) -> str:
 
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
+def milliseconds(time: float) -> str:
+    return f"{time:.0f} ms" if time >= 100 else f"{time:.3g} ms"

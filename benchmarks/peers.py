@@ -1,0 +1,146 @@
+"""Runs one peer on one model, as a whole process: python -m benchmarks.peers PEER MODEL DATA OUTPUT."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.datasets import read_folder
+from benchmarks.models import MODELS, onnx_path
+
+BLOCK = 64
+
+
+class Reader:
+    def __init__(self, folder):
+        self.folder = folder
+        self.rewind()
+
+    def rewind(self):
+        self.batches = read_folder(self.folder)
+
+    def get_next(self):
+        return next(self.batches, None)
+
+    def __iter__(self):
+        return read_folder(self.folder)
+
+
+def _preprocessed(name, scratch):
+    from onnxruntime.quantization import quant_pre_process
+
+    path = Path(scratch, "preprocessed.onnx")
+    quant_pre_process(onnx_path(name), path, skip_symbolic_shape=True)
+    return path
+
+
+def _ort_static(name, data, output, **options):
+    from onnxruntime.quantization import quantize_static
+
+    with tempfile.TemporaryDirectory() as scratch:
+        quantize_static(_preprocessed(name, scratch), output, Reader(data), **options)
+
+
+def _per_channel():
+    from onnxruntime.quantization import QuantType
+
+    return {"per_channel": True, "activation_type": QuantType.QUInt8}
+
+
+def ort_defaults(name, data, output):
+    _ort_static(name, data, output)
+
+
+def ort_tuned(name, data, output):
+    """Per channel with uint8 activations; on transformers, only the inputs of weighted MatMul and Gemm."""
+    linear = ["MatMul", "Gemm"]
+    extra = {"OpTypesToExcludeOutputQuantization": linear, "MatMulConstBOnly": True}
+    only_linear = {} if name == "resnet50" else {"op_types_to_quantize": linear, "extra_options": extra}
+    _ort_static(name, data, output, **_per_channel(), **only_linear)
+
+
+def ort_percentile(name, data, output):
+    from onnxruntime.quantization import CalibrationMethod
+
+    _ort_static(name, data, output, **_per_channel(), calibrate_method=CalibrationMethod.Percentile)
+
+
+def ort_dynamic(name, data, output):
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as scratch:
+        quantize_dynamic(_preprocessed(name, scratch), output, per_channel=True)
+
+
+def nncf_int8(name, data, output):
+    import nncf
+    import onnx
+
+    kind = None if name == "resnet50" else nncf.ModelType.TRANSFORMER
+    batches = list(read_folder(data))
+    onnx.save(nncf.quantize(onnx.load(onnx_path(name)), nncf.Dataset(batches), model_type=kind, subset_size=len(batches)), output)
+
+
+def _with_plain_matmuls(name):
+    """Both peers quantize only MatMul with a stored weight, so Gemm and the tied head are first put in that form."""
+    import numpy as np
+    import onnx
+    from onnx import helper, numpy_helper
+
+    assert MODELS[name][1] == "wikitext"
+    model = onnx.load(onnx_path(name))
+    stored, nodes = {tensor.name: tensor for tensor in model.graph.initializer}, []
+    for node in model.graph.node:
+        if node.op_type == "Transpose" and node.input[0] in stored:
+            values = np.ascontiguousarray(numpy_helper.to_array(stored[node.input[0]]).T)
+            model.graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+        elif node.op_type == "Gemm":
+            assert not any(attribute.name.startswith("trans") and attribute.i for attribute in node.attribute)
+            product = f"{node.name}_product"
+            nodes.append(helper.make_node("MatMul", node.input[:2], [product], node.name))
+            nodes.append(helper.make_node("Add", [product, node.input[2]], node.output, f"{node.name}_bias"))
+        else:
+            nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
+
+
+def _ort_int4(name, output, config):
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    options = {"block_size": BLOCK, "is_symmetric": False, "accuracy_level": 4, "algo_config": config}
+    quantizer = MatMulNBitsQuantizer(_with_plain_matmuls(name), **options)
+    quantizer.process()
+    onnx.save(quantizer.model.model, output)
+
+
+def ort_int4_nearest(name, data, output):
+    _ort_int4(name, output, None)
+
+
+def ort_int4_gptq(name, data, output):
+    from onnxruntime.quantization.matmul_nbits_quantizer import GPTQWeightOnlyQuantConfig
+
+    _ort_int4(name, output, GPTQWeightOnlyQuantConfig(Reader(data), block_size=BLOCK, actorder=True))
+
+
+def nncf_int4(name, data, output):
+    import nncf
+    import onnx
+
+    batches = list(read_folder(data))
+    options = {"group_size": BLOCK, "ratio": 1.0, "all_layers": True, "awq": True, "scale_estimation": True}
+    compressed = nncf.compress_weights(
+        _with_plain_matmuls(name),
+        mode=nncf.CompressWeightsMode.INT4_ASYM,
+        dataset=nncf.Dataset(batches),
+        subset_size=len(batches),
+        ignored_scope=nncf.IgnoredScope(types=["Gather"]),
+        **options,
+    )
+    onnx.save(compressed, output)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
