@@ -77,7 +77,10 @@ def nncf_int8(name, data, output):
 
     kind = None if name == "resnet50" else nncf.ModelType.TRANSFORMER
     batches = list(read_folder(data))
-    onnx.save(nncf.quantize(onnx.load(onnx_path(name)), nncf.Dataset(batches), model_type=kind, subset_size=len(batches)), output)
+    onnx.save(
+        nncf.quantize(onnx.load(onnx_path(name)), nncf.Dataset(batches), model_type=kind, subset_size=len(batches)),
+        output,
+    )
 
 
 def _with_plain_matmuls(name):

@@ -12,8 +12,7 @@ from calibrant.stats import ChannelStats
 _TAIL_SHARE = 1 / 64
 _LARGEST = 4
 _LEAST_DECAY = 0.1
-# Rare large values matter more to a network than their share of the squared error says.
-_KNOWN_WEIGHT, _GUESSED_WEIGHT = 2.0, 0.3
+_GUESSED_WEIGHT = 0.1  # of the errors that are only extrapolated
 _TYPICAL_SHARE, _HUGE = 0.85, 2.0
 
 
@@ -64,7 +63,7 @@ class Tail:
         body += short**3 / (6 * np.maximum(self.start - self.centre, short) + 1e-30)
         known = self.weights @ (np.maximum(self.largest - limits[:, None], 0) ** 2)
         modelled = body + guessed * self.share * fading
-        return np.maximum(modelled, _KNOWN_WEIGHT * known + guessed * self.weights[-1] * beyond) @ importance
+        return np.maximum(modelled, known + guessed * self.weights[-1] * beyond) @ importance
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.graph.edit import input_at, is_op, set_input
+from calibrant.graph.edit import input_at, is_op, is_stored, set_input
 from calibrant.graph.qdq import QdqEditor, QuantizedInput
 from calibrant.numerics import Grid, Scheme
 from calibrant.planning.layers import Layer
@@ -44,12 +44,12 @@ class LayerWriter:
             integer = plan.mode == "static" and self._target.integer_bias and self._joins_bias(layer)
             set_input(holder, index, self._bias(holder, index, plan, given.grid if given and integer else None))
         if as_matmul and node.op_type == "Gemm":
-            holder = self._split_gemm(node)
+            self._split_gemm(node)
         if given and given.row_scales is not None:
             restored = editor.add(node, "Mul", [node.outputs[0], given.row_scales], f"{layer.name}_restored")
             editor.take_over(node.outputs[0], restored, "_per_row")
-        if plan.mode == "dynamic" and holder is not node and self._joins_bias(layer):
-            holder.op_type = "Sum"  # an Add would be joined with the MatMul into a float Gemm
+        if self._target is ONNXRUNTIME and node.op_type == "MatMul" and self._joins_bias(layer):
+            self._keep_apart(node, layer)
 
     def write_table(self, table: TablePlan) -> None:
         """Only the rows that are gathered get dequantized."""
@@ -88,13 +88,25 @@ class LayerWriter:
             return self._editor.constant(f"{name}_adjusted", plan.bias.astype(np.float32))
         return self._editor.stored_on(holder, name, plan.bias, bias_grid(input_grid, plan.grid))
 
-    def _split_gemm(self, node: ir.Node) -> ir.Node:
-        """Returns the node that now holds the bias."""
+    def _keep_apart(self, node: ir.Node, layer: Layer) -> None:
+        """The runtime would join the MatMul and a float Add into a float Gemm. It leaves a Sum alone."""
+        readers = node.outputs[0].consumers()
+        if len(readers) == 1 and is_op(readers[0], "Add"):
+            other = next((value for value in readers[0].inputs if value is not node.outputs[0]), None)
+            maker = other and other.producer()
+            integer = (
+                maker is not None and is_op(maker, "DequantizeLinear") and maker.inputs[0].dtype == ir.DataType.INT32
+            )  # type: ignore[union-attr]
+            if not integer and (is_stored(other) or len(self._network.shapes.get(layer.input, "??")) == 2):
+                readers[0].op_type = "Sum"
+
+    def _split_gemm(self, node: ir.Node) -> None:
         bias = input_at(node, 2)
         node.op_type = "MatMul"
         node.attributes.clear()
         node.resize_inputs(2)
-        return node if bias is None else self._add_after(node, bias)
+        if bias is not None:
+            self._add_after(node, bias)
 
     def _add_after(self, node: ir.Node, bias: ir.Value) -> ir.Node:
         total = self._editor.add(node, "Add", [node.outputs[0], bias], f"{node.name}_sum")

@@ -13,7 +13,8 @@ from calibrant.errors import warn
 from calibrant.stats import Statistics
 
 _KEPT = 4
-_HELD_POSITIONS = range(7, 8 * _KEPT, 8)
+_HELD_EVERY, _HELD_SAMPLES, _MOST_HELD = 8, 32, 16
+_LONG_TEXT = 256  # tokens
 _ENOUGH_BATCHES = 10
 _ENOUGH_SAMPLES = 16
 _OUTLIER = 25  # times the median batch's largest magnitude
@@ -27,16 +28,22 @@ class Samples:
     calibration: list[Batch] = field(default_factory=list)
     held_out: list[Batch] = field(default_factory=list)
     digests: set[int] = field(default_factory=set)  # of the batches passed on
+    _limit: int = _KEPT  # batches of each kind; more if they are small
 
     def wants(self, position: int) -> bool:
-        return (self.keep and position < _KEPT) or (self.hold_out and position in _HELD_POSITIONS)
+        return (self.keep and position < self._limit) or self._holds(position)
+
+    def _holds(self, position: int) -> bool:
+        return self.hold_out and position in range(_HELD_EVERY - 1, _HELD_EVERY * self._limit, _HELD_EVERY)
 
     def sift(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The batches to calibrate on. If there turn out to be few, those held out follow at the end."""
         for batch in batches:
             position = batch.record.position
             self.count = max(self.count, position + 1)
-            if self.hold_out and position in _HELD_POSITIONS:
+            if not position and np.size(batch.feed.get("input_ids", 0)) < _LONG_TEXT:
+                self._limit = min(max(_HELD_SAMPLES // batch.record.samples, _KEPT), _MOST_HELD)
+            if self._holds(position):
                 self.held_out.append(batch)
                 continue
             self.calibration += [batch] * self.wants(position)
@@ -48,7 +55,7 @@ class Samples:
 
     def set_aside(self, batches: Iterable[Batch]) -> None:
         """Keep the start of data that is not needed for calibration."""
-        self.held_out = list(islice(batches, 4 * _KEPT if self.keep else 0))
+        self.held_out = list(islice(batches, _MOST_HELD if self.keep else 0))
 
 
 def warn_about_data(

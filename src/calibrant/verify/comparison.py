@@ -102,10 +102,7 @@ class Comparison:
         share = self.quantized_bytes / self.float_bytes
         rows.append(("size", f"{megabytes(self.float_bytes)} -> {megabytes(self.quantized_bytes)} ({share:.0%})"))
         before, after = self.float_latency_ms or 0, self.quantized_latency_ms or 0
-        timing = (
-            self.speedup
-            and f"{milliseconds(before)} -> {milliseconds(after)} ({self.speedup:.2f}x)"
-        )
+        timing = self.speedup and f"{milliseconds(before)} -> {milliseconds(after)} ({self.speedup:.2f}x)"
         rows.append(("latency", timing or "not measured"))
         integer = sum(kernel.integer for kernel in self.kernels)
         counted = f"{integer} of {len(self.kernels)} weighted nodes on integer kernels ({self.fusion})"

@@ -62,9 +62,14 @@ def compact_view(rows: Sequence[tuple[str, str]], warnings: Sequence[str]) -> st
 @cache
 def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("calibrant.verify"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+        loader=jinja2.PackageLoader("calibrant.verify"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
     )
-    environment.filters.update(size=megabytes, ms=milliseconds, name=printable, db=lambda db: "exact" if db >= BEST_SQNR else f"{db:.1f}")
+    environment.filters.update(
+        size=megabytes, ms=milliseconds, name=printable, db=lambda db: "exact" if db >= BEST_SQNR else f"{db:.1f}"
+    )
     return environment.get_template(name)
 
 
@@ -75,7 +80,9 @@ def _verdict(comparison: Comparison) -> tuple[str, str]:
         return "bad", "Accuracy collapsed"
     for output in comparison.outputs:
         before, after = output.float_perplexity, output.quantized_perplexity
-        far = after > _CLOSE_PERPLEXITY_RATIO * before if before and after else (output.sqnr_db or BEST_SQNR) < _CLOSE_DB
+        far = (
+            after > _CLOSE_PERPLEXITY_RATIO * before if before and after else (output.sqnr_db or BEST_SQNR) < _CLOSE_DB
+        )
         if far or output.mismatched_batches:
             return "doubtful", "Noticeably different from float"
     return ("doubtful", "Close to float, but slower") if comparison.warnings else ("good", "Close to float")
@@ -85,8 +92,13 @@ def _remedy(step: Step, masked: Sequence[str]) -> dict[str, Any]:
     match = glob.escape(step.node)
     if step.weighted:
         rule = json.dumps({"match": match, "activations": "none"})
-        return {"advice": "Leave it in float, or quantize only its weights:", "paste": [f"--exclude {shlex.quote(match)}", rule]}
-    cause = "It reads mask values, which leave no steps for the real ones. " * any(name in masked for name in step.reads)
+        return {
+            "advice": "Leave it in float, or quantize only its weights:",
+            "paste": [f"--exclude {shlex.quote(match)}", rule],
+        }
+    cause = "It reads mask values, which leave no steps for the real ones. " * any(
+        name in masked for name in step.reads
+    )
     advice = f"{cause}Leave {step.op} in float, as Calibrant's default target does. For its other targets:"
     return {"advice": advice, "paste": [f"--exclude {shlex.quote(step.op)}"]}
 

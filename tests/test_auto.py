@@ -1,0 +1,150 @@
+"""Each step of `auto` on a model made to need it, and the search for a budget."""
+
+import numpy as np
+import pytest
+
+import calibrant
+from calibrant import CalibrantError, CalibrantWarning, Recipe
+from tests.support import build, decibels, feeds, mlp, normal, operators, session, sqnr, write_case
+
+LINEAR = "(float[N, 64] x) => (float[N, 32] y) { y = Gemm(x, w, b) }"
+SIZES = np.geomspace(0.02, 20, 64, dtype="f")
+
+
+def gain_from(algorithm, model, change, **settings):
+    data, test = ([{"x": change(feed["x"])} for feed in feeds(128, 64, seed=seed)] for seed in (0, 1))
+    results = [
+        calibrant.quantize(model, data, recipe=Recipe(**settings, **{algorithm: on}), verify=False)
+        for on in (True, False)
+    ]
+    return sqnr(model, results[0], test) - sqnr(model, results[1], test)
+
+
+def test_smoothing_evens_out_channels():
+    model = build(LINEAR, w=normal(64, 32) / SIZES[:, None], b=(32,))
+    assert gain_from("smoothing", model, lambda x: x * SIZES, row_scaling=False) > 15
+
+
+def test_shifting_centres_channels():
+    offsets, weight = normal(64, scale=30), normal(64, 32)
+    assert gain_from("shifting", build(LINEAR, w=weight, b=-offsets @ weight), lambda x: x + offsets) > 10
+
+
+def test_row_scaling_serves_rows_of_any_size():
+    sizes = np.where(np.arange(128) == 5, 300, 1).astype("f")[:, None]
+    model = build("(float[N, 64] x) => (float[N, 32] y) { m = Gemm(x, w, b) y = Tanh(m) }", w=(64, 32), b=(32,))
+    assert gain_from("row_scaling", model, lambda x: x * sizes) > 10
+    static = calibrant.quantize(model, [feed["x"] * sizes for feed in feeds(128, 64)], activations="uint8")
+    assert not operators(static.model).keys() & {"ReduceMax", "DynamicQuantizeLinear"}
+
+
+def test_error_feedback_uses_correlated_inputs():
+    mixing = normal(64, 8) @ normal(8, 64)
+    assert (
+        gain_from("error_feedback", build(LINEAR, w=(64, 32), b=(32,)), lambda x: x @ mixing, activations="uint16") > 3
+    )
+
+
+def test_bias_correction_cancels_the_mean_error():
+    weight = normal(64, 32)
+    model = build(LINEAR, w=weight, b=-10 * weight.sum(0))
+    assert (
+        gain_from(
+            "bias_correction", model, lambda x: x + 10, activations="uint16", error_feedback=False, smoothing=False
+        )
+        > 6
+    )
+
+
+def test_equalization_rescues_a_depthwise_network():
+    sizes = np.geomspace(0.01, 10, 16, dtype="f")
+    model = build(
+        """(float[N, 4, 8, 8] x) => (float[N, 4, 6, 6] y) {
+            a = Conv(x, w1) r = Relu(a) d = Conv <group = 16> (r, w2) s = Relu(d) y = Conv(s, w3) }""",
+        w1=normal(16, 4, 1, 1) * sizes[:, None, None, None],
+        w2=(16, 1, 3, 3),
+        w3=normal(4, 16, 1, 1) / sizes[:, None, None],
+    )
+    on, off = (
+        calibrant.quantize(model, feeds(8, 4, 8, 8), recipe=Recipe(equalization=x), verify=False) for x in (True, False)
+    )
+    test = feeds(8, 4, 8, 8, seed=1)
+    assert sqnr(model, on, test) > max(sqnr(model, off, test) + 10, 28)
+    assert operators(on.model) == operators(off.model)
+
+
+def test_smoothing_folds_into_a_normalization():
+    text = "(float[N, 64] x) => (float[N, 32] y) { n = LayerNormalization(x, g, c) y = Gemm(n, w, b) }"
+    model = build(text, g=SIZES, c=3 * SIZES, w=normal(64, 32) / SIZES[:, None], b=(32,))
+    result = calibrant.quantize(model, feeds(64, 64))
+    assert operators(result.model).keys() == {"LayerNormalization", "QuantizeLinear", "DequantizeLinear", "Gemm"}
+    assert sqnr(model, result, feeds(64, 64, seed=1)) > 35
+
+
+def fragile():
+    """Its middle layer takes small differences of large, equal inputs."""
+    first, second = np.tile(normal(32, 32, scale=5), (2, 1)) + normal(64, 32, scale=0.02), normal(32, 48)
+    text = """(float[N, 32] x) => (float[N, 10] y) {
+        s = MatMul(x, w0) a = Gemm <transB = 1> (s, w1) m = MatMul(a, w2) n = MatMul(m, w3) o = MatMul(n, w4) y = MatMul(o, w5) }"""
+    rotations = {f"w{i}": np.linalg.qr(normal(n, n, seed=i))[0] for i, n in ((0, 32), (3, 48), (4, 48))}
+    return build(text, w1=first, w2=np.r_[second, -second], w5=(48, 10), **rotations)
+
+
+def moved(result):
+    return {layer["name"] for layer in result.plan.to_dict()["layers"] if "budget" in layer["reason"]}
+
+
+def test_a_budget_moves_only_the_layers_at_fault():
+    result = calibrant.quantize(fragile(), feeds(64, 32), min_sqnr=28)
+    assert (result.budget_met, moved(result), result.comparison.data) == (True, {"a_node", "m_node"}, "held-out")
+    assert sqnr(fragile(), result, feeds(64, 32, seed=1)) > 27.5
+    assert calibrant.quantize(fragile(), plan=result.plan).model == result.model
+
+
+def test_a_budget_that_holds_moves_nothing():
+    result = calibrant.quantize(mlp(), feeds(64, 32), min_sqnr=20)
+    assert (result.budget_met, moved(result)) == (True, set())
+
+
+def test_a_metric_is_held_to_its_drop():
+    feed = feeds(500, 32, seed=2)[0]
+    labels = session(fragile()).run(None, feed)[0].argmax(1)
+
+    def accuracy(model):
+        return np.mean(model.run(None, feed)[0].argmax(1) == labels)
+
+    result = calibrant.quantize(fragile(), feeds(64, 32), metric=accuracy, max_drop=0.06)
+    assert accuracy(session(result)) >= 0.94
+    assert moved(result) == {"a_node", "m_node"}
+    with pytest.raises(CalibrantError, match="go together"):
+        calibrant.quantize(fragile(), feeds(64, 32), metric=accuracy)
+
+
+def test_a_budget_out_of_reach_exits_1(cli, tmp_path):
+    case = write_case(tmp_path, mlp(), feeds(16, 32))
+    run = cli("quantize", case.model, "--data", case.data, "-o", case.out, "--min-sqnr", 120)
+    assert (run.status, "BUDGET NOT MET" in run.err) == (1, True)
+
+
+def test_a_collapse_is_repaired_by_default_and_reported_otherwise():
+    assert sqnr(fragile(), calibrant.quantize(fragile(), feeds(64, 32)), feeds(64, 32, seed=1)) > 20
+    with pytest.warns(CalibrantWarning, match="ACCURACY COLLAPSED: output 'y'"):
+        calibrant.quantize(fragile(), feeds(64, 32), method="minmax")
+
+
+def test_a_real_sentence_encoder_keeps_its_accuracy(download, shared):
+    folder = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "tokenizer.json")
+    from tokenizers import Tokenizer
+
+    data = calibrant.Data(shared / "data/stsb/dev.tsv", tokenizer=folder, max_batches=16)
+    result = calibrant.quantize(folder / "onnx/model.onnx", data)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_padding()
+    lines = (shared / "data/stsb/test.tsv").read_text(encoding="utf-8").splitlines()[1::12]
+    encoded = tokenizer.encode_batch([line.split("\t")[0] for line in lines])
+    ids, mask = np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
+    feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+    pooled = [(session(m).run(None, feed)[0] * mask[..., None]).sum(1) for m in (folder / "onnx/model.onnx", result)]
+    assert decibels(*pooled) > 25
+    assert all(kernel.integer for kernel in result.comparison.kernels)
+    assert result.comparison.quantized_bytes < 0.28 * result.comparison.float_bytes

@@ -1,0 +1,62 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calibrant import CalibrantError, Scheme
+from tests.support import build, normal, session
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("granularity", ["tensor", "channel"])
+def test_rounding_is_exactly_onnx_runtimes(dtype, symmetric, granularity):
+    values = normal(6, 500) * np.geomspace(1e-3, 50, 6, dtype="f")[:, None]
+    grid = Scheme(dtype, symmetric=symmetric, granularity=granularity).fit(values * 0.8)
+    values[:, :200] = (np.arange(200) - 100.5) * grid.spread(grid.scale, values.shape)  # ties
+    model = build(
+        f"(float[6, 500] x) => ({dtype}[6, 500] q) {{ q = QuantizeLinear <axis = 0> (x, s, z) }}",
+        21,
+        10,
+        s=grid.scale,
+        z=grid.zero_point.astype(dtype),
+    )
+    np.testing.assert_array_equal(grid.quantize(values), session(model).run(None, {"x": values})[0], strict=True)
+
+
+def test_a_scheme_is_per_tensor_unless_told_otherwise():
+    grid = Scheme("int8", symmetric=True).fit(np.array([[1.0, -2.54], [0.1, 0.2]]))
+    assert (grid.scale.shape, grid.scale, grid.zero_point) == ((), np.float32(0.02), 0)
+
+
+@given(st.floats(-1e6, 1e6), st.floats(0, 1e6), st.sampled_from(["int4", "int8", "uint8", "int16"]), st.booleans())
+def test_a_grid_holds_zero_exactly_and_its_range_to_half_a_step(low, width, dtype, symmetric):
+    grid = Scheme(dtype, symmetric=symmetric).grid(low, low + width)
+    assert grid.snap(0.0) == 0
+    assert np.abs(grid.snap([low, low + width]) - [low, low + width]).max() <= 0.51 * grid.scale
+
+
+def test_int32_keeps_codes_that_float32_cannot():
+    assert Scheme("int32", symmetric=True).grid(0, 0).quantize([2**24 + 1, 1e12]).tolist() == [2**24 + 1, 2**31 - 1]
+
+
+def test_fp8_is_ml_dtypes_rounding_with_saturation():
+    values = normal(4000, scale=3)
+    grid = Scheme("fp8").fit(values / 2)
+    expected = np.clip(values / grid.scale, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+    assert grid.quantize(values).tobytes() == expected.tobytes()
+
+
+def test_the_last_block_may_be_short():
+    values = normal(3, 70)
+    grid = Scheme("int4", granularity="block", block_size=32).fit(values)
+    assert grid.scale.shape == (3, 3)
+    np.testing.assert_array_equal(grid.snap(values)[1, 64:], Scheme("int4").fit(values[1, 64:]).snap(values[1, 64:]))
+
+
+def test_errors_name_the_choices():
+    with pytest.raises(CalibrantError, match="Did you mean 'int8'"):
+        Scheme("int88")
+    with pytest.raises(CalibrantError, match="NaN or infinity"):
+        Scheme().fit(np.array([np.inf]))
