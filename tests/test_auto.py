@@ -136,7 +136,8 @@ def test_a_real_sentence_encoder_keeps_its_accuracy(download, shared):
     folder = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "tokenizer.json")
     from tokenizers import Tokenizer
 
-    data = calibrant.Data(shared / "data/stsb/dev.tsv", tokenizer=folder, max_batches=16)
+    sentences = (shared / "data/stsb/dev.tsv").read_text(encoding="utf-8").splitlines()[1::12]
+    data = calibrant.Data([line.split("\t")[0] for line in sentences], tokenizer=folder)
     result = calibrant.quantize(folder / "onnx/model.onnx", data)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.enable_padding()

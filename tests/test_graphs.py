@@ -88,6 +88,18 @@ def test_weights_that_are_computed_from_constants(weight):
     check(model, 8, 16, quantized=1)
 
 
+@pytest.mark.parametrize("activations", ["auto", "uint8", "dynamic", "none"])
+@pytest.mark.parametrize("shape", ["N, 32", "N, 4, 32", "32, 4, 32"])
+@pytest.mark.parametrize("layer", ["m = MatMul(x, w) a = Add(m, b)", "a = MatMul(x, w)"])
+@pytest.mark.parametrize(
+    "after", ["r = Relu(a) y = Neg(r)", "r = Tanh(a) y = Neg(r)", "r = Relu(a) y = MatMul(r, v)", "y = Add(a, x)"]
+)
+def test_what_follows_a_product_does_not_keep_it_from_fusing(shape, layer, after, activations):
+    model = build(f"(float[{shape}] x) => (float[{shape}] y) {{ {layer} {after} }}", w=(32, 32), b=(32,), v=(32, 32))
+    result = calibrant.quantize(model, feeds(32, *map(int, shape.split(",")[1:]), count=4), activations=activations)
+    assert [kernel.kernel for kernel in result.comparison.kernels if not kernel.integer] == []
+
+
 def test_one_weight_on_two_axes_and_as_an_output():
     text = """(float[N, 40] x) => (float[N, 40] y, float[40, 40] z) {
         a = MatMul(x, w) b = Gemm <transB = 1> (a, w) y = MatMul(b, w) z = Identity(w) }"""

@@ -91,7 +91,6 @@ def test_trained_models(shared, name):
     batches = realistic(name, path, shared)
     result = calibrant.quantize(path, [batch for index, batch in enumerate(batches) if index % 3])
     onnx.checker.check_model(result.model)
-    print(result, sqnr(path, result, batches[::3]))
     assert sqnr(path, result, batches[::3]) > 18
     assert any(kernel.integer for kernel in result.comparison.kernels)
     assert all(kernel.integer or kernel.reason for kernel in result.comparison.kernels)

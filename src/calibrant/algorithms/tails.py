@@ -12,7 +12,7 @@ from calibrant.stats import ChannelStats
 _TAIL_SHARE = 1 / 64
 _LARGEST = 4
 _LEAST_DECAY = 0.1
-_GUESSED_WEIGHT = 0.1  # of the errors that are only extrapolated
+_GUESSED_WEIGHT = 0.3  # of the errors that are only extrapolated
 _TYPICAL_SHARE, _HUGE = 0.85, 2.0
 
 
@@ -39,7 +39,7 @@ class Tail:
         decay = np.minimum(decay, np.maximum(2 * near_the_end, decay * _LEAST_DECAY))
         # One extreme says little about a channel, so thin tails borrow from the typical one.
         body = np.abs(start - centre)
-        decay = np.maximum(decay, body * np.median(decay / (body + 1e-30)))
+        decay = np.maximum(decay, body * min(np.median(decay / (body + 1e-30)), 1))
         largest = np.vstack([ascending[:, -_LARGEST:].T, extreme])
         return cls(centre, start, decay + 1e-30, share, largest, np.r_[[1 / count] * (len(largest) - 1), 1 / seen])
 

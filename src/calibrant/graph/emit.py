@@ -72,8 +72,13 @@ def _quantize_tensor(
     assert home is not None
     common = next((plan for plan in plans if plan.readers is None), None)
 
-    @cache  # each graph gets its own pair, since nothing fuses across graphs
+    @cache  # each graph gets its own DQ, since nothing fuses across graphs
     def through(plan: ActivationPlan, graph: ir.Graph) -> QuantizedInput:
+        if plan is common and graph is not home:  # the producer fuses only if one Q is all that reads it
+            outer = through(plan, home)
+            return outer._replace(
+                floats=editor.add(graph, "DequantizeLinear", outer.floats.producer().inputs, f"{name}_dequantized")
+            )  # type: ignore[union-attr]
         return editor.activation(
             graph, original if common is None or common is plan else through(common, graph).floats, plan
         )

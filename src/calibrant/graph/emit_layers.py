@@ -50,6 +50,8 @@ class LayerWriter:
             editor.take_over(node.outputs[0], restored, "_per_row")
         if self._target is ONNXRUNTIME and node.op_type == "MatMul" and self._joins_bias(layer):
             self._keep_apart(node, layer)
+        if self._target is ONNXRUNTIME and plan.mode in ("static", "dynamic") and node.op_type != "Conv":
+            self._hide_activation((holder if plan.mode == "static" and self._joins_bias(layer) else node).outputs[0])
 
     def write_table(self, table: TablePlan) -> None:
         """Only the rows that are gathered get dequantized."""
@@ -99,6 +101,14 @@ class LayerWriter:
             )  # type: ignore[union-attr]
             if not integer and (is_stored(other) or len(self._network.shapes.get(layer.input, "??")) == 2):
                 readers[0].op_type = "Sum"
+
+    def _hide_activation(self, output: ir.Value) -> None:
+        """The runtime does not fuse a product if a Relu or Clip follows it that no Q follows in turn."""
+        readers = output.consumers()
+        if len(readers) == 1 and is_op(readers[0], "Relu", "Clip"):
+            later = readers[0].outputs[0].consumers()
+            if later and not (len(later) == 1 and is_op(later[0], "QuantizeLinear")):
+                set_input(readers[0], 0, self._editor.add(readers[0], "Sum", [output], f"{output.name}_float"))
 
     def _split_gemm(self, node: ir.Node) -> None:
         bias = input_at(node, 2)
