@@ -18,7 +18,7 @@ from calibrant.data.spec import Feed, InputSpec
 from calibrant.errors import CalibrantError, warn
 from calibrant.stats import BatchRecord
 
-_GRAM_TOKENS, _GRAM_SAMPLES = 32768, 256
+_GRAM_ROWS = 32768  # tokens, or rows of the first input
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,12 @@ def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool
 
 def enough_for_grams(batches: Iterable[Batch]) -> list[Batch]:
     """The start of the data, as much as rounding below 8 bits uses."""
-    taken, tokens, samples = [], 0, 0
+    taken, rows = [], 0
     for batch in batches:
         taken.append(batch)
-        ids = batch.feed.get("input_ids")
-        tokens, samples = (tokens, samples + batch.record.samples) if ids is None else (tokens + ids.size, samples)
-        if tokens >= _GRAM_TOKENS or samples >= _GRAM_SAMPLES:
+        first = batch.feed.get("input_ids", next(iter(batch.feed.values())))
+        rows += math.prod(first.shape if first.dtype == np.int64 else first.shape[:-1])
+        if rows >= _GRAM_ROWS:
             break
     return taken
 

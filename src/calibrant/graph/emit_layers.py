@@ -50,7 +50,7 @@ class LayerWriter:
             editor.take_over(node.outputs[0], restored, "_per_row")
         if self._target is ONNXRUNTIME and node.op_type == "MatMul" and self._joins_bias(layer):
             self._keep_apart(node, layer)
-        if self._target is ONNXRUNTIME and plan.mode in ("static", "dynamic") and node.op_type != "Conv":
+        if self._target is ONNXRUNTIME and node.op_type in ("Gemm", "MatMul"):
             self._hide_activation((holder if plan.mode == "static" and self._joins_bias(layer) else node).outputs[0])
 
     def write_table(self, table: TablePlan) -> None:

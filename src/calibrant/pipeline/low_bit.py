@@ -6,7 +6,7 @@ Only one group's Gram matrices, and the activations at one cut, are in memory.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import add
 

@@ -68,8 +68,8 @@ def connected(executor: Any) -> Iterator[Any]:
 def spread(
     executor: Any, probe: Probe, stage: Stage, empty: Statistics, tasks: Iterable[Iterable[Batch]]
 ) -> Iterator[Statistics]:
-    """A task goes out without the model, and again with it only if its worker turns out not to have it."""
-    run, limit = uuid.uuid4().hex, 2 * worker_count(executor)
+    """The model goes out with one task for each worker, and again only to a worker that turns out to lack it."""
+    run, count = uuid.uuid4().hex, worker_count(executor)
     model = probe, stage.weights.read_bytes()
     options = {"pure": False} if hasattr(executor, "nthreads") else {}
     running: deque[tuple[Iterable[Batch], Any]] = deque()
@@ -100,9 +100,9 @@ def spread(
             yield stats
 
     try:
-        for task in tasks:
-            submit(task)
-            while len(running) >= limit:
+        for index, task in enumerate(tasks):
+            submit(task, _Opaque(model)) if index < count else submit(task)
+            while len(running) >= 2 * count:
                 yield from finish_one()
         while running:
             yield from finish_one()

@@ -129,7 +129,7 @@ def _table(placement: Placement, name: str, plan: Plan, around: Mapping[str, Sur
     if tied := tied_layer(placement, name):
         grid = next(layer.grid for layer in plan.layers if layer.name == tied.layer.name)
         nearby = around[tied.layer.name]
-        if grid and _TABLE_SCHEME == grid.scheme and nearby.output_gain is None:
+        if grid and grid.scheme == _TABLE_SCHEME and nearby.output_gain is None:
             return TablePlan(name, layer=tied.layer.name, gain=nearby.input_gain)
     values = placement.network.constants[name].read()
     # Columns differ in size too, and a factor for each costs next to nothing.

@@ -64,7 +64,7 @@ class View:
             corner[axis][:, None] * self.window.strides[axis] - padding[axis] + taps[axis] * self.window.dilations[axis]
             for axis in range(len(size))
         ]
-        inside = np.all([(0 <= index) & (index < length) for index, length in zip(at, size, strict=True)], axis=0)
+        inside = np.all([(index >= 0) & (index < length) for index, length in zip(at, size, strict=True)], axis=0)
         patches = cube[sample[:, None], :, np.ravel_multi_index(at, size, mode="clip")]
         patches[~inside] = 0
         return patches.transpose(0, 2, 1).reshape(len(numbers), cube.shape[1] * taps.shape[1])

@@ -89,7 +89,7 @@ def _verdict(comparison: Comparison) -> tuple[str, str]:
 
 
 def _remedy(step: Step, masked: Sequence[str]) -> dict[str, Any]:
-    match = glob.escape(step.node)
+    match = "".join(char if char.isprintable() else "?" for char in glob.escape(step.node))
     if step.weighted:
         rule = json.dumps({"match": match, "activations": "none"})
         return {

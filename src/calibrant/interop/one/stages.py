@@ -20,7 +20,7 @@ from calibrant.interop.one.modes import ONE, as_mode
 from calibrant.pipeline.collect import Compute, collect
 from calibrant.planning.needs import unusable_constants
 from calibrant.planning.place import place
-from calibrant.planning.placement import Placement
+from calibrant.planning.placement import Placement, Quantizer
 from calibrant.planning.plan import Plan
 from calibrant.planning.recipe import Recipe, Rule
 from calibrant.planning.schemes import activation_scheme
@@ -120,4 +120,4 @@ def _convert_outputs(placement: Placement) -> None:
     assert scheme
     for name in placement.network.outputs:
         if placement.on(name):
-            placement.add(name, scheme, placement.defaults, placement.network.producer.get(name))
+            placement.quantizers.setdefault((name, scheme.dtype), Quantizer(name, scheme, placement.defaults, [], name))
