@@ -79,6 +79,13 @@ def photos(name, rows):
         yield {"pixel_values": ((pixels / 255 - mean) / std).astype(np.float32).transpose(0, 3, 1, 2).copy()}
 
 
+def resized_photos(size, count):
+    from PIL import Image
+
+    for row in table("photos/labels.tsv")[:count]:
+        yield np.asarray(Image.open(DATA / "photos" / row["file"]).resize(size), np.float32).transpose(2, 0, 1)[None]
+
+
 def _calibration(name, samples):
     task = MODELS[name][1]
     if task in ("imagenet", "image-features"):

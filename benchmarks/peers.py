@@ -128,6 +128,12 @@ def ort_int4_gptq(name, data, output):
     _ort_int4(name, output, GPTQWeightOnlyQuantConfig(Reader(data), block_size=BLOCK, actorder=True))
 
 
+def ort_int4_k_quant(name, data, output):
+    from onnxruntime.quantization.matmul_nbits_quantizer import KQuantWeightOnlyQuantConfig
+
+    _ort_int4(name, output, KQuantWeightOnlyQuantConfig())
+
+
 def nncf_int4(name, data, output):
     import nncf
     import onnx

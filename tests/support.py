@@ -65,7 +65,7 @@ def cnn(batch="N"):
     )
 
 
-def transformer(mask=np.finfo("f").min):
+def transformer(mask=-3.4028235e38):
     """One block with a padding mask, outlier channels, and a head tied to its embedding table."""
     outliers = np.where(np.arange(64) % 21 == 3, 30, 1).astype("f")
     return build(

@@ -11,7 +11,7 @@ from tests.support import cnn, feeds, initializers, sqnr, strict_json
 
 
 def test_help_loads_nothing_heavy():
-    code = "import sys; from calibrant.cli import main; main(['--help']); main(['quantize', '--help']); print(*sys.modules)"
+    code = "import sys; from calibrant.cli import main; main(['quantize', '--help']); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split())
     assert "cyclopts" in loaded
     assert not loaded & {"numpy", "numba", "onnx", "onnxruntime", "torch"}

@@ -109,7 +109,8 @@ def test_one_weight_on_two_axes_and_as_an_output():
 def test_scan():
     model = build(
         """(float[5, 8, 16] x) => (float[8, 16] last, float[8, 5, 16] all) {
-            last, all = Scan <num_scan_inputs = 1, scan_output_axes = [1], body = step (float[8, 16] h, float[8, 16] row) => (float[8, 16] next, float[8, 16] shown) {
+            last, all = Scan <num_scan_inputs = 1, scan_output_axes = [1],
+            body = step (float[8, 16] h, float[8, 16] row) => (float[8, 16] next, float[8, 16] shown) {
                 sum = Add(h, row) m = MatMul(sum, w) next = Tanh(m) shown = Identity(next) }> (start, x) }""",
         w=(16, 16),
         start=np.zeros((8, 16), "f"),
@@ -146,7 +147,8 @@ def test_empty_and_constant_activations():
 
 def test_float64_and_infinite_weights_stay_float_with_a_reason():
     text = """(float[N, 16] x) => (float[N, 16] y) {
-        d = Cast <to = 11> (x) m = MatMul(d, wide) f = Cast <to = 1> (m) g = Gemm(f, w, b) p = Softmax(g) y = MatMul(p, v) }"""
+        d = Cast <to = 11> (x) m = MatMul(d, wide) f = Cast <to = 1> (m)
+        g = Gemm(f, w, b) p = Softmax(g) y = MatMul(p, v) }"""
     model = build(
         text,
         wide=normal(16, 16, scale=0.3).astype(float),

@@ -163,7 +163,7 @@ def test_the_last_matching_rule_wins(tmp_path):
     assert Recipe.load(tmp_path / "r.json") == recipe
     result = calibrant.quantize(mlp(), feeds(16, 32), recipe=tmp_path / "r.json")
     assert modes(result) == {"a_node": "float", "m_node": "static", "logits_node": "weights"}
-    with pytest.raises(CalibrantError, match="matches no operator. Did you mean 'm_node'"):
+    with pytest.raises(CalibrantError, match=r"matches no operator\. Did you mean 'm_node'"):
         calibrant.quantize(mlp(), feeds(16, 32), exclude="m_nod")
 
 

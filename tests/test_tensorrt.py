@@ -110,7 +110,8 @@ def test_real_caches_are_written_back_byte_for_byte(shared, cli):
 
 
 def test_odd_names_and_line_ends():
-    content = "\ufeffTRT-8XXX-EntropyCalibration2 \r\n\r\nonnx::MatMul_1: 3c010204\r\n(Unnamed Layer* 1) [é]_output: 3F800000".encode()
+    content = "\ufeffTRT-8XXX-EntropyCalibration2 \r\n\r\nonnx::MatMul_1: 3c010204\r\n".encode()
+    content += "(Unnamed Layer* 1) [é]_output: 3F800000".encode()
     cache = trt.CalibrationCache.from_bytes(content)
     assert dict(cache) == {"onnx::MatMul_1": np.float32(1 / 127), "(Unnamed Layer* 1) [é]_output": 1.0}
     assert (cache.version, cache.to_bytes()) == ("8XXX", content)

@@ -34,7 +34,8 @@ def test_figures_match_numpy():
 
 def test_perplexity_is_of_the_next_real_token():
     model = build(
-        "(int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, T, 200] logits) { logits = Gather(w, input_ids) }",
+        "(int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, T, 200] logits)"
+        "{ logits = Gather(w, input_ids) }",
         w=normal(200, 200),
     )
     feed = token_feeds()[0]

@@ -45,7 +45,9 @@ class Smoother:
         self._readers = [reader for member in members for reader in member.readers]
         self._zeros = np.zeros(len(members[0].profile.mean))
         typical = np.mean([reader.importance for reader in self._readers] or [self._zeros + 1], axis=0)
-        self._importance = [sum(r.importance for r in m.readers) if m.readers else typical for m in members]
+        self._importance = [
+            np.sum([r.importance for r in m.readers], axis=0) if m.readers else typical for m in members
+        ]
 
     def unchanged(self) -> Smoothing:
         return self._judge(0.0, self._zeros + 1, self._zeros)

@@ -18,8 +18,9 @@ BAD_INPUT, INTERRUPTED = 2, 130
 app = App(
     name="calibrant", version=__version__, help="Post-training quantization that is accurate and shows the evidence."
 )
-for order, command in enumerate([*commands.ALL, demo]):
+for order, command in enumerate(commands.ALL):
     app.command(command, sort_key=order)
+app.command(demo)
 app.command(one.app)
 
 

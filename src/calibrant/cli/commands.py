@@ -1,5 +1,6 @@
 """The commands. Their docstrings are the help."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -306,4 +307,4 @@ def check(quantized_model: Path, /, *, expected: Path, update: Switch = False) -
     return CHECK_FAILED if failures else 0
 
 
-ALL = (quantize, calibrate, merge, compare, inspect, export, check)
+ALL: tuple[Callable[..., int | None], ...] = (quantize, calibrate, merge, compare, inspect, export, check)

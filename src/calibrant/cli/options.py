@@ -54,7 +54,7 @@ class Reading:
     def data(self, path: Path | None) -> Any:
         from calibrant.data import Data
 
-        lists = {name: _numbers(name, getattr(self, name)) for name in ("mean", "std", "image_size")}
+        lists: dict[str, Any] = {name: _numbers(name, getattr(self, name)) for name in ("mean", "std", "image_size")}
         return None if path is None else Data(path, **(asdict(self) | lists))
 
 

@@ -97,12 +97,14 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
     assert steps.size
     shape = (*steps.size, channels) if channels_last else (channels, *steps.size)
 
+    mean, std = np.array(steps.mean, np.float32), np.array(steps.std, np.float32)
+
     def lazy(part: Sequence[Path]) -> Lazy:
         def read(start: int, stop: int) -> np.ndarray:
             pixels = np.stack([steps.apply(file, channels) for file in part[start:stop]])
             pixels = pixels[..., ::-1] if data.bgr else pixels
             if spec.dtype.kind not in "iu":
-                pixels = (pixels * np.float32(steps.rescale) - np.float32(steps.mean)) / np.float32(steps.std)
+                pixels = (pixels * np.float32(steps.rescale) - mean) / std
             return pixels if channels_last else pixels.transpose(0, 3, 1, 2)
 
         return Lazy((len(part), *shape), read)
@@ -122,8 +124,9 @@ def _preprocessing(data: Data, spec: InputSpec, sides: list[int | None], channel
     given: dict[str, Any] = {name: getattr(data, name) for name in _IMAGENET if getattr(data, name) is not None}
     if not (config or given or spec.dtype.kind in "iu"):
         given = _IMAGENET if channels == 3 else {}
+        normalized = " and normalized as for ImageNet" if given else ""
         warn(
-            f"No preprocessing was given, so pixels were scaled to 0-1{' and normalized as for ImageNet' * bool(given)}. "
+            f"No preprocessing was given, so pixels were scaled to 0-1{normalized}. "
             "If the model expects otherwise, give --preprocessor, or --mean and --std."
         )
     size = _sides(data.image_size) or steps.size or (None, None)

@@ -88,14 +88,14 @@ def _affine(node: ir.Node, follower: ir.Node) -> np.ndarray | None:
     if not others or not all(map(_is_float, others)):
         return None
     if is_op(follower, "BatchNormalization") and follower.inputs[0] is node.outputs[0]:
-        if len(follower.outputs) > 1 or follower.attributes.get_int("training_mode", 0):
+        if len(follower.outputs) > 1 or follower.attributes.get_int("training_mode"):
             return None
         gamma, beta, mean, variance = (stored(value).numpy().astype(np.float64) for value in others)
         with np.errstate(all="ignore"):
             scale = gamma / np.sqrt(variance + follower.attributes.get_float("epsilon", 1e-5))
         return np.array([scale, beta - mean * scale]) if scale.shape == (channels,) else None
     rank, shape = len(stored(node.inputs[1]).shape), stored(others[0]).shape.numpy()
-    per_channel = (1,) * (rank - len(shape)) + shape in ((1,) * rank, (1, channels) + (1,) * (rank - 2))
+    per_channel = (1,) * (rank - len(shape)) + tuple(shape) in ((1,) * rank, (1, channels) + (1,) * (rank - 2))
     if not is_op(follower, "Add", "Mul") or not per_channel:
         return None
     values = np.broadcast_to(stored(others[0]).numpy().ravel(), channels).astype(np.float64)

@@ -1,6 +1,7 @@
 """Computes the weights that an exporter left as small expressions of stored tensors."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -35,14 +36,15 @@ def fold_constants(model: ir.Model) -> None:
 def _fold(editor: Editor, node: ir.Node) -> None:
     first = node.inputs[0] if node.inputs else None
     if first is not None and (node.op_type == "Identity" or node.attributes.get_int("to") == stored(first).dtype):
-        node.outputs[0].replace_all_uses_with(first) if not node.outputs[0].is_graph_output() else None
+        for reader, index in node.outputs[0].uses():
+            reader.replace_input_with(index, first)
         return
     for output, tensor in zip(node.outputs, _evaluate(editor.model, node), strict=False):
         if output.is_graph_output():
             continue
         folded = editor.constant(f"{output.name}_folded", tensor)
         editor.take_over(output, folded, "_computed")
-        folded.type, folded.shape = ir.TensorType(tensor.dtype), tensor.shape
+        folded.type, folded.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
         if first is not None:
             folded.meta["source"] = first.meta.get("source", first.name)
             turned = node.op_type == "Transpose" and tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)
@@ -71,10 +73,8 @@ def _evaluate(model: ir.Model, node: ir.Node) -> list[ir.TensorProtocol]:
 
     try:
         evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(model.opset_imports))
-        outputs = evaluator.run(None, {name: tensor.numpy() for name, tensor in tensors.items()})
-        arrays = [
-            np.asarray(array, v.dtype and v.dtype.numpy()) for v, array in zip(node.outputs, outputs, strict=False)
-        ]
-        return [ir.Tensor(array) for array in arrays]
+        outputs: Any = evaluator.run(None, {name: tensor.numpy() for name, tensor in tensors.items()})
+        dtypes = [value.dtype.numpy() if value.dtype else None for value in node.outputs]
+        return [ir.Tensor(np.asarray(array, dtype)) for array, dtype in zip(outputs, dtypes, strict=False)]
     except Exception:  # the evaluator lacks some operators; the node then stays, and the runtime computes it
         return []

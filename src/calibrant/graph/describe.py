@@ -52,4 +52,4 @@ def _ops(graph: ir.Graph, scopes: Iterator[int]) -> Iterator[Op]:
 def _constant(value: ir.Value) -> Constant:
     tensor = stored(value)
     origin = value.meta.get("source", ""), value.meta.get("transposed", False)
-    return Constant(tensor.shape.numpy(), tensor.dtype == ir.DataType.FLOAT, tensor.numpy, *origin)
+    return Constant(tuple(tensor.shape.numpy()), tensor.dtype == ir.DataType.FLOAT, tensor.numpy, *origin)

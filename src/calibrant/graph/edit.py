@@ -12,8 +12,9 @@ LARGE = 1024  # bytes; shape inference may need the values of smaller constants
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *model.functions.values()):
-        yield from ir.traversal.RecursiveGraphIterator(graph)
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
 
 
 def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
@@ -29,6 +30,11 @@ def is_op(node: ir.Node | None, *kinds: str) -> bool:
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def producer_of(node: ir.Node, index: int) -> ir.Node | None:
+    value = input_at(node, index)
+    return None if value is None else value.producer()
 
 
 def set_input(node: ir.Node, index: int, value: ir.Value) -> None:

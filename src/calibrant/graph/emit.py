@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -74,14 +75,16 @@ def _quantize_tensor(
 
     @cache  # each graph gets its own DQ, since nothing fuses across graphs
     def through(plan: ActivationPlan, graph: ir.Graph) -> QuantizedInput:
-        if plan is common and graph is not home:  # the producer fuses only if one Q is all that reads it
-            outer = through(plan, home)
-            return outer._replace(
-                floats=editor.add(graph, "DequantizeLinear", outer.floats.producer().inputs, f"{name}_dequantized")
-            )  # type: ignore[union-attr]
-        return editor.activation(
-            graph, original if common is None or common is plan else through(common, graph).floats, plan
-        )
+        if common is None:
+            return editor.activation(graph, original, plan)
+        if plan is not common:
+            return editor.activation(graph, through(common, graph).floats, plan)
+        if graph is home:
+            return editor.activation(graph, original, plan)
+        outer = through(plan, home)  # the producer fuses only if one Q is all that reads it
+        dequantize = outer.floats.producer()
+        assert dequantize is not None
+        return outer._replace(floats=editor.add(graph, "DequantizeLinear", dequantize.inputs, f"{name}_dequantized"))
 
     for reader, index in uses:
         plan = next((plan for plan in plans if reader.name in (plan.readers or ())), common)
@@ -98,6 +101,7 @@ def _quantize_tensor(
 
 def _drop_exporter_notes(model: ir.Model) -> None:
     """Stack traces and the like can outweigh the weights of a small model."""
-    for item in (*all_nodes(model), *(value for graph in model.graphs() for value in all_values(graph)), model.graph):
+    items: list[Any] = [*all_nodes(model), *(value for graph in model.graphs() for value in all_values(graph))]
+    for item in (*items, model.graph):
         for key in [key for key in item.metadata_props if key.startswith(("pkg.", "namespace"))]:
             del item.metadata_props[key]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.graph.edit import input_at, is_op, is_stored, set_input
+from calibrant.graph.edit import input_at, is_op, is_stored, producer_of, set_input
 from calibrant.graph.qdq import QdqEditor, QuantizedInput
 from calibrant.numerics import Grid, Scheme
 from calibrant.planning.layers import Layer
@@ -18,6 +18,7 @@ class LayerWriter:
     def __init__(self, editor: QdqEditor, network: Network, target: Target) -> None:
         self._editor, self._network, self._target = editor, network, target
         self._matrices: dict[str, tuple[ir.Value, int, Grid]] = {}  # codes, the axis of their outputs, and their grid
+        self._integer_biases: set[ir.Value] = set()
         self._dynamic: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
     def write(self, layer: Layer, plan: LayerPlan, given: QuantizedInput | None) -> None:
@@ -88,18 +89,17 @@ class LayerWriter:
         name = str(old.name) if old is not None else f"{plan.name}_bias"
         if input_grid is None:
             return self._editor.constant(f"{name}_adjusted", plan.bias.astype(np.float32))
-        return self._editor.stored_on(holder, name, plan.bias, bias_grid(input_grid, plan.grid))
+        bias = self._editor.stored_on(holder, name, plan.bias, _bias_grid(input_grid, plan.grid))
+        self._integer_biases.add(bias)
+        return bias
 
     def _keep_apart(self, node: ir.Node, layer: Layer) -> None:
         """The runtime would join the MatMul and a float Add into a float Gemm. It leaves a Sum alone."""
         readers = node.outputs[0].consumers()
         if len(readers) == 1 and is_op(readers[0], "Add"):
-            other = next((value for value in readers[0].inputs if value is not node.outputs[0]), None)
-            maker = other and other.producer()
-            integer = (
-                maker is not None and is_op(maker, "DequantizeLinear") and maker.inputs[0].dtype == ir.DataType.INT32
-            )  # type: ignore[union-attr]
-            if not integer and (is_stored(other) or len(self._network.shapes.get(layer.input, "??")) == 2):
+            shape = self._network.shapes.get(layer.input)
+            joined = shape is None or len(shape) == 2 or any(map(is_stored, readers[0].inputs))
+            if joined and not self._integer_biases.intersection(readers[0].inputs):
                 readers[0].op_type = "Sum"
 
     def _hide_activation(self, output: ir.Value) -> None:
@@ -134,15 +134,15 @@ class LayerWriter:
         return self._dynamic[source, node.graph]
 
     def _keep_float_input(self, node: ir.Node, index: int) -> None:
-        """ONNX Runtime quantizes, on its own, a layer that it finds between DQ and Q. A Sum of one term hides the DQ."""
-        maker = node.inputs[index].producer()  # type: ignore[union-attr]
+        """The runtime quantizes any layer that it finds between DQ and Q. A Sum of one term hides the DQ."""
+        maker = producer_of(node, index)
         while maker is not None and is_op(maker, *MOVERS):
-            maker = maker.inputs[0].producer()  # type: ignore[union-attr]
+            maker = producer_of(maker, 0)
         if is_op(maker, "DequantizeLinear"):
             set_input(node, index, self._editor.add(node, "Sum", [node.inputs[index]], f"{node.name}_float_input"))
 
 
-def bias_grid(input_grid: Grid, weight_grid: Grid) -> Grid:
+def _bias_grid(input_grid: Grid, weight_grid: Grid) -> Grid:
     scale = np.asarray(input_grid.scale * weight_grid.scale)
     scheme = Scheme("int32", symmetric=True, granularity=weight_grid.scheme.granularity)
     return Grid(scheme, scale, np.zeros(scale.shape, np.int32))

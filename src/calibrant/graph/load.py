@@ -19,6 +19,7 @@ from calibrant.data import InputSpec
 from calibrant.errors import CalibrantError
 from calibrant.files import read_bytes
 from calibrant.graph.edit import all_nodes, lazy_tensor
+from calibrant.graph.save import stored_size
 
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights beside the file
 MAX_TENSOR_BYTES = 64 << 30
@@ -36,8 +37,6 @@ class Source:
         """In bytes, as stored."""
         if self.files:
             return sum(file.stat().st_size for file in self.files)
-        from calibrant.graph.save import stored_size
-
         return stored_size(self.model)
 
     @property
@@ -145,7 +144,7 @@ def _external_file(source: Source, tensor: ir.ExternalTensor) -> Path:
     home = Path(cached[1]) if cached else folder
     if not (Path(os.path.normpath(file)).is_relative_to(folder) and file.resolve().is_relative_to(home)):
         raise CalibrantError(
-            f"{source.name} keeps {tensor.name!r} in {tensor.location}, outside its own folder. Move the data beside it."
+            f"{source.name} keeps {tensor.name!r} in {tensor.location}, outside its own folder. Move it there."
         )
     if not file.is_file() or not 0 <= (tensor.offset or 0) <= file.stat().st_size - tensor.nbytes:
         raise CalibrantError(f"{source.name} needs {file}, which is missing or truncated. Copy it beside the model.")

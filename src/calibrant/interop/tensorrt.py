@@ -90,9 +90,7 @@ class _Legacy:
 
     def __post_init__(self) -> None:
         if not (0 <= self.quantile <= 1 and 0 <= self.regression_cutoff <= 1):
-            raise CalibrantError(
-                f"The quantile and regression cutoff are fractions from 0 to 1, not {self.quantile} and {self.regression_cutoff}."
-            )
+            raise CalibrantError(f"The quantile and regression cutoff are fractions from 0 to 1, unlike {vars(self)}.")
 
     def compute_range(self, stats: ActivationStats, scheme: Scheme) -> tuple[float, float]:
         real = stats.without_masks()
@@ -154,9 +152,7 @@ def _suitable(content: bytes | memoryview | None, wanted: CalibrationCache) -> C
     same = all(getattr(cache, name) == getattr(wanted, name) for name in ("algorithm", "quantile", "regression_cutoff"))
     if same and len(cache) and (None in (cache.version, wanted.version) or cache.version == wanted.version):
         return cache
-    warn(
-        f"The cache ({cache.header}, {len(cache)} tensors) does not suit this calibrator ({wanted.header}). Calibrating again."
-    )
+    warn(f"The cache ({cache.header}) is empty or does not suit {wanted.header}. Calibrating again.")
     return None
 
 

@@ -108,7 +108,7 @@ class Search:
 
     def _plan(self, moved: int, floats: int) -> Plan:
         """The first `moved` layers are wider, and the first `floats` of them float."""
-        rules = {}
+        rules: dict[str, Rule] = {}
         for place, (unit, alone) in enumerate(self._ranked[:moved]):
             placed = self._placement.layers.get(unit)
             wider = wider_settings(placed, self._planner.target) if placed and place >= floats else None

@@ -106,9 +106,7 @@ def _within_budget(streams: list[Streams]) -> list[Streams]:
     sizes = np.cumsum([sum(value.nbytes for live in pair for value in live.values()) for pair in streams])
     fitting = max(int(np.searchsorted(sizes, MEMORY_BUDGET, side="right")), 1)
     if fitting < len(streams):
-        warn(
-            f"Only the first {fitting} batches fit the memory budget of {MEMORY_BUDGET >> 20} MiB, so the rest were left out."
-        )
+        warn(f"Only the first {fitting} batches fit the memory budget of {MEMORY_BUDGET >> 20} MiB and are used.")
     return streams[:fitting]
 
 

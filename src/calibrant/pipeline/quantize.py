@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from calibrant.calibrators import Calibrator
-from calibrant.data import Batch, Data, batches
+from calibrant.data import Data, batches
 from calibrant.errors import CalibrantError, warn
 from calibrant.files import PathLike
 from calibrant.graph.describe import describe
-from calibrant.graph.load import Source
 from calibrant.graph.normalize import with_types
 from calibrant.graph.prepare import prepare
 from calibrant.pipeline.budget import Budget, Search
 from calibrant.pipeline.collect import Compute
+from calibrant.pipeline.evidence import Evidence
 from calibrant.pipeline.opening import check_statistics, open_model, open_statistics
 from calibrant.pipeline.planner import Planner
 from calibrant.pipeline.result import Result
@@ -26,11 +25,9 @@ from calibrant.planning.recipe import Recipe
 from calibrant.planning.targets import ONNXRUNTIME, as_target
 from calibrant.runtime.session import Providers
 from calibrant.stats import Statistics
-from calibrant.verify.comparison import Comparison
 from calibrant.verify.measure import Verifier
 from calibrant.verify.rules import broken_rules
 
-_SEARCHED_BATCHES = 64
 _RESCUE_BELOW_DB, _RESCUE_TO_DB, _RESCUE_SHARE = 15.0, 20.0, 1 / 3
 
 
@@ -94,7 +91,7 @@ def quantize(
         planner.gather(calibration, statistics, samples)
     elif calibration and evaluation is None:
         samples.set_aside(batches(calibration, source.specs))
-    evidence = _Evidence(samples, evaluation, source, planner.stats, replayed is not None)
+    evidence = Evidence(samples, evaluation, source, planner.stats, replayed is not None)
     verifier = Verifier(source, runtime, providers, module)
 
     def search(goal: Budget) -> Search:
@@ -118,39 +115,6 @@ def quantize(
     for message in _warnings(result, budget):
         warn(message)
     return result
-
-
-class _Evidence:
-    """The batches to verify on, and what they are to the model."""
-
-    def __init__(
-        self, samples: Samples, evaluation: Data | None, source: Source, stats: Statistics | None, replay: bool
-    ) -> None:
-        self._rest = batches(evaluation, source.specs) if evaluation else iter(samples.held_out or samples.calibration)
-        self._read: list[Batch] = []
-        self._calibrated = {batch.digest for batch in (stats.batches if stats else ())} | samples.digests
-        self._unknown = replay or (stats is not None and not stats.batches)
-        self._reopen = (lambda: batches(evaluation, source.specs)) if evaluation and evaluation.is_path else None
-
-    def listed(self) -> list[Batch]:
-        self._read += islice(self._rest, _SEARCHED_BATCHES - len(self._read))
-        return self._read
-
-    def measure(self, verifier: Verifier, quantized: Source) -> Comparison:
-        if not self.listed():
-            return verifier.audit(quantized)
-        seen = any(batch.record.digest in self._calibrated for batch in self._read)
-        return verifier.compare(
-            quantized, self._all(), "calibration" if seen else "given" if self._unknown else "held-out"
-        )
-
-    def _all(self) -> Iterator[Batch]:
-        yield from self._read
-        yield from (
-            islice(self._reopen(), len(self._read), None)
-            if self._reopen and len(self._read) == _SEARCHED_BATCHES
-            else self._rest
-        )
 
 
 def _recipe(
@@ -178,7 +142,7 @@ def _warnings(result: Result, budget: Budget) -> Iterator[str]:
     plan, target = result.plan, as_target(result.plan.target)
     if not (plan.tables or plan.activations or any(layer.grid for layer in plan.layers)):
         reasons = "".join(f" {layer.name}: {layer.reason}." for layer in plan.layers[:3])
-        yield f"NOTHING WAS QUANTIZED.{reasons or ' The model has no Conv, ConvTranspose, Gemm or MatMul with a float32 weight.'}"
+        yield "NOTHING WAS QUANTIZED." + (reasons or " No Conv, ConvTranspose, Gemm or MatMul has a float32 weight.")
     if target.saturates and plan.recipe.get("reduce_range") is False:
         yield "With full-range int8 weights this model gives wrong results on x86 CPUs without VNNI."
     if target is not ONNXRUNTIME:

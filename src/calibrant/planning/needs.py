@@ -18,13 +18,12 @@ def views_needed(placement: Placement) -> set[View]:
 
 
 def require_rows(placement: Placement, stats: Statistics) -> None:
-    for quantizer in placement.quantizers.values():
-        if quantizer.settings.method == "auto" and not (stats.rows and stats._channels) and quantizer.tensor in stats:
-            if placement.view_of(quantizer.tensor):
-                raise CalibrantError(
-                    "The method 'auto' needs sampled rows, and these statistics have none. Calibrate again without "
-                    "--rows 0, or choose another --method."
-                )
+    automatic = [quantizer.tensor for quantizer in placement.quantizers.values() if quantizer.settings.method == "auto"]
+    if not stats._channels and any(tensor in stats and placement.view_of(tensor) for tensor in automatic):
+        raise CalibrantError(
+            "The method 'auto' needs sampled rows, and these statistics have none. Calibrate again without "
+            "--rows 0, or choose another --method."
+        )
 
 
 def unusable_constants(network: Network, placement: Placement) -> dict[str, str]:

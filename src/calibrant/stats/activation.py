@@ -144,7 +144,7 @@ class ActivationStats:
         (starts, ends), (values, counts) = kept.edges(), kept.points()
         zero = [0.0] * bool(kept.zeros)
         low, high = max(self.min_val, min([*starts[:1], *zero])), min(self.max_val, max([*ends[-1:], *zero]))
-        moments = {"total": Fraction(values @ counts), "squares": Fraction(values**2 @ counts)}
+        moments: dict[str, Any] = {"total": Fraction(values @ counts), "squares": Fraction(values**2 @ counts)}
         summary = replace(self._summary, histogram=kept, low=float(low), high=float(high), **moments)
         updates = [
             update._replace(low=min(max(update.low, low), high), high=max(min(update.high, high), low))

@@ -67,7 +67,11 @@ class ChannelStats:
 
     def arrays(self) -> dict[str, np.ndarray]:
         order = np.argsort(self._keys)
-        sample = {"keys": self._keys[order], "scales": self._scales[order], "rows": self._rows[order]}
+        sample: dict[str, np.ndarray] = {
+            "keys": self._keys[order],
+            "scales": self._scales[order],
+            "rows": self._rows[order],
+        }
         return {"low": self.low, "high": self.high, **sample}
 
     @classmethod

@@ -51,7 +51,7 @@ def as_float32(tensor: Any) -> np.ndarray:
     if array.dtype.kind not in "fiub" and array.dtype != ml_dtypes.bfloat16:
         raise CalibrantError(f"Statistics need real numbers, not {array.dtype}. Pass an array of floats.")
     with np.errstate(over="ignore"):
-        return np.require(array, np.float32, "CA")
+        return np.require(array, np.float32, ["C", "A"])
 
 
 def summarize(tensor: Any) -> Summary:

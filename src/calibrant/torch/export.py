@@ -100,8 +100,8 @@ def _exported(module: torch.nn.Module, caller: Caller, example: Feed, feeds: lis
             return program.model
     cause = next(iter(str((failure and failure.__cause__) or failure).strip().splitlines()), "")
     raise CalibrantError(
-        f"{type(module).__name__} could not be exported to ONNX: {cause[:400]} Replace Python branches on tensor values "
-        "with torch.where or torch.cond, or export it yourself and pass the file. To stay in PyTorch, use "
+        f"{type(module).__name__} could not be exported to ONNX: {cause[:400]} Replace Python branches on tensor "
+        "values with torch.where or torch.cond, or export it yourself and pass the file. To stay in PyTorch, use "
         "calibrant.torch.quantize_linear."
     ) from failure
 

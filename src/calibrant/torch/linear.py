@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -126,9 +127,8 @@ def quantize_linear(
     replaced = {}
     for entry in plan.layers:
         if entry.name in inputs:
-            replaced[id(layers[entry.name])] = Int8Linear(entry, inputs[entry.name]).to(
-                layers[entry.name].weight.device
-            )  # type: ignore[arg-type]
+            layer: Any = layers[entry.name]
+            replaced[id(layer)] = Int8Linear(entry, inputs[entry.name]).to(layer.weight.device)
     if left := [entry for entry in plan.layers if entry.name not in inputs and not entry.reason.startswith("excluded")]:
         warn(f"{len(left)} of {len(layers)} linear layers stay float, such as {left[0].name}: {left[0].reason}.")
     if not layers:

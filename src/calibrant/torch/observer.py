@@ -39,18 +39,18 @@ def observe(module: torch.nn.Module, data: Any, *, rows: int = DEFAULT_ROWS) -> 
                 stats._add_rows(record, View(name, -1), as_float32(tensor), calls[name])
                 calls[name] += 1
 
+    def before(name: str, _: Any, args: Any, kwargs: Any) -> None:
+        count(tensor_name(name, "input"), name in linear, [*args, *kwargs.values()])
+
+    def after(name: str, _: Any, __: Any, output: Any) -> None:
+        count(tensor_name(name, "output"), False, output)
+
     with ExitStack() as hooks:
         for name, part in module.named_modules():
             if name in linear or next(part.children(), None) is None:
-                # Before the call, since a layer may overwrite its input.
-                before, after = (
-                    partial(count, tensor_name(name, "input"), name in linear),
-                    partial(count, tensor_name(name, "output"), False),
-                )
-                hooks.enter_context(
-                    part.register_forward_pre_hook(lambda _, a, k, f=before: f([*a, *k.values()]), with_kwargs=True)
-                )  # type: ignore[misc]
-                hooks.enter_context(part.register_forward_hook(lambda _, __, output, f=after: f(output)))  # type: ignore[misc]
+                # The input is counted before the call, since a layer may overwrite it.
+                hooks.enter_context(part.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+                hooks.enter_context(part.register_forward_hook(partial(after, name)))
         for batch in track(caller.batches(), "Observing batches"):
             record = batch.record
             caller.call(module, batch.feed, record.origin)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -22,14 +21,16 @@ class CalibrationDataProvider:
         num_calibration_steps: int = 128,
         device: torch.device | str | None = None,
     ) -> None:
-        if not isinstance(num_calibration_steps, Integral) or num_calibration_steps < 1:
+        if not hasattr(num_calibration_steps, "__index__") or num_calibration_steps < 1:
             raise CalibrantError(
                 f"num_calibration_steps must be a whole number of at least 1, not {num_calibration_steps!r}."
             )
-        self.dataloader = dataloader
-        self.observation_keys = [observation_keys] if isinstance(observation_keys, str) else list(observation_keys)
-        self.num_calibration_steps = num_calibration_steps
-        self.device = torch.device("cpu" if device is None else device)
+        self.dataloader: Iterable[Mapping[str, Any]] = dataloader
+        self.observation_keys: list[str] = (
+            [observation_keys] if isinstance(observation_keys, str) else list(observation_keys)
+        )
+        self.num_calibration_steps: int = num_calibration_steps
+        self.device: torch.device = torch.device("cpu" if device is None else device)
         if not self.observation_keys:
             raise CalibrantError("observation_keys is empty. Name the observations that the model takes, in order.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -85,22 +85,23 @@ class Quantizer:
             tensor.data = (self.map_bool if tensor.dtype == torch.bool else self.map_int)(names[tensor], tensor)
         if data is not None:
             # A tied weight serves another layer too, so it cannot be tuned to one.
-            layers = [
-                layer
-                for layer in linear_layers(copied).values()
-                if layer.weight in chosen and len(holders[layer.weight]) == 1
-            ]  # type: ignore[index]
-            caller = Caller.of(copied, Data.of(data))
-            for layer, gram in grams_in_groups(copied, layers, caller, enough_for_grams(caller.batches())):
-                weight: Any = layer.weight
-                matrix, scheme = matrix_of(layer), self._matrix_scheme
-                gain = low_bit.input_gain([matrix], gram, scheme)
-                grid, codes = low_bit.compress(matrix, gram, scheme, gain)
-                store(holders[weight], codes, grid, int(is_transposed_linear(layer)), gain)
-                del chosen[weight]
+            alone = {holders[tensor][0]: tensor for tensor in chosen if len(holders[tensor]) == 1}
+            layers = [layer for layer in linear_layers(copied).values() if (layer, "weight") in alone]
+            for layer in self._compress(copied, layers, Data.of(data)):
+                del chosen[alone[layer, "weight"]]
         for tensor in chosen:
             self._replace(names[tensor], tensor, holders[tensor])
         return copied
+
+    def _compress(self, module: nn.Module, layers: list[nn.Module], data: Data) -> Iterator[nn.Module]:
+        """Yields the layers that the data reached."""
+        caller, scheme = Caller.of(module, data), self._matrix_scheme
+        for layer, gram in grams_in_groups(module, layers, caller, enough_for_grams(caller.batches())):
+            matrix = matrix_of(layer)
+            gain = low_bit.input_gain([matrix], gram, scheme)
+            grid, codes = low_bit.compress(matrix, gram, scheme, gain)
+            store([(layer, "weight")], codes, grid, int(is_transposed_linear(layer)), gain)
+            yield layer
 
     def _replace(self, name: str, tensor: torch.Tensor, holders: Holders) -> None:
         mapped = self.map_float(name, tensor.detach())

@@ -22,7 +22,10 @@ _WORST_PERPLEXITY_RATIO = 1.5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """`data` is "held-out", "calibration", "given" or "not measured"; `fusion` is "observed", "predicted" or the latter."""
+    """`data` is "held-out", "calibration" or "given" (it is not known which); `fusion` is "observed" or "predicted".
+
+    Either can be "not measured".
+    """
 
     model: str
     target: str

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -79,9 +80,8 @@ class Verifier:
             kept += [batch] * (len(kept) < _ANALYSED_BATCHES)
         times: list[Any] = [None, None]
         if self.target is ONNXRUNTIME:
-            times = median_milliseconds(
-                [lambda s=s: s.run(kept[0].feed, kept[0].record.origin) for s in (before, after)]
-            )  # type: ignore[misc]
+            first = kept[0].feed, kept[0].record.origin
+            times = median_milliseconds([partial(before.run, *first), partial(after.run, *first)])
         return replace(
             audited,
             data=data,

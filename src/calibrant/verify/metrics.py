@@ -97,8 +97,8 @@ class OutputError:
         perplexities = np.exp(np.minimum(self._surprise[:2] / self._tokens, 700)).tolist() if causal else (None, None)
         return OutputComparison(
             self._name,
-            error and error.sqnr_db,
-            error and error.cosine,
+            error.sqnr_db if error else None,
+            error.cosine if error else None,
             self._agreeing / self._rows if self._rows else None,
             max(self._divergence / self._rows, 0.0) if self._divergence is not None and self._rows else None,
             perplexities[0],

@@ -119,5 +119,5 @@ def _fields(grid: Grid, weights: np.ndarray | None = None, axis: int = 0) -> Fie
 def _lossless(values: np.ndarray, grid: Grid) -> Fields:
     """Each value is its own scale."""
     negative, signed = values < 0, grid.scheme.format.signed
-    codes = np.where(negative, -1 if signed else 0, 1).astype(grid.scheme.format.storage)
+    codes: np.ndarray = np.where(negative, -1 if signed else 0, 1).astype(grid.scheme.format.storage)
     return _fields(Grid(grid.scheme, np.abs(values), negative & (not signed)), codes)

@@ -1,0 +1,42 @@
+"""4-bit weights in affine blocks of 64, every matrix including the head, beside ONNX Runtime and NNCF."""
+
+from functools import partial
+
+from benchmarks import datasets
+from benchmarks.leaderboard import calibrant_command, contest, peer_command
+from benchmarks.measuring import perplexity, print_table
+from benchmarks.models import MODELS, onnx_path
+
+TOOLS = {
+    "Calibrant, nearest": lambda name, _, output: (
+        "-m",
+        "calibrant",
+        "quantize",
+        onnx_path(name),
+        "-o",
+        output,
+        "--weights",
+        "int4",
+        "--no-verify",
+    ),
+    "Calibrant, with data": lambda *paths: calibrant_command(*paths, "--weights", "int4"),
+    "ORT nearest": partial(peer_command, "ort_int4_nearest"),
+    "ORT GPTQ": partial(peer_command, "ort_int4_gptq"),
+    "ORT k-quant": partial(peer_command, "ort_int4_k_quant"),
+    "NNCF AWQ and scale estimation": partial(peer_command, "nncf_int4"),
+}
+
+
+def run(*names):
+    for name in names or ("smollm2", "gpt2"):
+        batches, scores, rows = datasets.evaluation(name)[0], {}, []
+        for tool, model, costs in contest(name, TOOLS, tokens=1):
+            if model is None:
+                rows.append([tool, *costs] + [""] * 5)
+                continue
+            scores[tool] = perplexity(model, batches)
+            nearest = scores.get("Calibrant, nearest")
+            closed = f"{(nearest - scores[tool]) / (nearest - scores['float']):.0%}" if nearest else ""
+            rows.append([tool, f"{scores[tool]:.2f}", closed, *costs])
+        header = ["tool", "perplexity", "gap closed", "speed, one token", "size", "seconds", "peak GB"]
+        print_table(MODELS[name][0], header, rows)

@@ -1,0 +1,48 @@
+"""The batches that a result is verified on, and what they are to the model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+
+from calibrant.data import Batch, Data, batches
+from calibrant.graph.load import Source
+from calibrant.pipeline.samples import Samples
+from calibrant.stats import Statistics
+from calibrant.verify.comparison import Comparison
+from calibrant.verify.measure import Verifier
+
+_LISTED_BATCHES = 64
+
+
+class Evidence:
+    def __init__(
+        self, samples: Samples, evaluation: Data | None, source: Source, stats: Statistics | None, replay: bool
+    ) -> None:
+        self._evaluation, self._specs = evaluation, source.specs
+        self._rest = batches(evaluation, self._specs) if evaluation else iter(samples.held_out or samples.calibration)
+        self._listed: list[Batch] = []
+        self._calibrated = {batch.digest for batch in (stats.batches if stats else ())} | samples.digests
+        self._unknown = replay or (stats is not None and not stats.batches)
+
+    def listed(self) -> list[Batch]:
+        """The first of them, kept in memory for a search."""
+        self._listed += islice(self._rest, _LISTED_BATCHES - len(self._listed))
+        return self._listed
+
+    def measure(self, verifier: Verifier, quantized: Source) -> Comparison:
+        self._listed = self._listed or list(islice(self._rest, 1))
+        if not self._listed:
+            return verifier.audit(quantized)
+        seen: set[int] = set()
+        comparison = verifier.compare(quantized, self._all(seen), "given" if self._unknown else "held-out")
+        return replace(comparison, data="calibration") if seen & self._calibrated else comparison
+
+    def _all(self, digests: set[int]) -> Iterator[Batch]:
+        """Beyond those listed, only files can be read a second time."""
+        if self._evaluation and self._evaluation.is_path:
+            stream = batches(self._evaluation, self._specs)
+        else:
+            stream = chain(self.listed(), self._rest)
+        for batch in stream:
+            digests.add(batch.record.digest)
+            yield batch
