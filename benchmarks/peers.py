@@ -4,6 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.datasets import read_folder
 from benchmarks.models import MODELS, onnx_path
 
@@ -12,14 +14,12 @@ BLOCK = 64
 
 class Reader:
     def __init__(self, folder):
-        self.folder = folder
-        self.rewind()
-
-    def rewind(self):
-        self.batches = read_folder(self.folder)
+        self.folder, self.read = folder, 0
 
     def get_next(self):
-        return next(self.batches, None)
+        self.read += 1
+        files = sorted(Path(self.folder).glob("*.npz"))[self.read - 1 :]
+        return dict(np.load(files[0])) if files else None
 
     def __iter__(self):
         return read_folder(self.folder)
@@ -85,7 +85,6 @@ def nncf_int8(name, data, output):
 
 def _with_plain_matmuls(name):
     """Both peers quantize only MatMul with a stored weight, so Gemm and the tied head are first put in that form."""
-    import numpy as np
     import onnx
     from onnx import helper, numpy_helper
 
@@ -113,9 +112,11 @@ def _ort_int4(name, output, config):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     options = {"block_size": BLOCK, "is_symmetric": False, "accuracy_level": 4, "algo_config": config}
-    quantizer = MatMulNBitsQuantizer(_with_plain_matmuls(name), **options)
-    quantizer.process()
-    onnx.save(quantizer.model.model, output)
+    with tempfile.TemporaryDirectory() as scratch:
+        onnx.save(_with_plain_matmuls(name), f"{scratch}/float.onnx")
+        quantizer = MatMulNBitsQuantizer(f"{scratch}/float.onnx", **options)
+        quantizer.process()
+        onnx.save(quantizer.model.model, output)
 
 
 def ort_int4_nearest(name, data, output):
