@@ -141,8 +141,10 @@ def nncf_int4(name, data, output):
 
     batches = list(read_folder(data))
     options = {"group_size": BLOCK, "ratio": 1.0, "all_layers": True, "awq": True, "scale_estimation": True}
+    model = _with_plain_matmuls(name)
+    model.opset_import[0].version = 21  # below it, NNCF writes MatMulNBits nodes that ONNX Runtime refuses
     compressed = nncf.compress_weights(
-        _with_plain_matmuls(name),
+        model,
         mode=nncf.CompressWeightsMode.INT4_ASYM,
         dataset=nncf.Dataset(batches),
         subset_size=len(batches),

@@ -12,7 +12,9 @@ import calibrant
 name = "HuggingFaceTB/SmolLM2-135M-Instruct"
 tokenizer = AutoTokenizer.from_pretrained(name)
 tokens = np.array(tokenizer.backend_tokenizer.encode(Path(sys.argv[1]).read_text(encoding="utf-8")).ids)
-windows = [{"input_ids": tokens[None, 256 * i : 256 * (i + 1)]} for i in range(int(sys.argv[2]) if sys.argv[2:] else 32)]
+windows = [
+    {"input_ids": tokens[None, 256 * i : 256 * (i + 1)]} for i in range(int(sys.argv[2]) if sys.argv[2:] else 32)
+]
 
 result = calibrant.quantize(AutoModelForCausalLM.from_pretrained(name), windows, weights="int4")
 result.save("chat.int4.onnx")

@@ -38,7 +38,9 @@ def test_sentiment(example, download, shared):
     example("sentiment.py", shared / "data/sst2/train.tsv")
     with (shared / "data/sst2/dev.tsv").open(encoding="utf-8") as file:
         sentences = [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)][:300]
-    encoded = AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_token_type_ids=False, return_tensors="pt")
+    encoded = AutoTokenizer.from_pretrained(name)(
+        sentences, padding=True, return_token_type_ids=False, return_tensors="pt"
+    )
     with torch.no_grad():
         expected = AutoModelForSequenceClassification.from_pretrained(name)(**encoded).logits.numpy()
     got = session("sentiment.int8.onnx").run(None, {key: value.numpy() for key, value in encoded.items()})[0]

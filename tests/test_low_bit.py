@@ -4,7 +4,7 @@ import pytest
 
 import calibrant
 from calibrant import CalibrantWarning, Recipe, Scheme
-from calibrant.algorithms.feedback import regularized, round_with_feedback
+from calibrant.algorithms.feedback import Block, regularized, round_with_feedback
 from calibrant.pipeline import low_bit
 from calibrant.stats import GramStats
 from tests.support import (
@@ -68,8 +68,14 @@ def test_feedback_rounding_is_gptq():
         error = (weights[:, column] - grid.snap(weights[:, [column]])[:, 0]) / upper[column, column]
         weights[:, column:] -= np.outer(error, upper[column, column:])
     np.testing.assert_array_equal(
-        round_with_feedback(matrix, grid, [(slice(None), moments[None])])[:, order], grid.quantize(weights)
+        round_with_feedback(matrix, grid, [Block.of(moments[None])])[:, order], grid.quantize(weights)
     )
+
+
+def test_a_block_inverts_its_moments():
+    rows = normal(400, 150) * np.geomspace(0.1, 10, 150, dtype="f")
+    moments = regularized(rows.T @ rows, 400)
+    np.testing.assert_allclose(Block.of(moments[None]).inverse() @ moments, np.eye(150), atol=1e-3)
 
 
 def test_data_beats_nearest_rounding_at_the_same_size():

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TypeVar
 
@@ -26,11 +27,15 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+def one_blas_thread() -> AbstractContextManager[object]:
+    """So that results do not depend on the number of cores."""
+    return _controller().limit(limits=1, user_api="blas")
+
+
 def parallel_map(function: Callable[[T], R], items: Sequence[T], step: str | None = None) -> list[R]:
-    """Each call gets one BLAS thread, so that results do not depend on the number of cores."""
     pool = ThreadPoolExecutor(default_threads())
     try:
-        with _controller().limit(limits=1, user_api="blas"):
+        with one_blas_thread():
             results = pool.map(function, items)
             return list(track(results, step, len(items)) if step else results)
     finally:

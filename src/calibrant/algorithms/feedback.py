@@ -1,5 +1,9 @@
 """Error-feedback rounding (GPTQ, in its LDLQ form): each column makes up for the errors of those before it."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
+
 import numpy as np
 
 from calibrant.algorithms.pairing import PAIR_LIMIT
@@ -7,11 +11,41 @@ from calibrant.numerics import Grid
 from calibrant.stats.kernels import kernel
 
 _SPAN = 64  # columns rounded one by one between two matrix products
-_SAMPLE_BLOCK = 512
+_SAMPLE_BLOCK = 384
 _DAMPING = 0.01
 
-# Columns, and the second moments of the inputs that they multiply: one matrix for each group of a convolution.
-Block = tuple[slice, np.ndarray]
+
+@dataclass(frozen=True)
+class Block:
+    """Columns, quietest first, and the second moments of their inputs as L D L': one for each group of a convolution."""
+
+    columns: np.ndarray
+    lower: np.ndarray
+    diagonal: np.ndarray
+
+    @classmethod
+    def of(cls, moments: np.ndarray, first_column: int = 0) -> Block:
+        order = np.argsort(np.einsum("gii->i", moments), kind="stable")
+        factor = np.linalg.cholesky(moments.take(order, 1).take(order, 2))
+        roots = np.einsum("gii->gi", factor)
+        return cls(order + first_column, (factor / roots[:, None, :]).astype(np.float32), roots**2)
+
+    def inverse(self) -> np.ndarray:
+        """Of the first group's moments, in their own order."""
+        root = _inverse_of_lower(self.lower[0]).take(np.argsort(self.columns), 1)
+        root /= np.sqrt(self.diagonal[0, :, None]).astype(np.float32)
+        return root.T @ root
+
+
+def _inverse_of_lower(lower: np.ndarray) -> np.ndarray:
+    """By halves, in float32: NumPy's own inverse ignores the zeros, works in float64, and takes ten times as long."""
+    if len(lower) <= _SPAN:
+        return np.linalg.inv(lower)
+    half, inverse = len(lower) // 2, np.zeros_like(lower)
+    inverse[:half, :half] = first = _inverse_of_lower(lower[:half, :half])
+    inverse[half:, half:] = second = _inverse_of_lower(lower[half:, half:])
+    inverse[half:, :half] = -second @ lower[half:, :half] @ first
+    return inverse
 
 
 def blocks_of_sample(rows: np.ndarray, groups: int = 1) -> list[Block]:
@@ -21,9 +55,9 @@ def blocks_of_sample(rows: np.ndarray, groups: int = 1) -> list[Block]:
     size = -(-width // -(-width // _SAMPLE_BLOCK))
     blocks = []
     for start in range(0, width, size):
-        part = np.ascontiguousarray(samples[:, :, start : start + size])
-        part /= np.abs(part).max(initial=1e-30)
-        blocks.append((slice(start, start + size), regularized(part.transpose(0, 2, 1) @ part, len(rows))))
+        part = samples[:, :, start : start + size]
+        part = np.divide(part, max(part.max(), -part.min(), 1e-30), order="C")
+        blocks.append(Block.of(regularized(part.transpose(0, 2, 1) @ part, len(rows)), start))
     return blocks
 
 
@@ -42,7 +76,7 @@ def round_with_feedback(
 ) -> np.ndarray:
     """Codes on `grid` that keep the layer's output, rather than each weight, close. Busy columns go first."""
     outputs, width = matrix.shape
-    groups = len(blocks[0][1])
+    groups = len(blocks[0].lower)
 
     def by_column(array: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(array.reshape(groups, outputs // groups, -1).transpose(0, 2, 1), np.float32)
@@ -55,11 +89,8 @@ def round_with_feedback(
     partner = np.full(width, -1) if partner is None else partner
     weights = by_column(matrix)
     codes = np.zeros_like(weights)
-    for span, moments in blocks:
-        order = np.argsort(np.einsum("gii->i", moments), kind="stable")
-        columns = np.arange(width)[span][order]
-        factor = np.linalg.cholesky(moments.take(order, 1).take(order, 2))
-        feedback = (factor / np.einsum("gii->gi", factor)[:, None, :]).astype(np.float32)
+    for block in blocks:
+        columns, feedback = block.columns, block.lower
         errors = weights.take(columns, 1)  # holds the weights until each column is rounded
         for stop in range(len(columns), 0, -_SPAN):
             start = max(stop - _SPAN, 0)

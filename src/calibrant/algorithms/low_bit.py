@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibrant.algorithms.feedback import regularized, round_with_feedback
+from calibrant.algorithms.feedback import Block, regularized, round_with_feedback
 from calibrant.algorithms.smoothing import shortened
 from calibrant.numerics import Grid, Scheme
+from calibrant.parallel import parallel_map
 from calibrant.stats import GramStats
 
 _STRENGTHS = (0.0, 0.15, 0.3, 0.45, 0.6)
 _SHRINKS = (1.0, 0.94, 0.88, 0.82, 0.76)
-_SAMPLED_OUTPUTS = 192
+_SAMPLED_OUTPUTS = 96
+_ROWS_AT_ONCE = 512
 _DRIFT_SHARE = 0.5  # undoing all of it fits the calibration text too closely
 
 
@@ -56,13 +58,22 @@ def compress(
     feedback: bool = True,
 ) -> tuple[Grid, np.ndarray]:
     """A grid and codes for `matrix / gain`, for a layer whose input is multiplied by `gain`."""
-    gain = np.ones(matrix.shape[1], np.float32) if gain is None else gain
-    moments = regularized(gram.gram * np.outer(gain, gain), gram.count)
-    wanted = matrix / gain
-    if feedback and gram.drift is not None:
-        missing = matrix @ gram.drift.T + (0 if gram.skip_drift is None else gram.skip_drift.T)
-        wanted += _DRIFT_SHARE * (missing * gain) @ np.linalg.inv(moments).astype(np.float32)
-    grid = clipped_grid(wanted, np.diag(moments), scheme) if clipping else scheme.fit(wanted)
-    if not feedback or scheme.format.is_float:
-        return grid, grid.quantize(wanted)
-    return grid, round_with_feedback(wanted, grid, [(slice(None), moments[None])])
+    factors = np.ones(matrix.shape[1], np.float32) if gain is None else gain
+    moments = regularized(gram.gram * np.outer(factors, factors), gram.count)
+    block = Block.of(moments[None]) if feedback and not scheme.format.is_float else None
+    inverse = block.inverse() if block and gram.drift is not None else None
+
+    def solve(rows: slice) -> tuple[Grid, np.ndarray]:
+        wanted = np.divide(matrix[rows], factors, order="C")
+        if inverse is not None and gram.drift is not None:
+            missing = matrix[rows] @ gram.drift.T + (0 if gram.skip_drift is None else gram.skip_drift.T[rows])
+            wanted += _DRIFT_SHARE * (missing * factors) @ inverse
+        grid = clipped_grid(wanted, np.diag(moments), scheme) if clipping else scheme.fit(wanted)
+        return grid, round_with_feedback(wanted, grid, [block]) if block else grid.quantize(wanted)
+
+    if scheme.granularity == "tensor":
+        return solve(slice(None))
+    size = -(-len(matrix) // (2 * -(-len(matrix) // (2 * _ROWS_AT_ONCE))))
+    grids, codes = zip(*parallel_map(solve, [slice(at, at + size) for at in range(0, len(matrix), size)]), strict=True)
+    scale, zero_point = (np.concatenate([getattr(grid, part) for grid in grids]) for part in ("scale", "zero_point"))
+    return Grid(scheme, scale, zero_point), np.concatenate(codes)

@@ -8,7 +8,7 @@ import onnx
 
 from calibrant.planning.layers import WEIGHTED
 
-_LAYERS = 8
+_LAYERS = 2
 _ELEMENTS = 64 << 20
 
 

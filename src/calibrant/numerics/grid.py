@@ -29,12 +29,12 @@ class Grid:
             steps = np.asarray(real / self.spread(self.scale, real.shape))
         if not number.is_float:
             np.rint(steps, out=steps)
-            steps += self.spread(self.zero_point, real.shape).astype(steps.dtype)
+            steps += self.spread(self.zero_point.astype(steps.dtype), real.shape)
         return np.clip(steps, *self.scheme.bounds, out=steps).astype(number.storage)
 
     def dequantize(self, codes: np.ndarray) -> np.ndarray:
         steps = codes.astype(np.float32)
-        steps -= self.spread(self.zero_point, codes.shape).astype(np.float32)
+        steps -= self.spread(self.zero_point.astype(np.float32), codes.shape)
         steps *= self.spread(self.scale, codes.shape)
         return steps
 
@@ -55,4 +55,5 @@ class Grid:
         axis = self.scheme.axis % len(shape)
         if self.scheme.granularity == "channel":
             return parameter.reshape([-1 if i == axis else 1 for i in range(len(shape))])
-        return parameter.take(np.arange(shape[axis]) // self.scheme.block_size, axis)
+        spread = parameter.repeat(min(self.scheme.block_size, shape[axis]), axis)
+        return spread[(slice(None),) * axis + (slice(shape[axis]),)]

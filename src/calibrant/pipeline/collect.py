@@ -18,7 +18,7 @@ from calibrant.pipeline.samples import Samples
 from calibrant.pipeline.workers import Shard, connected, spread, worker_count
 from calibrant.progress import track
 from calibrant.runtime.observe import Observer, Probe
-from calibrant.runtime.session import Providers
+from calibrant.runtime.session import Providers, release_pool
 from calibrant.stats import Statistics, View
 
 _SHARDS_PER_WORKER = 3
@@ -62,6 +62,7 @@ def collect(
         probe = Probe.of(stage, prepared.model, network, prepared.source.name, tensors, views, compute.providers)
         if executor is None:
             _observe_here(Observer(probe, stage), pending(is_ours), checkpoint, compute.workers or default_threads())
+            release_pool()
             return checkpoint.stats
         tasks: Iterable[Iterable[Batch]]
         if data.is_path:

@@ -19,7 +19,7 @@ from calibrant.errors import warn
 from calibrant.graph.prepare import Prepared
 from calibrant.graph.save import staging
 from calibrant.graph.segments import Segment, split
-from calibrant.parallel import parallel_map
+from calibrant.parallel import one_blas_thread, parallel_map
 from calibrant.planning.network import Network
 from calibrant.planning.placement import PlacedLayer, Placement
 from calibrant.planning.plan import LayerPlan
@@ -27,7 +27,7 @@ from calibrant.planning.ranges import Site
 from calibrant.planning.regions import find_region
 from calibrant.planning.weights import solve_low_bit_layer
 from calibrant.progress import track
-from calibrant.runtime.session import Providers, Session
+from calibrant.runtime.session import Providers, Session, release_pool
 from calibrant.stats import GramStats
 
 MEMORY_BUDGET = 2 << 30  # bytes of activations
@@ -57,7 +57,7 @@ def solve_in_order(
     sites: list[Site] = []
     weights: dict[str, tuple[np.ndarray, np.ndarray]] = {}
     streams: list[Streams] = [(batch.feed, batch.feed) for batch in batches]
-    with staging() as stage:
+    with staging() as stage, one_blas_thread():
         segments = _segments(stage.skeleton(prepared.model), list(groups.values()))
         for segment in track(segments, "Rounding groups of layers", len(segments)):
             for tensor in [name for name in segment.inputs if name in groups and name in streams[0][0]]:
@@ -69,10 +69,12 @@ def solve_in_order(
             if not groups or any(p.layer.weight_name in segment.inputs for group in groups.values() for p in group):
                 break  # done; or a value of unknown type prevents the next cut, and the rest is rounded to nearest
             session = Session.of(
-                segment.model, prepared.source.name, stage, providers=providers, level="none", threads=1, arena=False
+                segment.model, prepared.source.name, stage, providers=providers, level="none", threads=1, pooled=True
             )
             fed = {name: weights.pop(name) for name in segment.inputs if name in weights}
             streams = _within_budget(_advance(session, segment, streams, fed))
+    streams.clear()
+    release_pool()
     return solved, sites
 
 
@@ -126,7 +128,7 @@ def _solve_group(
     site = Site([], group, region if folds else None, reason="auto: channels scaled for low-bit weights (AWQ)")
     if all(placed.settings.smoothing for placed in group):
         site.gain = input_gain([placed.layer.matrix() for placed in group], gram, first.scheme)
-    return site, parallel_map(lambda placed: solve_low_bit_layer(placed, gram, site.gain), group)
+    return site, [solve_low_bit_layer(placed, gram, site.gain) for placed in group]
 
 
 def _rows(pair: Streams, tensor: str, skip: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

@@ -12,7 +12,7 @@ from calibrant.runtime.session import Session
 class Chain:
     def __init__(self, segments: Sequence[Segment], name: str, stage: Stage, **options: Any) -> None:
         self._steps = [
-            (Session.of(segment.model, name, stage, arena=False, **options), segment.kept)
+            (Session.of(segment.model, name, stage, pooled=True, **options), segment.kept)
             for segment in segments
             if segment.outputs
         ]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -33,14 +36,18 @@ class Session:
         providers: Providers = None,
         level: Level = "all",
         threads: int | None = None,
-        arena: bool = True,
+        pooled: bool = False,
         optimized_to: Path | None = None,
     ) -> None:
         options = ort.SessionOptions()
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
         options.intra_op_num_threads = threads or default_threads()
         options.log_severity_level = 4
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        if pooled:
+            _create_pool()
+            options.enable_mem_pattern = False
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow other work
         if optimized_to:
             options.optimized_model_filepath = str(optimized_to)
@@ -73,6 +80,24 @@ class Session:
                 f"{self.name} fails on {origin}: {error} Check that batch's shapes and values."
             ) from error
         return dict(zip(self.outputs, outputs, strict=True))
+
+
+@cache
+def _create_pool() -> None:
+    """Memory for all `pooled` sessions. With an arena each they take far more, and with none a third longer."""
+    where = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    with suppress(Exception):  # the application has registered its own, which serves as well
+        ort.create_and_register_allocator(where, ort.OrtArenaCfg({"max_power_of_two_extend_bytes": 64 << 20}))
+
+
+def release_pool() -> None:
+    """Give the unused part of that memory back to the system, which only a run can do."""
+    ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1])] for name in "xy"]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "release", *ends)
+    model = onnx.helper.make_model(graph, ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 13)])
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    Session.of(model, "a probe", pooled=True, threads=1).raw.run(None, {"x": np.zeros(1, np.float32)}, options)
 
 
 def _available(providers: Providers) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 
+import ml_dtypes
 import numpy as np
 
 from calibrant.stats import kernels
@@ -16,7 +17,7 @@ _ANY_KEY = np.uint64(2**64 - 1)
 class ChannelStats:
     """Keeps the `capacity` rows with the smallest keys. A key hashes where a row came from, never its content.
 
-    Rows are held as float16 with a scale each, which halves the memory and cannot overflow.
+    Rows are held as bfloat16, which halves the memory and keeps the range.
     """
 
     def __init__(self, capacity: int = DEFAULT_ROWS) -> None:
@@ -24,8 +25,7 @@ class ChannelStats:
         self.seen = 0
         self.low = self.high = np.empty(0, np.float32)
         self._keys = np.empty(0, np.uint64)
-        self._scales = np.empty(0, np.float32)
-        self._rows = np.empty((0, 0), np.float16)
+        self._rows = np.empty((0, 0), ml_dtypes.bfloat16)
         self._threshold = _ANY_KEY
         self._lock = threading.Lock()
 
@@ -46,20 +46,16 @@ class ChannelStats:
             whole = np.isfinite(view.rows(array, numbers)).all(axis=1)
             numbers, keys = numbers[whole], keys[whole]
         best = np.sort(np.argsort(keys)[: self.capacity]) if len(keys) > self.capacity else slice(None)
-        rows = view.rows(array, numbers[best])
-        scales = np.abs(rows).max(axis=1, initial=np.finfo(np.float32).tiny * 1024) / np.float32(1024)
-        self._add(count, low + 0, high + 0, keys[best], scales, (rows / scales[:, None]).astype(np.float16))
+        self._add(count, low + 0, high + 0, keys[best], view.rows(array, numbers[best]).astype(ml_dtypes.bfloat16))
 
     def absorb(self, other: ChannelStats) -> None:
         if other.seen:
-            self._add(other.seen, other.low, other.high, other._keys, other._scales, other._rows)
+            self._add(other.seen, other.low, other.high, other._keys, other._rows)
 
     def rows(self, channels: int | None = None) -> np.ndarray:
         """The sample in an order that does not depend on how it was collected. `channels` keeps a patch's centre."""
         order, taps = np.argsort(self._keys), self._rows.shape[1] // (channels or self._rows.shape[1])
-        rows = self._rows[order, taps // 2 :: taps].astype(np.float32)
-        rows *= self._scales[order, None]
-        return rows
+        return self._rows[order, taps // 2 :: taps].astype(np.float32)
 
     @property
     def sampled(self) -> int:
@@ -67,28 +63,21 @@ class ChannelStats:
 
     def arrays(self) -> dict[str, np.ndarray]:
         order = np.argsort(self._keys)
-        sample: dict[str, np.ndarray] = {
-            "keys": self._keys[order],
-            "scales": self._scales[order],
-            "rows": self._rows[order],
-        }
-        return {"low": self.low, "high": self.high, **sample}
+        return {"low": self.low, "high": self.high, "keys": self._keys[order], "rows": self._rows[order]}
 
     @classmethod
     def restore(cls, capacity: int, seen: int, arrays: dict[str, np.ndarray]) -> ChannelStats:
         stats = cls(capacity)
-        if not len(arrays["keys"]) == len(arrays["scales"]) == len(arrays["rows"]):
+        if len(arrays["keys"]) != len(arrays["rows"]):
             raise ValueError("a row sample is malformed")
         if seen:
-            stats._add(seen, *(arrays[name] for name in ("low", "high", "keys", "scales", "rows")))
+            stats._add(seen, *(arrays[name] for name in ("low", "high", "keys", "rows")))
         return stats
 
     def __reduce__(self) -> tuple[object, ...]:
         return self.restore, (self.capacity, self.seen, self.arrays())
 
-    def _add(
-        self, seen: int, low: np.ndarray, high: np.ndarray, keys: np.ndarray, scales: np.ndarray, rows: np.ndarray
-    ) -> None:
+    def _add(self, seen: int, low: np.ndarray, high: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
         with self._lock:
             if not self.seen:
                 self.low, self.high, self._rows = low, high, rows[:0]
@@ -99,7 +88,7 @@ class ChannelStats:
             kept[np.argsort(np.concatenate([self._keys, keys]), kind="stable")[: self.capacity]] = True
             # New rows take the places of those that drop out, so that a full sample is never copied.
             freed, new = np.flatnonzero(~kept[:held]), np.flatnonzero(kept[held:])
-            for name, values in (("_keys", keys), ("_scales", scales), ("_rows", rows)):
+            for name, values in (("_keys", keys), ("_rows", rows)):
                 getattr(self, name)[freed] = values[new[: len(freed)]]
                 if len(new) > len(freed):
                     setattr(self, name, np.concatenate([getattr(self, name), values[new[len(freed) :]]]))

@@ -14,7 +14,7 @@ from calibrant.stats.views import View, Window
 KIND = "statistics"
 VERSION = 1
 _UPDATE = np.dtype([("low", "<f4"), ("high", "<f4"), ("decay", "<f8"), ("position", "<i8"), ("digest", "<u8")])
-_CHANNEL_ARRAYS = ("low", "high", "keys", "scales", "rows")
+_CHANNEL_ARRAYS = ("low", "high", "keys", "rows")
 
 
 def save_statistics(stats: Statistics, path: PathLike) -> None:

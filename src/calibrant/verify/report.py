@@ -18,6 +18,7 @@ import jinja2
 from calibrant.errors import printable
 from calibrant.files import PathLike, write_text
 from calibrant.planning.plan import Plan
+from calibrant.runtime.session import release_pool
 from calibrant.verify.analysis import Analysis, Step
 from calibrant.verify.charts import depth_chart, histogram_chart
 from calibrant.verify.comparison import Comparison, collapse, megabytes, milliseconds
@@ -32,6 +33,7 @@ _MOST_TENSORS = 3000
 
 def write_report(path: PathLike, comparison: Comparison, plan: Plan | None = None) -> None:
     analysis = comparison._analyse() if comparison._analyse else Analysis([], [], 0)
+    release_pool()
     steps = sorted(analysis.steps, key=lambda step: round(step.own.sqnr_db))
     masked = [tensor.name for tensor in analysis.tensors if tensor.holds_masks]
     tensors = sorted(analysis.tensors, key=lambda tensor: tensor.error.sqnr_db)[:_MOST_TENSORS]
