@@ -34,7 +34,6 @@ class ChannelStats:
         if not array.size:
             return
         cube = view.by_channel(array)
-        cube.flags.writeable = False
         low, high = kernels.channel_extremes(cube)
         finite = np.isfinite(low).all() and np.isfinite(high).all()
         if not finite:

@@ -123,6 +123,19 @@ def channel_extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
+def patches(values: np.ndarray, samples: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    """For each sample, every channel's values at its taps along the last axis. A tap of -1 reads padding."""
+    channels, width = values.shape[1], taps.shape[1]
+    rows = np.empty((len(samples), channels * width), np.float32)
+    for row in range(len(samples)):
+        for c in range(channels):
+            plane = values[samples[row], c]
+            for t in range(width):
+                rows[row, c * width + t] = plane[taps[row, t]] if taps[row, t] >= 0 else 0
+    return rows
+
+
+@kernel
 def row_keys(seed: np.uint64, rows: int, below: np.uint64) -> tuple[np.ndarray, np.ndarray]:
     """The row numbers whose hash (SplitMix64) is at most `below`, and those hashes."""
     keys = np.empty(rows, np.uint64)

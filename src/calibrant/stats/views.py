@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant.stats import kernels
+
 
 @dataclass(frozen=True)
 class Window:
@@ -43,7 +45,9 @@ class View:
     def by_channel(self, array: np.ndarray) -> np.ndarray:
         """The array reshaped to (before, channels, after)."""
         axis = self.axis % array.ndim
-        return array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
+        cube = array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
+        cube.flags.writeable = False  # one compiled signature serves read-only and writable arrays
+        return cube
 
     def row_count(self, array: np.ndarray) -> int:
         if self.window is None:
@@ -65,6 +69,4 @@ class View:
             for axis in range(len(size))
         ]
         inside = np.all([(index >= 0) & (index < length) for index, length in zip(at, size, strict=True)], axis=0)
-        patches = cube[sample[:, None], :, np.ravel_multi_index(at, size, mode="clip")]
-        patches[~inside] = 0
-        return patches.transpose(0, 2, 1).reshape(len(numbers), cube.shape[1] * taps.shape[1])
+        return kernels.patches(cube, np.ascontiguousarray(sample), np.where(inside, np.ravel_multi_index(at, size, mode="clip"), -1))
