@@ -9,7 +9,7 @@ from benchmarks.measuring import outputs, print_table, session, sqnr
 from benchmarks.models import onnx_path
 from calibrant.planning.recipe import ALGORITHMS
 
-SAMPLES = {"resnet50": 128, "vit": 64, "minilm": 800}
+SAMPLES = {"resnet50": 128, "minilm": 800, "dinov2": 64}
 
 
 def subjects(names):

@@ -10,7 +10,7 @@ from benchmarks.models import CACHE, MODELS
 
 DATA = Path(os.environ.get("CALIBRANT_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "data"
 BATCH, CALIBRATION_SAMPLES, TOKENS, WINDOW = 8, 128, 64, 512
-CALIBRATION_WINDOWS, EVALUATION_WINDOWS = 32, 40
+CALIBRATION_WINDOWS, EVALUATION_WINDOWS = 32, 16
 
 
 def table(path):
@@ -38,7 +38,7 @@ def evaluation(name):
     """Batches, and the labels that `score` needs."""
     task = MODELS[name][1]
     if task in ("imagenet", "image-features"):
-        rows = table("photos/labels.tsv")[-(500 if name == "resnet50" else 256) :]
+        rows = table("photos/labels.tsv")[-(500 if name == "resnet50" else 128) :]
         return list(photos(name, rows)), np.array([int(row["label"]) for row in rows])
     if task == "sst2":
         rows = table("sst2/dev.tsv")

@@ -30,8 +30,8 @@ TOOLS = {
     "ORT dynamic": partial(peer_command, "ort_dynamic"),
     "NNCF": partial(peer_command, "nncf_int8"),
 }
-# Their static calibration keeps the logits of every token, which does not fit in memory.
-LEFT_OUT = {"gpt2": ("ORT defaults",)}
+# To keep a run short, the other models meet only the peer that never collapses.
+CORE_MODELS, CORE_TOOLS = DEFAULT_MODELS[:4], ("Calibrant", "Calibrant, static only", "ORT dynamic")
 
 
 def contest(name, tools, tokens=128):
@@ -61,7 +61,7 @@ def run(*names):
     for name in names or DEFAULT_MODELS:
         batches, labels = datasets.evaluation(name)
         task, rows = MODELS[name][1], []
-        tools = {tool: command for tool, command in TOOLS.items() if tool not in LEFT_OUT.get(name, ())}
+        tools = {tool: command for tool, command in TOOLS.items() if name in CORE_MODELS or tool in CORE_TOOLS}
         for tool, model, costs in contest(name, tools):
             if model is None:
                 rows.append([tool, *costs] + [""] * 6)

@@ -14,11 +14,11 @@ THREADS = 2
 
 
 def process_cost(*command):
-    """Seconds and peak GB of a whole Python process, or None if it fails."""
+    """Seconds and peak GB of a whole Python process, or None if it fails or takes over 300 seconds."""
     # A child starts with its parent's peak, so a small process stands between.
     wrapper = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
-        "code = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode;"
+        "code = subprocess.run(sys.argv[1:], stdout=sys.stderr, timeout=300).returncode;"
         "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9);"
         "sys.exit(code)"
     )

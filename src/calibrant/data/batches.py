@@ -18,7 +18,7 @@ from calibrant.data.spec import Feed, InputSpec
 from calibrant.errors import CalibrantError, warn
 from calibrant.stats import BatchRecord
 
-_GRAM_ROWS = 32768  # tokens, or rows of the first input
+_GRAM_ROWS, _GRAM_ROWS_PER_COLUMN = 8192, 3  # rows are tokens, or those of the first input
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,14 @@ def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool
         raise CalibrantError(f"There are no samples in {data}. Give at least one batch, and about a hundred samples.")
 
 
-def enough_for_grams(batches: Iterable[Batch]) -> list[Batch]:
-    """The start of the data, as much as rounding below 8 bits uses."""
+def enough_for_grams(batches: Iterable[Batch], widest: int) -> list[Batch]:
+    """The start of the data, as much as rounding layers with up to `widest` inputs below 8 bits is worth."""
     taken, rows = [], 0
     for batch in batches:
         taken.append(batch)
         first = batch.feed.get("input_ids", next(iter(batch.feed.values())))
         rows += math.prod(first.shape if first.dtype == np.int64 else first.shape[:-1])
-        if rows >= _GRAM_ROWS:
+        if rows >= max(_GRAM_ROWS, _GRAM_ROWS_PER_COLUMN * widest):
             break
     return taken
 

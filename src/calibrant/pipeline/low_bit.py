@@ -64,8 +64,9 @@ def solve_in_order(
                 group = groups.pop(tensor)
                 site, plans = _solve_group(placement, group, streams)
                 sites += [site] * (site.gain is not None)
-                for placed, plan in zip(group, plans, strict=True):
-                    solved[plan.name], weights[placed.layer.weight_name] = plan, _both_weights(placed, plan, site)
+                solved |= {plan.name: plan for plan in plans}
+                for placed in group if groups else ():
+                    weights[placed.layer.weight_name] = _both_weights(placed, solved[placed.layer.name], site)
             if not groups or any(p.layer.weight_name in segment.inputs for group in groups.values() for p in group):
                 break  # done; or a value of unknown type prevents the next cut, and the rest is rounded to nearest
             session = Session.of(
@@ -128,7 +129,7 @@ def _solve_group(
     site = Site([], group, region if folds else None, reason="auto: channels scaled for low-bit weights (AWQ)")
     if all(placed.settings.smoothing for placed in group):
         site.gain = input_gain([placed.layer.matrix() for placed in group], gram, first.scheme)
-    return site, [solve_low_bit_layer(placed, gram, site.gain) for placed in group]
+    return site, parallel_map(lambda placed: solve_low_bit_layer(placed, gram, site.gain), group)
 
 
 def _rows(pair: Streams, tensor: str, skip: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -144,8 +145,8 @@ def _residual(network: Network, placed: PlacedLayer, live: Feed) -> str | None:
     tensor = layer.output
     while (reader := network.only_reader(tensor)) and reader.kind == "Reshape":
         tensor = reader.outputs[0]
-    outputs = layer.weight.shape[layer.axis or 0]
-    size = live[layer.input].size * outputs * outputs // layer.size
+    outputs = layer.size // layer.columns
+    size = live[layer.input].size // layer.columns * outputs
     others = [name for name in reader.inputs if name != tensor] if reader and reader.kind == "Add" else []
     return next(
         (name for name in others if name in live and live[name].shape[-1:] == (outputs,) and live[name].size == size),

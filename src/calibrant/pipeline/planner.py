@@ -39,7 +39,10 @@ class Planner:
         placement, specs = self.place(), self.prepared.source.specs
         by_gram = layers_needing_grams(placement) if data else []
         if data and by_gram:
-            self._gram_batches = enough_for_grams(samples.sift(batches(data, specs)))
+            widest = max(placed.layer.columns for placed in by_gram)
+            stream = batches(data, specs)
+            self._gram_batches = enough_for_grams(samples.sift(stream), widest)
+            samples.top_up(stream)
         views = needs.views_needed(placement) - {placed.layer.view for placed in by_gram}
         tensors = {quantizer.tensor for quantizer in placement.quantizers.values()} | {view.tensor for view in views}
         if stats is None and data and tensors:

@@ -53,6 +53,10 @@ class Samples:
             returned, self.held_out = self.held_out, []
             yield from returned
 
+    def top_up(self, unused: Iterable[Batch]) -> None:
+        """Hold out more, from the data that calibration left over."""
+        self.held_out += islice(unused, max(self._limit - len(self.held_out), 0) if self.hold_out else 0)
+
     def set_aside(self, batches: Iterable[Batch]) -> None:
         """Keep the start of data that is not needed for calibration."""
         self.held_out = list(islice(batches, _MOST_HELD if self.keep else 0))

@@ -58,6 +58,10 @@ class Layer:
         return math.prod(self.weight.shape)
 
     @property
+    def columns(self) -> int:
+        return self.size // (1 if self.axis is None else self.weight.shape[self.axis])
+
+    @property
     def takes_bias(self) -> bool:
         """Whether the bias can change, or be added, at no cost."""
         return self.view is not None and (self.bias is not None or (self.op.kind != "MatMul" and not self.op.input(2)))

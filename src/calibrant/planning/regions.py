@@ -33,7 +33,7 @@ def find_region(placement: Placement, start: PlacedLayer) -> Region | None:
     """The closed region around a layer's input, if there is one."""
     layer = start.layer
     assert layer.view
-    channels = layer.size // layer.weight.shape[layer.axis or 0] // layer.taps * layer.groups
+    channels = layer.columns // layer.taps * layer.groups
     region, network = Region(channels, layer.view.axis), placement.network
     pending = [layer.input]
     while pending:

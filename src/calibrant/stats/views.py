@@ -69,4 +69,6 @@ class View:
             for axis in range(len(size))
         ]
         inside = np.all([(index >= 0) & (index < length) for index, length in zip(at, size, strict=True)], axis=0)
-        return kernels.patches(cube, np.ascontiguousarray(sample), np.where(inside, np.ravel_multi_index(at, size, mode="clip"), -1))
+        return kernels.patches(
+            cube, np.ascontiguousarray(sample), np.where(inside, np.ravel_multi_index(at, size, mode="clip"), -1)
+        )

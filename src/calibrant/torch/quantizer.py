@@ -96,7 +96,8 @@ class Quantizer:
     def _compress(self, module: nn.Module, layers: list[nn.Module], data: Data) -> Iterator[nn.Module]:
         """Yields the layers that the data reached."""
         caller, scheme = Caller.of(module, data), self._matrix_scheme
-        for layer, gram in grams_in_groups(module, layers, caller, enough_for_grams(caller.batches())):
+        batches = enough_for_grams(caller.batches(), max((matrix_of(layer).shape[1] for layer in layers), default=0))
+        for layer, gram in grams_in_groups(module, layers, caller, batches):
             matrix = matrix_of(layer)
             gain = low_bit.input_gain([matrix], gram, scheme)
             grid, codes = low_bit.compress(matrix, gram, scheme, gain)
