@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-SUITES = ("leaderboard", "int4", "ablation", "observing", "scaling", "pytorch")
+SUITES = ("leaderboard", "int4", "ablation", "observing", "scaling", "pytorch", "reports")
 
 if sys.argv[1:] and sys.argv[1] not in SUITES:
     sys.exit(f"Choose a suite from: {', '.join(SUITES)}")
