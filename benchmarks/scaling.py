@@ -48,7 +48,7 @@ def workers_and_data(folder):
         )
 
     for label, samples, workers in (
-        ("64 photos, 1 worker", 64, 1),
+        ("640 photos, 1 worker", 640, 1),
         ("64 photos, 2 workers", 64, 2),
         ("640 photos, 2 workers", 640, 2),
     ):

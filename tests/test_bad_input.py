@@ -150,6 +150,16 @@ def huge_weight(case):
     return []
 
 
+def nested_functions(case):
+    model, helper = mlp(), onnx.helper
+    for level in range(40):
+        calls = [helper.make_node(f"f{level + 1}", [a], [b], domain="own") for a, b in ("xm", "my")]
+        model.functions.append(helper.make_function("own", f"f{level}", ["x"], ["y"], calls, model.opset_import))
+    model.graph.node[1].op_type, model.graph.node[1].domain = "f0", "own"
+    case.model.write_bytes(model.SerializeToString())
+    return []
+
+
 def deep_recipe(case):
     (case.folder / "r.json").write_text("[" * 500_000)
     return ["--recipe", case.folder / "r.json"]
@@ -161,7 +171,7 @@ def long_recipe(case):
     return ["--recipe", case.folder / "r.toml"]
 
 
-@pytest.mark.parametrize("prepare", [huge_shape, huge_weight, deep_recipe, long_recipe])
+@pytest.mark.parametrize("prepare", [huge_shape, huge_weight, nested_functions, deep_recipe, long_recipe])
 def test_what_is_past_a_limit_is_refused_under_a_memory_cap(case, prepare):
     run = limited(
         resource.RLIMIT_DATA, 1500 << 20, "quantize", case.model, "--data", case.data, "-o", case.out, *prepare(case)

@@ -16,7 +16,9 @@ from tests.support import cnn, feeds, session, transformer
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (\S+) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
-RUNNABLE = [page for page in PAGES if {kind for _, kind, _ in BLOCK.findall(page.read_text("utf-8"))} & {"python", "sh"}]
+RUNNABLE = [
+    page for page in PAGES if {kind for _, kind, _ in BLOCK.findall(page.read_text("utf-8"))} & {"python", "sh"}
+]
 
 
 @pytest.fixture

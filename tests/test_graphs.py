@@ -106,6 +106,13 @@ def test_one_weight_on_two_axes_and_as_an_output():
     check(build(text, w=(40, 40)), 16, 40, quantized=3)
 
 
+def test_a_sparse_weight():
+    model = build("(float[N, 16] x) => (float[N, 8] y) { y = MatMul(x, w) }")
+    parts = onnx.numpy_helper.from_array(normal(43), "w"), onnx.numpy_helper.from_array(np.arange(0, 128, 3))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [16, 8]))
+    check(model, 8, 16, quantized=1)
+
+
 def test_scan():
     model = build(
         """(float[5, 8, 16] x) => (float[8, 16] last, float[8, 5, 16] all) {

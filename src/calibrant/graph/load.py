@@ -19,10 +19,11 @@ from calibrant.data import InputSpec
 from calibrant.errors import CalibrantError
 from calibrant.files import read_bytes
 from calibrant.graph.edit import all_nodes, lazy_tensor
+from calibrant.graph.limits import check_functions, check_tensor
 from calibrant.graph.save import stored_size
+from calibrant.graph.sparse import add_sparse_weights
 
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights beside the file
-MAX_TENSOR_BYTES = 64 << 30
 _MALFORMED = (DecodeError, ValueError, TypeError, LookupError, RuntimeError, AssertionError)
 
 
@@ -82,6 +83,9 @@ def load(model: Any) -> Source:
         )
         if not source.model.graph.outputs or not source.model.opset_imports:
             raise ValueError("it has no outputs or no opset")
+        check_functions(source.model)
+        if isinstance(model, onnx.ModelProto):
+            add_sparse_weights(source.model, model)
         for holder, tensor in list(_tensors(source.model)):
             own = _own_tensor(source, tensor)
             if isinstance(holder, ir.Value):
@@ -112,8 +116,7 @@ def _own_tensor(source: Source, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     shape, dtype, name = tensor.shape.numpy(), tensor.dtype, tensor.name
     if dtype == ir.DataType.STRING:
         return ir.StringTensor(tensor.numpy(), name=name)
-    if min(shape, default=0) < 0 or tensor.nbytes > MAX_TENSOR_BYTES:
-        raise ValueError(f"{name!r} has the shape {shape}; the limit is {MAX_TENSOR_BYTES >> 30} GiB for a tensor")
+    check_tensor(tensor)
     file = _external_file(source, tensor) if isinstance(tensor, ir.ExternalTensor) else None
 
     def read() -> Any:

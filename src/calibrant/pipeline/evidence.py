@@ -11,7 +11,7 @@ from calibrant.stats import Statistics
 from calibrant.verify.comparison import Comparison
 from calibrant.verify.measure import Verifier
 
-_LISTED_BATCHES = 64
+_LISTED_BATCHES = 32
 
 
 class Evidence:

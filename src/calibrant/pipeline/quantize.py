@@ -63,8 +63,15 @@ def quantize(
     from `method` to `exclude` override the recipe's defaults. `min_sqnr`, or `metric` (a score of an InferenceSession,
     higher for better) with `max_drop`, sets a budget that sensitive layers are widened to meet.
     """
-    given = {"method": method, "weights": weights, "activations": activations, "granularity": granularity}
-    given |= {"block_size": block_size, "symmetric_weights": symmetric_weights, "reduce_range": reduce_range}  # type: ignore[dict-item]
+    given = {
+        "method": method,
+        "weights": weights,
+        "activations": activations,
+        "granularity": granularity,
+        "block_size": block_size,
+        "symmetric_weights": symmetric_weights,
+        "reduce_range": reduce_range,
+    }
     settings = {name: value for name, value in given.items() if value is not None}
     budget, compute = Budget(min_sqnr, metric, max_drop), Compute(providers, workers, executor)
     statistics = None if stats is None else open_statistics(stats)
@@ -105,6 +112,8 @@ def quantize(
         quantized = planner.emit(chosen)
         verifier.reasons = {layer.name: layer.reason for layer in chosen.layers if layer.mode in ("float", "weights")}
         comparison = evidence.measure(verifier, quantized) if verify else verifier.unmeasured(quantized)
+        if met and min_sqnr is not None and comparison.sqnr_db is not None:
+            met = comparison.sqnr_db >= min_sqnr  # the search may have seen only the start of the evaluation data
         return Result(chosen, planner.stats, comparison, met, quantized.model, source.files)
 
     first = replayed or planner.plan()
@@ -148,5 +157,5 @@ def _warnings(result: Result, budget: Budget) -> Iterator[str]:
     if target is not ONNXRUNTIME:
         yield from broken_rules(describe(with_types(result._model)), target)
     if result.budget_met is False:
-        yield f"BUDGET NOT MET: {budget} is out of reach with any layer quantized. This is the closest model found."
+        yield f"BUDGET NOT MET: no mix of precisions was found that reaches {budget}. This is the closest."
     yield from result.comparison.warnings

@@ -33,7 +33,8 @@ class Caller:
         parameters = inspect.signature(module.forward).parameters
         named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         caller = cls([], False, {"use_cache": False} if "use_cache" in parameters else {}, data)
-        first = next(items(caller._peek(), _guessed_specs([p.name for p in named], data)), None)
+        guessed = _guessed_specs([p.name for p in named], data)
+        first = next(items(caller._peek(), guessed), None)
         if first is None:
             raise CalibrantError(
                 f"There are no samples in {data}. Give at least one batch, and about a hundred samples."
@@ -44,18 +45,17 @@ class Caller:
             given = _by_keyword(arrays, named, first.origin)
         else:
             given, caller.positional = _by_position(arrays, list(parameters.values()), first.origin), True
+        # Readers of text and images go by the shapes of the inputs.
+        shapes = {spec.name: spec.shape for spec in guessed if data.is_path or data.tokenizer is not None}
         for name, value in given.items():
-            sample = as_lazy(value, name, first.origin)
+            sample, shape = as_lazy(value, name, first.origin), shapes.get(name) or ()
             dtype = sample.read(0, 1).dtype
-            caller.specs.append(InputSpec(name, np.dtype(np.float32) if dtype.kind not in "iub" else dtype, None))
-        if data.is_path or data.tokenizer is not None:  # readers of text and images go by the shapes
-            guessed = {spec.name: spec for spec in _guessed_specs([p.name for p in named], data)}
-            caller.specs = [
-                replace(spec, shape=guessed[spec.name].shape)
-                if spec.name in guessed and len(given[spec.name].shape) == len(guessed[spec.name].shape or ())
-                else spec
-                for spec in caller.specs
-            ]
+            fits = len(shape) == len(sample.shape) and all(
+                a in (None, b) for a, b in zip(shape, sample.shape, strict=True)
+            )
+            caller.specs.append(
+                InputSpec(name, dtype if dtype.kind in "iub" else np.dtype("f"), shape if fits else None)
+            )
         return caller
 
     def batches(self, again: bool = False) -> Iterator[Batch]:

@@ -87,40 +87,49 @@ def analyse(reference: Source, quantized: Source, batches: Sequence[Batch]) -> A
     found = [q for q in find_quantizers(network) if not q.is_constant and q.tensor in outer]
     tensors = {q.tensor: QuantizedTensor(q.tensor, grid) for q in found if (grid := q.grid)}
     steps = _steps(original, network, tensors, outer)
-    rescalings, samples, spent = recorded_rescalings(quantized.model), 0, 0
     with staging() as stage:
-        float_model, running, taught = (stage.skeleton(model) for model in (*models, models[1]))
+
+        def chain(skeleton: onnx.ModelProto, name: str, fetch: Collection[str]) -> Chain:
+            return Chain(split(skeleton, even_cuts(skeleton.graph), fetch), name, stage, level="none")
+
+        # One model at a time is in memory.
+        wanted = _float_values(chain(stage.skeleton(models[0]), reference.name, steps), batches, steps, quantized)
+        running, taught = chain(stage.skeleton(models[1]), quantized.name, steps), stage.skeleton(models[1])
+        for batch, want in track(wanted, "Finding accumulated errors", len(wanted)):
+            for name, value in _run(running, batch, {}):
+                if name in steps:
+                    want[name] = _record(steps[name].accumulated, want[name], value, original, network, name, tensors)
+        del running
         own_names = _teach(taught, steps)
-        chains = [
-            Chain(split(m, even_cuts(m.graph), fetch), name, stage, level="none")
-            for m, name, fetch in (
-                (float_model, reference.name, steps),
-                (running, quantized.name, steps),
-                (taught, quantized.name, {*own_names, *tensors}),
-            )
-        ]
-    for batch in track(batches, "Analysing layers", len(batches)):
-        want = {
-            name: _rescaled(value, rescalings.get(name)) for name, value in _run(chains[0], batch, {}) if name in steps
+        running = chain(taught, quantized.name, {*own_names, *tensors})
+        for batch, want in track(wanted, "Finding each layer's own error", len(wanted)):
+            for name, value in (*want.items(), *batch.feed.items()):
+                if name in tensors:
+                    tensors[name].add(value)
+            for name, value in _run(running, batch, want):
+                if step := own_names.get(name):
+                    _record(step.own, want[step.tensor], value, original, network, step.tensor, tensors)
+                elif name in tensors:
+                    tensors[name].add(value)
+    measured = [step for step in steps.values() if step.accumulated.signal]
+    samples = sum(batch.record.samples for batch, _ in wanted)
+    return Analysis(measured, [tensor for tensor in tensors.values() if tensor.stats.count], samples)
+
+
+def _float_values(
+    chain: Chain, batches: Sequence[Batch], names: Collection[str], quantized: Source
+) -> list[tuple[Batch, Feed]]:
+    """In the scale that the quantized model has them in."""
+    rescalings, found, room = recorded_rescalings(quantized.model), [], _MOST_BYTES
+    for batch in batches:
+        values = {
+            name: _rescaled(value, rescalings.get(name)) for name, value in _run(chain, batch, {}) if name in names
         }
-        for name, value in _run(chains[1], batch, {}):
-            if name in steps:
-                want[name] = _record(steps[name].accumulated, want[name], value, original, network, name, tensors)
-        for name in tensors.keys() & (want.keys() | batch.feed.keys()):
-            tensors[name].add(want[name] if name in want else batch.feed[name])
-        for name, value in _run(chains[2], batch, want):
-            if step := own_names.get(name):
-                _record(step.own, want[step.tensor], value, original, network, step.tensor, tensors)
-            elif name in tensors:
-                tensors[name].add(value)
-        samples, spent = samples + batch.record.samples, spent + sum(value.nbytes for value in want.values())
-        if spent > _MOST_BYTES:
+        found.append((batch, values))
+        size = sum(value.nbytes for value in values.values())
+        if (room := room - size) < size:
             break
-    return Analysis(
-        [step for step in steps.values() if step.accumulated.signal],
-        [t for t in tensors.values() if t.stats.count],
-        samples,
-    )
+    return found
 
 
 def _steps(original: Network, network: Network, tensors: Collection[str], outer: set[str]) -> dict[str, Step]:
