@@ -17,7 +17,7 @@ _DAMPING = 0.01
 
 @dataclass(frozen=True)
 class Block:
-    """Columns, quietest first, and the second moments of their inputs as L D L': one for each group of a convolution."""
+    """Columns, quietest first, and their inputs' second moments as L D L', for each group of a convolution."""
 
     columns: np.ndarray
     lower: np.ndarray
