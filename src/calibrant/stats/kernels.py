@@ -1,14 +1,18 @@
 """The compiled loops that touch every activation. They release the GIL, so threads count in parallel."""
 
+from typing import Any
+
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
 
 DROPPED_BITS = 14  # of a float32, leaving sign, exponent and nine bits of mantissa
 BINS = 1 << (32 - DROPPED_BITS)
 # Incrementing one counter again and again stalls the CPU, and half of a ReLU's outputs are zero. So zeros are spread
 # over the last few bins, which belong to NaN: a tensor that holds NaN is counted again without it.
 _ZERO_BINS = 16
-_CHUNK = 2048
+_CHUNK, _AHEAD = 128, 1024  # elements
 
 # Reordering sums lets them vectorize; NaN and infinity keep their meaning.
 kernel = njit(nogil=True, cache=True, fastmath={"reassoc", "nsz"}, error_model="numpy")
@@ -20,62 +24,63 @@ def _ordered(bits: np.int32) -> np.int32:
     return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
-@kernel
-def count(values: np.ndarray, table: np.ndarray, carries: np.ndarray) -> tuple[float, float, float, float]:
-    """Add each value to its bin; return the minimum, the maximum, the sum and the sum of squares.
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        pointer, number = ir.PointerType(ir.IntType(8)), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], signature)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(3), number(1)])
 
-    `table` has 16-bit counters, so that the busy ones fit the first-level cache. They overflow into `carries`.
-    """
-    spread = np.empty(_CHUNK, np.uint32)
+    return types.void(types.uintp), generate
+
+
+@kernel
+def count(values: np.ndarray, table: np.ndarray) -> tuple[float, float, float, float]:
+    """Add each value to its bin; return the minimum, the maximum, the sum and the sum of squares."""
+    bits, slots = values.view(np.uint32), np.empty(_CHUNK, np.uint32)
     low, high = np.int32(2**31 - 1), np.int32(-(2**31))
     total = squares = 0.0
     for start in range(0, values.size, _CHUNK):
-        chunk = values[start : start + _CHUNK]
-        bits = chunk.view(np.uint32)
-        smallest = np.int32(1)
-        for i in range(chunk.size):
-            key, value = _ordered(np.int32(bits[i])), np.float64(chunk[i])
+        size = min(_CHUNK, values.size - start)
+        for i in range(size):  # this loop vectorizes, and the counting one cannot
+            at = np.uint64(start) + np.uint64(i)
+            key, value = _ordered(np.int32(bits[at])), np.float64(values[at])
             low, high = min(low, key), max(high, key)
-            smallest = min(smallest, np.int32(bits[i] & 0x7FFFFFFF))
             total += value
             squares += value * value
-        if not smallest:
-            for i in range(chunk.size):
-                stand_in = np.uint32(np.uint32(i) | np.uint32(BINS - _ZERO_BINS)) << np.uint32(DROPPED_BITS)
-                spread[i] = bits[i] if np.int32(bits[i] & 0x7FFFFFFF) else np.uint32(stand_in)
-            bits = spread[: chunk.size]
-        for i in range(bits.size):
-            slot = bits[i] >> np.uint32(DROPPED_BITS)
-            table[slot] = counted = np.uint16(table[slot] + np.uint16(1))
-            if not counted:
-                carries[slot] += 1
+            for_zero = np.uint32(np.uint32(i & (_ZERO_BINS - 1)) | np.uint32(BINS - _ZERO_BINS))
+            slots[i] = np.uint32(bits[at] >> np.uint32(DROPPED_BITS)) if np.int32(bits[at] & 0x7FFFFFFF) else for_zero
+        for line in range(0, _CHUNK, 16):  # memory then delivers while the CPU counts
+            _prefetch(np.uintp(values.ctypes.data + 4 * (start + line + _AHEAD)))
+        for i in range(size):
+            table[slots[i]] += np.uint32(1)
     ends = np.array([_ordered(low), _ordered(high)], np.int32).view(np.float32)
     return float(ends[0]), float(ends[1]), total, squares
 
 
 @kernel
-def drain(table: np.ndarray, carries: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+def drain(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """Empty the counters, returning the used bins in order of value, their counts, and the number of zeros."""
-    zeros = int(table[-_ZERO_BINS:].sum()) + (int(carries[-_ZERO_BINS:].sum()) << 16)
-    table[-_ZERO_BINS:] = carries[-_ZERO_BINS:] = 0
+    zeros = int(table[-_ZERO_BINS:].sum())
+    table[-_ZERO_BINS:] = 0
     half, page = BINS // 2, 512
     used = np.zeros(BINS // page, np.bool_)
-    for counters in (table, carries):
-        words = counters.view(np.uint64).reshape(used.size, -1)
-        for index in range(used.size):
-            any_bit = np.uint64(0)
-            for i in range(words.shape[1]):
-                any_bit |= words[index, i]
-            used[index] |= any_bit != 0
+    words = table.view(np.uint64).reshape(used.size, -1)
+    for index in range(used.size):
+        any_bit = np.uint64(0)
+        for i in range(words.shape[1]):
+            any_bit |= words[index, i]
+        used[index] = any_bit != 0
     bins, counts = np.empty(used.sum() * page, np.int32), np.empty(used.sum() * page, np.int64)
     found = 0
     for first in range(-half, half, page):
         if used[(first if first >= 0 else half + ~first) // page]:
             for ordered in range(first, first + page):
                 slot = np.uint32(ordered if ordered >= 0 else half + ~ordered)
-                bins[found], counts[found] = ordered, table[slot] + (np.int64(carries[slot]) << 16)
+                bins[found], counts[found] = ordered, table[slot]
                 found += counts[found] != 0
-                table[slot] = carries[slot] = 0
+                table[slot] = 0
     return bins[:found], counts[:found], zeros
 
 

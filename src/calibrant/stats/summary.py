@@ -61,10 +61,10 @@ def summarize(tensor: Any) -> Summary:
     if not values.size:
         return Summary()
     # Taken while in use, so that an interrupt cannot leave counts behind for the next tensor.
-    counters = vars(_scratch).pop("counters", None) or tuple(np.zeros((2, kernels.BINS), np.uint16))
+    counters = vars(_scratch).pop("counters") if hasattr(_scratch, "counters") else np.zeros(kernels.BINS, np.uint32)
     values.flags.writeable = False  # one compiled signature serves read-only and writable arrays
-    low, high, total, squares = kernels.count(values, *counters)
-    histogram = Histogram(*kernels.drain(*counters))
+    low, high, total, squares = kernels.count(values, counters)
+    histogram = Histogram(*kernels.drain(counters))
     _scratch.counters = counters
     if math.isfinite(low) and math.isfinite(high):
         return Summary(histogram, low + 0.0, high + 0.0, Fraction(total), Fraction(squares))
