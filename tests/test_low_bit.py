@@ -59,6 +59,11 @@ def test_tied_and_shared_weights_fuse_too(tmp_path):
     }
 
 
+def test_a_tied_head_without_data_gets_a_warning():
+    with pytest.warns(CalibrantWarning, match="logits_node is a tied head"):
+        calibrant.quantize(transformer(), weights="int4", verify=False)
+
+
 def test_feedback_rounding_is_gptq():
     rows, matrix = correlated(0)[0]["x"], normal(20, 32)
     moments, grid = regularized(rows.T @ rows, 128), Scheme("int4", granularity="channel").fit(matrix)

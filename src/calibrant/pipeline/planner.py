@@ -18,7 +18,7 @@ from calibrant.planning.place import place
 from calibrant.planning.placement import Placement
 from calibrant.planning.plan import Plan
 from calibrant.planning.recipe import Recipe, Rule
-from calibrant.planning.solve import solve
+from calibrant.planning.solve import solve, tied_layer
 from calibrant.planning.targets import Target
 from calibrant.stats import Statistics
 
@@ -63,6 +63,8 @@ class Planner:
             raise CalibrantError(
                 "Quantizing activations needs samples. Give --data or --stats, or --activations none or dynamic."
             )
+        if data is None and stats is None:
+            _warn_of_blind_heads(placement)
         if data and not samples.count:  # none of it had to be observed
             samples.set_aside(batches(data, specs))
         self.stats = stats
@@ -85,6 +87,15 @@ class Planner:
 
     def emit(self, plan: Plan) -> Source:
         return Source(emit(self.prepared, plan, self.target), "the quantized model")
+
+
+def _warn_of_blind_heads(placement: Placement) -> None:
+    for placed in filter(None, (tied_layer(placement, table) for table in placement.tables)):
+        if placed.scheme and placed.scheme.format.bits < 8:
+            warn(
+                f"{placed.layer.name} is a tied head, and rounding one to 4 bits without data can ruin a model. "
+                "Give --data, or a rule with int8 weights for it."
+            )
 
 
 def _report_missing(names: Iterable[str]) -> None:
