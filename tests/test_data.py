@@ -125,6 +125,7 @@ def tokenizer():
         ("t.txt", "a, b\n\né\n"),
         ("t.csv", 'id,text\n1,"a, b"\n\n2,é'),
         ("t.CSV", "ID;Text\n1;a, b\n;\n2;é\n"),
+        ("t.csv", '# Source: a survey\nid,text\n1,"a, b"\n2,é'),
         ("t.tsv", "sentence\tlabel\na, b\t1\né\t0\n"),
         ("t.jsonl", '{"text": "a, b"}\n\n{"Text": "é"}\n'),
     ],
@@ -147,6 +148,12 @@ def test_a_decoder_gets_windows_positions_and_an_empty_cache(tokenizer):
     first, second = read(["a b a", "b b a a"], specs, tokenizer=tokenizer, max_length=3)
     assert (first["input_ids"].tolist(), second["input_ids"].tolist()) == ([[1, 2, 1]], [[2, 2, 1]])
     assert (first["position_ids"].tolist(), first["past_key_values.0.key"].shape) == ([[0, 1, 2]], (1, 3, 0, 8))
+
+
+def test_a_title_is_not_taken_for_the_header(tmp_path, tokenizer):
+    (tmp_path / "t.csv").write_text("Reviews\nid,text\n1,a\n")
+    with pytest.raises(CalibrantError, match="--text-column"):
+        read(tmp_path / "t.csv", TEXT, tokenizer=tokenizer)
 
 
 def test_an_unclear_text_column_lists_the_choices(tmp_path, tokenizer):

@@ -60,7 +60,7 @@ def _json_texts(file: Path, column: str | None) -> Iterator[str]:
     for origin, record in _json_records(file):
         if isinstance(record, dict):
             keys = list(record)
-            record = record[keys[_column(keys, column, origin)]]
+            record = record[keys[0 if len(keys) == 1 and not column else _column(keys, column, origin)]]
         if not isinstance(record, str | None):
             raise CalibrantError(f"{origin} holds {type(record).__name__}, not text. Name the key with --text-column.")
         yield record or ""
@@ -68,7 +68,7 @@ def _json_texts(file: Path, column: str | None) -> Iterator[str]:
 
 def _table(file: Path, column: str | None) -> Iterator[str]:
     lines = _lines(file)
-    header = next((line for line in lines if line.strip()), None)
+    header = next((line for line in lines if line.strip() and not line.startswith("# ")), None)
     if header is None:
         return
     if header.lower().startswith("sep=") and len(header.rstrip("\n")) == 5:  # as spreadsheets write it
@@ -98,8 +98,6 @@ def _column(names: Iterable[str], wanted: str | None, origin: object) -> int:
     for name in [wanted.strip().lower()] if wanted else _USUAL_COLUMNS:
         if name in plain:
             return plain.index(name)
-    if not wanted and len(plain) == 1:
-        return 0
     missing = f"no column {wanted!r}" if wanted else "no column that is plainly the text"
     raise CalibrantError(f"{origin} has {missing}. Give --text-column, one of: {', '.join(plain)[:300]}.")
 
