@@ -34,8 +34,8 @@ _MOST_TENSORS = 3000
 def write_report(path: PathLike, comparison: Comparison, plan: Plan | None = None) -> None:
     analysis = comparison._analyse() if comparison._analyse else Analysis([], [], 0)
     release_pool()
-    steps = sorted(analysis.steps, key=lambda step: round(step.own.sqnr_db))
     masked = [tensor.name for tensor in analysis.tensors if tensor.holds_masks]
+    steps = sorted(analysis.steps, key=lambda step: (set(masked).isdisjoint(step.reads), step.own.sqnr_db))
     tensors = sorted(analysis.tensors, key=lambda tensor: tensor.error.sqnr_db)[:_MOST_TENSORS]
     by_kernel: dict[tuple[bool, str, str], list[NodeKernel]] = defaultdict(list)
     for kernel in comparison.kernels:
