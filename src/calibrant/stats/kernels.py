@@ -52,7 +52,7 @@ def count(values: np.ndarray, table: np.ndarray) -> tuple[float, float, float, f
             for_zero = np.uint32(np.uint32(i & (_ZERO_BINS - 1)) | np.uint32(BINS - _ZERO_BINS))
             slots[i] = np.uint32(bits[at] >> np.uint32(DROPPED_BITS)) if np.int32(bits[at] & 0x7FFFFFFF) else for_zero
         for line in range(0, _CHUNK, 16):  # memory then delivers while the CPU counts
-            _prefetch(np.uintp(values.ctypes.data + 4 * (start + line + _AHEAD)))
+            _prefetch(np.uintp(values.ctypes.data + 4 * (start + line + _AHEAD)))  # type: ignore[call-arg]
         for i in range(size):
             table[slots[i]] += np.uint32(1)
     ends = np.array([_ordered(low), _ordered(high)], np.int32).view(np.float32)
