@@ -64,6 +64,8 @@ def _windows(texts: Iterable[str], tokenizer: Any, length: int, fixed: bool) -> 
 def _load(given: Any) -> Any:
     """A tokenizer of our own, whose padding and truncation we may change."""
     tokenizers = import_extra("tokenizers", "text")
+    if not hasattr(tokenizers.Tokenizer, "encode_batch"):
+        raise CalibrantError("This needs a version of tokenizers below 1.0. Run: pip install 'tokenizers<1'")
     if isinstance(given, str | os.PathLike):
         definition = read_text(companion_file(given, "tokenizer.json"), _MAX_TOKENIZER_BYTES)
     elif hasattr(backend := getattr(given, "backend_tokenizer", given), "to_str"):
