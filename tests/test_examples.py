@@ -16,7 +16,7 @@ def example(tmp_path, monkeypatch):
     def run(name, *arguments):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        return runpy.run_path(EXAMPLES / name)
+        return runpy.run_path(str(EXAMPLES / name))
 
     return run
 

@@ -114,12 +114,13 @@ def test_a_dask_cluster_even_if_a_worker_is_killed(cli, case, expected):
 
 
 INTERRUPTED = """
-import os, sys
+import os, signal, sys
 from calibrant.cli import main
 from calibrant.pipeline import checkpoint
 from calibrant.runtime.observe import Observer
 
 checkpoint._SHORTEST_INTERVAL, checkpoint._WORK_PER_SAVE = {interval}, 0
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 observe = Observer.observe
 def interrupted(self, batch, stats):
     if batch.record.position == 9:
