@@ -44,7 +44,7 @@ def tokenized(texts: Iterable[str], data: Data, specs: Sequence[InputSpec]) -> I
         width = ids.fixed(1) or max(map(len, part))
         tokens = np.array([row + [padding] * (width - len(row)) for row in part], np.int64)
         mask = np.arange(width) < np.array([len(row) for row in part])[:, None]
-        arrays = {"attention_mask": mask, "token_type_ids": np.zeros_like(tokens), ids.name: tokens}
+        arrays = {"attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(tokens), ids.name: tokens}
         yield Item(f"{data}, {unit}s {done + 1}-{done + len(part)}", arrays)
         done += len(part)
 
