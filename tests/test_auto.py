@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, Recipe
-from tests.support import build, decibels, feeds, mlp, normal, operators, session, sqnr, write_case
+from calibrant.pipeline.budget import _first_passing
+from calibrant.pipeline.ranking import Harm, rank
+from tests.support import build, decibels, feeds, mlp, normal, operators, optimized_operators, session, sqnr, write_case
 
 LINEAR = "(float[N, 64] x) => (float[N, 32] y) { y = Gemm(x, w, b) }"
 SIZES = np.geomspace(0.02, 20, 64, dtype="f")
@@ -71,6 +75,59 @@ def test_equalization_rescues_a_depthwise_network():
     test = feeds(8, 4, 8, 8, seed=1)
     assert sqnr(model, on, test) > max(sqnr(model, off, test) + 10, 28)
     assert operators(on.model) == operators(off.model)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "r = HardSwish(a)",
+        "s = Sigmoid(a) r = Mul(a, s)",
+        "s = Relu(a) r = Softsign(s)",
+        "s = Clip(a, zero, six) r = Softsign(s)",
+    ],
+)
+@pytest.mark.parametrize("rank", [1, 2])
+def test_equalization_reaches_across_float_operators(between, rank, tmp_path):
+    sizes, ones = np.geomspace(0.01, 5, 16, dtype="f"), (1,) * rank
+    shape = ", 8" * rank
+    model = build(
+        f"(float[N, 4{shape}] x) => (float[N, 4{shape}] y) {{ a = Conv(x, w1) {between} y = Conv(r, w2) }}",
+        w1=(normal(16, 4) * sizes[:, None] / 2).reshape(16, 4, *ones),
+        w2=(normal(4, 16) / sizes).reshape(4, 16, *ones),
+        zero=np.float32(0),
+        six=np.float32(6),
+    )
+    data, test = (feeds(32, 4, *[8] * rank, seed=seed) for seed in (0, 1))
+    on, off = (calibrant.quantize(model, data, recipe=Recipe(equalization=x), verify=False) for x in (True, False))
+    assert sqnr(model, on, test) > max(sqnr(model, off, test) + 10, 25)
+    assert optimized_operators(on.model, tmp_path)["QLinearConv"] == 2
+    on.plan.save(tmp_path / "plan")
+    assert calibrant.quantize(model, plan=tmp_path / "plan").model == on.model
+
+
+def test_each_channel_of_a_convolutional_output_keeps_its_precision():
+    sizes = np.geomspace(0.01, 10, 6, dtype="f")
+    text = "(float[N, 4, 8, 8] x) => (float[N, 6, 8, 8] y) { y = Conv(x, w, b) }"
+    model = build(text, w=normal(6, 4, 1, 1) * sizes[:, None, None, None], b=40 * sizes)
+    result, (feed,) = calibrant.quantize(model, feeds(8, 4, 8, 8)), feeds(8, 4, 8, 8, count=1, seed=1)
+    want, got = (session(m).run(None, feed)[0] - 40 * sizes[:, None, None] for m in (model, result))
+    assert min(decibels(want[:, channel], got[:, channel]) for channel in range(6)) > 25
+    (step,) = result.comparison._analyse().steps
+    assert step.own.noise < 1e-3 * step.own.signal
+
+
+def test_a_stem_before_a_normalization_keeps_faint_input():
+    model = build(
+        """(float[N, 3, 8, 8] x) => (float[N, 4, 4, 1024] y) { c = Conv <strides = [2, 2]> (x, w1)
+            t = Transpose <perm = [0, 2, 3, 1]> (c) n = LayerNormalization(t, g) y = MatMul(n, w2) }""",
+        w1=(16, 3, 2, 2),
+        g=np.ones(16, "f"),
+        w2=(16, 1024),
+    )
+    contrast = np.geomspace(0.01, 1, 8, dtype="f")[:, None, None, None]
+    data, test = ([{"x": feed["x"] * contrast} for feed in feeds(8, 3, 8, 8, seed=seed)] for seed in (0, 1))
+    auto, static = (calibrant.quantize(model, data, activations=kind, verify=False) for kind in ("auto", "uint8"))
+    assert sqnr(model, auto, test) > 30 > 20 > sqnr(model, static, test)
 
 
 def test_smoothing_folds_into_a_normalization():
@@ -150,3 +207,23 @@ def test_a_real_sentence_encoder_keeps_its_accuracy(download, shared):
     assert decibels(*pooled) > 25
     assert all(kernel.integer for kernel in result.comparison.kernels)
     assert result.comparison.quantized_bytes < 0.28 * result.comparison.float_bytes
+
+
+def test_a_deep_model_is_ranked_in_few_runs():
+    noise = dict.fromkeys(map(str, range(80)), 1e-5) | {"13": 0.1, "70": 0.3}
+    runs = []
+
+    def measure(names):
+        runs.append(names)
+        return Harm(-10 * np.log10(sum(noise[name] for name in names)))
+
+    ranked = rank(list(noise), measure, 20)
+    assert (list(ranked)[:2], ranked.keys(), len(runs)) == (["70", "13"], noise.keys(), 10 + 16)
+    assert ranked["13"] == "quantized alone it gives 10.0 dB"
+    assert all("alone" in evidence for evidence in rank(list(noise), measure, 60).values())
+
+
+@given(st.integers(0, 5), st.integers(0, 40), st.integers(0, 50))
+def test_the_search_finds_the_smallest_count(least, more, enough):
+    most = least + more - 1
+    assert _first_passing(lambda count: count >= enough, least, most) == min(max(enough, least), most + 1)

@@ -50,6 +50,20 @@ def test_nearest_rounding_is_packed_fused_and_what_numpy_gives(tmp_path, symmetr
     assert decibels(x @ np.hstack(rounded).T, exact) > 100
 
 
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+@pytest.mark.parametrize("rows", ["N", "N, T", "2, 3"])
+@pytest.mark.parametrize("after", ["Mul(s, s)", "Relu(s)", "Tanh(s)"])
+def test_a_bias_does_not_keep_weights_from_their_kernel(tmp_path, weights, rows, after):
+    text = f"""(float[{rows}, 64] x) => (float[{rows}, 8] y) {{
+        m = MatMul(x, w) s = Add(m, b) r = {after} n = MatMul(r, v) y = Add(n, c) }}"""
+    model = build(text, w=(64, 64), b=(64,), v=(64, 8), c=(8,))
+    result = calibrant.quantize(model, weights=weights, activations="none")
+    kernels = optimized_operators(result.model, tmp_path)
+    assert kernels["MatMulNBits"] == 2
+    assert after != "Mul(s, s)" or not kernels.keys() & {"Add", "Sum"}
+    assert sqnr(model, result, feeds(*(2, 3)[: 1 + rows.count(",")], 64)) > 15
+
+
 def test_tied_and_shared_weights_fuse_too(tmp_path):
     tied = calibrant.quantize(transformer(), token_feeds(), weights="int4")
     assert optimized_operators(tied.model, tmp_path)["MatMulNBits"] == 6

@@ -11,6 +11,7 @@ from calibrant.numerics import Scheme
 
 _SHARES = 2.0 ** np.arange(0.75, -3.1, -0.25)
 _SAMPLED_OUTPUTS = 128
+_DEAD = 1e-3  # of the mean power of the channels
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class Reader:
             return cls(energy / power, np.zeros((1, channels)), 0.0)
         some = np.abs(weights[0, :: -(-len(matrix) // _SAMPLED_OUTPUTS)]).max(axis=2)
         return cls(energy / power, some, len(matrix) * weights.shape[3] / (12 * largest_code**2 * power))
+
+    @classmethod
+    def unknown(cls, profile: Profile) -> Reader:
+        """Float operators, which may well normalize each channel, so that a small one matters as much as a large."""
+        power = profile.variance + 1e-4 * profile.mean**2
+        return cls(1 / (len(power) * (power + _DEAD * power.mean()) + 1e-60), np.zeros((1, len(power))), 0.0)
 
     def weight_error(self, profile: Profile, gain: np.ndarray) -> float:
         peaks = (self.magnitudes / gain).max(axis=1)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 LARGE = 1024  # bytes; shape inference may need the values of smaller constants
+_AXES_AS_INPUT = 18  # the opset
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -94,6 +95,11 @@ class Editor:
         node = ir.node(kind, inputs, attributes, outputs=outputs, name=self.fresh(f"{name}_{kind}"))
         near.prepend(node) if isinstance(near, ir.Node) else near.append(node)
         return outputs[0]
+
+    def row_maxima(self, near: ir.Node | ir.Graph, value: ir.Value, name: str) -> ir.Value:
+        if self.model.opset_imports[""] < _AXES_AS_INPUT:
+            return self.add(near, "ReduceMax", [value], name, axes=[-1])
+        return self.add(near, "ReduceMax", [value, self.constant(f"{name}_axes", np.array([-1], np.int64))], name)
 
     def take_over(self, old: ir.Value, new: ir.Value, suffix: str) -> None:
         """`new` gets the name, type and readers of `old`, except for the node that makes `new`."""

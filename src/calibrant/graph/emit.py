@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
+from calibrant.graph.attention import streamline_attention
 from calibrant.graph.edit import all_nodes, all_values, is_op, replace_output, set_input, stored
 from calibrant.graph.emit_layers import LayerWriter
 from calibrant.graph.normalize import at_opset
@@ -49,6 +50,8 @@ def emit(prepared: Prepared, plan: Plan, target: Target) -> ir.Model:
             writer.write(layer, entry, inputs.get((layer.name, layer.input)))
     for table in plan.tables:
         writer.write_table(table)
+    if target is ONNXRUNTIME:
+        streamline_attention(editor)
     editor.finish()
     record_rescalings(editor.model, plan.rescalings)
     _drop_exporter_notes(editor.model)

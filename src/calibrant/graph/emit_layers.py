@@ -50,7 +50,7 @@ class LayerWriter:
             restored = editor.add(node, "Mul", [node.outputs[0], given.row_scales], f"{layer.name}_restored")
             editor.take_over(node.outputs[0], restored, "_per_row")
         if self._target is ONNXRUNTIME and node.op_type == "MatMul" and self._joins_bias(layer):
-            self._keep_apart(node, layer)
+            self._keep_apart(node, layer, plan)
         if self._target is ONNXRUNTIME and node.op_type in ("Gemm", "MatMul"):
             self._hide_activation((holder if plan.mode == "static" and self._joins_bias(layer) else node).outputs[0])
 
@@ -93,13 +93,14 @@ class LayerWriter:
         self._integer_biases.add(bias)
         return bias
 
-    def _keep_apart(self, node: ir.Node, layer: Layer) -> None:
+    def _keep_apart(self, node: ir.Node, layer: Layer, plan: LayerPlan) -> None:
         """The runtime would join the MatMul and a float Add into a float Gemm. It leaves a Sum alone."""
         readers = node.outputs[0].consumers()
         if len(readers) == 1 and is_op(readers[0], "Add"):
             shape = self._network.shapes.get(layer.input)
             joined = shape is None or len(shape) == 2 or any(map(is_stored, readers[0].inputs))
-            if joined and not self._integer_biases.intersection(readers[0].inputs):
+            float_bias_fuses = plan.mode == "weights" and plan.bias is not None and _stays_plain(node, readers[0])
+            if joined and not (float_bias_fuses or self._integer_biases.intersection(readers[0].inputs)):
                 readers[0].op_type = "Sum"
 
     def _hide_activation(self, output: ir.Value) -> None:
@@ -140,6 +141,12 @@ class LayerWriter:
             maker = producer_of(maker, 0)
         if is_op(maker, "DequantizeLinear"):
             set_input(node, index, self._editor.add(node, "Sum", [node.inputs[index]], f"{node.name}_float_input"))
+
+
+def _stays_plain(product: ir.Node, total: ir.Node) -> bool:
+    """Whether their Gemm takes in no Transpose or activation, so that it becomes a MatMulNBits with a bias."""
+    before = is_op(producer_of(product, 0), "Cast", "Dropout", "Identity", "Transpose")
+    return not before and all(is_op(node, "Add", "Gelu", "Mul", "Reshape") for node in total.outputs[0].consumers())
 
 
 def _bias_grid(input_grid: Grid, weight_grid: Grid) -> Grid:

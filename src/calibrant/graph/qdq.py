@@ -11,8 +11,6 @@ from calibrant.graph.edit import LARGE, Editor
 from calibrant.numerics import Grid
 from calibrant.planning.plan import ActivationPlan
 
-_AXES_AS_INPUT = 18  # the opset
-
 
 class QuantizedInput(NamedTuple):
     codes: ir.Value
@@ -59,9 +57,9 @@ class QdqEditor(Editor):
 
     def activation(self, graph: ir.Graph, value: ir.Value, plan: ActivationPlan) -> QuantizedInput:
         name, peaks = plan.tensor, None
-        if plan.shift is not None:
+        if plan.shift is not None and not plan.restored:
             value = self.add(graph, "Add", [value, self.constant(f"{name}_shift", -plan.shift)], f"{name}_shifted")
-        if plan.gain is not None:
+        if plan.gain is not None and not plan.restored:
             value = self.add(graph, "Mul", [value, self.constant(f"{name}_gain", plan.gain)], f"{name}_scaled")
         if plan.row_floor is not None:
             peaks = self._row_peaks(graph, value, plan)
@@ -71,17 +69,16 @@ class QdqEditor(Editor):
         parameters = self.parameters(name, plan.grid)
         codes = self.add(graph, "QuantizeLinear", [value, *parameters], f"{name}_quantized")
         floats = self.add(graph, "DequantizeLinear", [codes, *parameters], f"{name}_dequantized")
+        if plan.restored and plan.gain is not None:
+            floats = self.add(graph, "Mul", [floats, self.constant(f"{name}_gain", 1 / plan.gain)], f"{name}_restored")
+        if plan.restored and plan.shift is not None:
+            floats = self.add(graph, "Add", [floats, self.constant(f"{name}_shift", plan.shift)], f"{name}_unshifted")
         return QuantizedInput(codes, floats, plan.grid, peaks)
 
     def _row_peaks(self, graph: ir.Graph, value: ir.Value, plan: ActivationPlan) -> ir.Value:
         name = plan.tensor
         sizes = self.add(graph, "Abs", [value], f"{name}_magnitudes") if plan.row_magnitudes else value
-        if self.model.opset_imports[""] < _AXES_AS_INPUT:
-            peaks = self.add(graph, "ReduceMax", [sizes], f"{name}_peaks", axes=[-1])
-        else:
-            peaks = self.add(
-                graph, "ReduceMax", [sizes, self.constant(f"{name}_axes", np.array([-1], np.int64))], f"{name}_peaks"
-            )
+        peaks = self.row_maxima(graph, sizes, f"{name}_peaks")
         return self.add(
             graph, "Max", [peaks, self.constant(f"{name}_floor", np.float32(plan.row_floor))], f"{name}_row_scale"
         )

@@ -12,10 +12,10 @@ from calibrant.data import Batch
 from calibrant.errors import CalibrantError
 from calibrant.graph.save import Stage, staging
 from calibrant.pipeline.planner import Planner
+from calibrant.pipeline.ranking import Harm, rank
 from calibrant.planning.plan import Plan
 from calibrant.planning.recipe import Rule
 from calibrant.planning.schemes import wider_settings
-from calibrant.progress import track
 from calibrant.runtime.session import Session
 from calibrant.verify.measure import Verifier
 from calibrant.verify.metrics import BEST_SQNR, OutputComparison
@@ -61,13 +61,13 @@ class Search:
         self._placement = planner.place()
         self._units = {name: [name] for name, placed in self._placement.layers.items() if placed.scheme}
         self._units |= {name: [op.name for op in gathers] for name, gathers in self._placement.tables.items()}
-        self._ranked: list[tuple[str, float]] = []
+        self._ranked: list[tuple[str, str]] = []
         self._verdicts: dict[tuple[int, int], tuple[bool, bool]] = {}
 
     def run(self, first: Plan, most_moved: float = 1.0) -> tuple[Plan, bool]:
         """The plan and whether it meets the budget. If none does with anything left quantized, the closest."""
-        if self._judge(first)[1] or not self._units:
-            return first, self._judge(first)[1]
+        if (met := self._judge(first)[1]) or not self._units:
+            return first, met
         self._rank()
         most = min(len(self._ranked) - 1, math.ceil(most_moved * len(self._ranked)))
         moved = self._fewest(lambda count: self._verdict(count, count), 1, most)
@@ -83,12 +83,8 @@ class Search:
     @staticmethod
     def _fewest(verdict: Callable[[int], tuple[bool, bool]], least: int, most: int) -> int:
         """The smallest count that passes, or `most + 1`."""
-        count = bisect_left(range(most + 1), True, least, key=lambda count: verdict(count)[0])
-        if count <= most and verdict(count)[1]:
-            return count
-        return bisect_left(
-            range(most + 1), True, count + 1 if count <= most else least, key=lambda count: verdict(count)[1]
-        )
+        count = _first_passing(lambda count: verdict(count)[0], least, most)
+        return _first_passing(lambda count: verdict(count)[1], count if count <= most else least, most)
 
     def _rank(self) -> None:
         """By the error at the model's output with only that layer quantized."""
@@ -97,22 +93,24 @@ class Search:
             batches += [batch] * (
                 sum(taken.record.samples for taken in batches) < _RANKING_SAMPLES and len(batches) < 2
             )
-        harm = {}
         with staging() as stage:
-            for unit in track(self._units, "Ranking layers", len(self._units)):
-                others = {op: Rule(op, None, _FLOAT) for name, ops in self._units.items() if name != unit for op in ops}
-                outputs = self._outputs(self._session(self._planner.plan(others, rough=True), stage), batches)
-                divergence = sum(output.kl_divergence or 0 for output in outputs if output.float_perplexity)
-                harm[unit] = -divergence or _worst(outputs), _worst(outputs)
-        self._ranked = [(unit, harm[unit][1]) for unit in sorted(harm, key=harm.__getitem__)]
+
+            def measure(units: Sequence[str]) -> Harm:
+                others = (op for name, ops in self._units.items() if name not in units for op in ops)
+                plan = self._planner.plan({op: Rule(op, None, _FLOAT) for op in others}, rough=True)
+                outputs = self._outputs(self._session(plan, stage), batches)
+                return Harm(_worst(outputs), sum(o.kl_divergence or 0 for o in outputs if o.float_perplexity))
+
+            floor = None if self._budget.metric else self._budget.min_sqnr
+            self._ranked = list(rank(list(self._units), measure, floor).items())
 
     def _plan(self, moved: int, floats: int) -> Plan:
         """The first `moved` layers are wider, and the first `floats` of them float."""
         rules: dict[str, Rule] = {}
-        for place, (unit, alone) in enumerate(self._ranked[:moved]):
+        for place, (unit, evidence) in enumerate(self._ranked[:moved]):
             placed = self._placement.layers.get(unit)
             wider = wider_settings(placed, self._planner.target) if placed and place >= floats else None
-            reason = f"moved to meet the budget of {self._budget}; quantized alone it gives {alone:.1f} dB"
+            reason = f"moved to meet the budget of {self._budget}; {evidence}"
             rules |= {op: Rule(op, None, tuple(wider.items()) if wider else _FLOAT, reason) for op in self._units[unit]}
         return self._planner.plan(rules)
 
@@ -149,6 +147,14 @@ class Search:
             for name, error in errors.items():
                 error.add(self._wanted[id(batch)][name], got[name], batch.feed)
         return [error.result() for error in errors.values()]
+
+
+def _first_passing(passes: Callable[[int], bool], least: int, most: int) -> int:
+    """Or `most + 1`. Each try costs a whole plan, and the answer is usually small, so the steps double from below."""
+    upper, step = least, 1
+    while upper <= most and not passes(upper):
+        least, upper, step = upper + 1, upper + step, 2 * step
+    return bisect_left(range(min(upper, most + 1)), True, least, key=passes)
 
 
 def _worst(outputs: Sequence[OutputComparison]) -> float:

@@ -28,7 +28,7 @@ from calibrant.stats import Statistics
 from calibrant.verify.measure import Verifier
 from calibrant.verify.rules import broken_rules
 
-_RESCUE_BELOW_DB, _RESCUE_TO_DB, _RESCUE_SHARE = 15.0, 20.0, 1 / 3
+_RESCUE_BELOW_DB, _RESCUE_TO_DB, _RESCUE_SHARE = 18.0, 20.0, 1 / 3
 
 
 def quantize(

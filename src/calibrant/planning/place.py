@@ -11,9 +11,9 @@ from calibrant.planning.placement import PlacedLayer, Placement
 from calibrant.planning.recipe import Recipe, Rule
 from calibrant.planning.schemes import activation_format, activation_scheme, weight_scheme
 from calibrant.planning.strategies import STRATEGIES
-from calibrant.planning.targets import Target
+from calibrant.planning.targets import MOVERS, Target
 
-_SMALLEST_TABLE = 0.02  # of all weights; smaller tables are not worth their error
+_SMALL = 0.02  # of all weights; a smaller table or stem is not worth its error
 
 
 def place(
@@ -82,6 +82,8 @@ def _place_layer(placement: Placement, layer: Layer, deciding: list[Rule]) -> Pl
         mode, reason = (
             ("dynamic", asked) if layer.op.kind != "Conv" else ("weights", "a dynamic Conv is slower than float")
         )
+    elif settings.activations == settings.method == "auto" and _is_normalized_stem(placement, layer):
+        mode, reason = "weights", "a normalization follows it, and would magnify the rounding of faint input"
     if mode == "static":
         scheme_in = activation_scheme(settings, target)
         assert scheme_in
@@ -90,13 +92,26 @@ def _place_layer(placement: Placement, layer: Layer, deciding: list[Rule]) -> Pl
     return PlacedLayer(layer, settings, mode, reason, scheme if mode != "float" else None)
 
 
+def _is_normalized_stem(placement: Placement, layer: Layer) -> bool:
+    """A small first convolution with a LayerNorm after it, as in Swin. An integer one must round its output too."""
+    network = placement.network
+    if placement.target.placement != "chains" or layer.op.kind != "Conv" or layer.input not in network.inputs:
+        return False
+    reader = network.only_reader(layer.output)
+    while reader and reader.kind in MOVERS:
+        reader = network.only_reader(reader.outputs[0])
+    return bool(reader and reader.kind == "LayerNormalization" and layer.size < _SMALL * _weight_count(network))
+
+
+def _weight_count(network: Network) -> int:
+    return sum(math.prod(c.shape) for c in network.constants.values() if c.source not in network.constants)
+
+
 def _place_tables(placement: Placement) -> None:
     network = placement.network
     if not placement.target.gathers_integers:
         return
-    total = sum(
-        math.prod(constant.shape) for constant in network.constants.values() if constant.source not in network.constants
-    )
+    total = _weight_count(network)
     for name, constant in network.constants.items():
         gathers = [op for op in network.readers[name] if op.kind == "Gather" and op.inputs[0] == name]
         others = [op for op in network.readers[name] if op not in gathers]
@@ -104,7 +119,7 @@ def _place_tables(placement: Placement) -> None:
             constant.is_float
             and len(constant.shape) == 2
             and constant.shape[1] >= 8
-            and math.prod(constant.shape) >= _SMALLEST_TABLE * total
+            and math.prod(constant.shape) >= _SMALL * total
             and name not in placement.unusable
             and gathers
             and all(op.attributes.get("axis", 0) in (0, -2) for op in gathers)

@@ -40,6 +40,7 @@ class ActivationPlan:
     shift: np.ndarray | None = None
     row_floor: float | None = None  # each row is also divided by its peak, or by this if it is more
     row_magnitudes: bool = False  # the peak is the largest magnitude, not the largest value
+    restored: bool = False  # the tensor holds shift and gain already, and they are undone after its quantizer
 
 
 @dataclass(frozen=True, eq=False)

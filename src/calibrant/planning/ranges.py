@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,16 +14,18 @@ from calibrant.algorithms.smoothing import Member, Smoother, Smoothing
 from calibrant.algorithms.tails import Profile
 from calibrant.calibrators import MSE, MinMax, checked_range
 from calibrant.planning.placement import PlacedLayer, Placement, Quantizer
-from calibrant.planning.regions import Region, find_region
+from calibrant.planning.regions import Region, find_exit, find_region
 from calibrant.stats import ChannelStats, Statistics
 
 _FEWEST_ROWS = 16
 _WEIGHT_SHARE_WITH_FEEDBACK = 0.5
-# How many times smaller the error must get: for a change of constants, and for each operator added to the model.
+# How many times smaller the error must get for a change of constants, and for a scale for each row.
 _WORTH_FOLDING = 1.05
-_WORTH_AN_OPERATOR = 1.4
 _WORTH_ROW_SCALES = 2.0
-_NEGLIGIBLE = 10**-5.0
+# The same for each operator added to the model, and the error below which none is. It shows more beside a light layer.
+_WORTH_AN_OPERATOR, _NEGLIGIBLE = 1.4, 10**-5.0
+_BESIDE_A_LIGHT_LAYER = 2.5, 10**-3.5
+_LIGHT = 128  # products for each element of the tensor
 _HARD = 10**-3.4
 
 
@@ -40,23 +43,25 @@ class Site:
     rows: RowScaling | None = None
     reason: str = ""
 
+    @property
+    def layers(self) -> list[PlacedLayer]:
+        return self.sinks + (self.region.sources if self.region else [])
+
+    @property
+    def folds(self) -> bool:
+        """Whether gains change only constants."""
+        return self.region is not None and not self.region.restored
+
 
 def find_sites(placement: Placement, stats: Statistics) -> list[Site]:
     """Every quantizer is in exactly one."""
     sites: list[Site] = []
     taken: set[Quantizer] = set()
-    searched: set[str] = set()
-    for placed in placement.layers.values():
-        if placed.mode != "static" or not placed.layer.view or placed.layer.input in searched:
-            continue
-        region = find_region(placement, placed)
-        searched.update(region.tensors if region else [placed.layer.input])
-        if region:
-            site = Site([q for tensor in region.tensors for q in placement.on(tensor)], region.sinks, region, True)
-            algorithm = "smoothing" if region.axis == -1 else "equalization"
-            if _allows(placement, stats, site, algorithm) and all(p.settings.uses(algorithm) for p in region.sources):
-                sites.append(site)
-                taken.update(site.quantizers)
+    for region in _regions(placement):
+        site = Site([q for tensor in region.tensors for q in placement.on(tensor)], region.sinks, region, True)
+        if _allows(placement, stats, site, region.axis) and taken.isdisjoint(site.quantizers):
+            sites.append(site)
+            taken.update(site.quantizers)
     for quantizer in placement.quantizers.values():
         if quantizer not in taken:
             ops = [op for op in placement.network.readers[quantizer.tensor] if quantizer.feeds(op)]
@@ -64,13 +69,26 @@ def find_sites(placement: Placement, stats: Statistics) -> list[Site]:
             site = Site(
                 [quantizer], [p for p in layers if p.scheme and p.layer.view and p.layer.input == quantizer.tensor]
             )
+            axes = {sink.layer.view.axis for sink in site.sinks if sink.layer.view}
             site.rescalable = (
-                len(site.sinks) == len(quantizer.readers or ()) > 0
-                and all(sink.layer.is_linear and not placement.shares_weight(sink) for sink in site.sinks)
-                and _allows(placement, stats, site, "smoothing")
+                len(site.sinks) == len(quantizer.readers or ())
+                and len(axes) == 1
+                and not any(map(placement.shares_weight, site.sinks))
+                and _allows(placement, stats, site, *axes)
             )
             sites.append(site)
     return sites
+
+
+def _regions(placement: Placement) -> Iterator[Region]:
+    searched: set[str] = set()
+    for placed in placement.layers.values():
+        if placed.mode == "static" and placed.layer.view and placed.layer.input not in searched:
+            region = find_region(placement, placed)
+            searched.update(region.tensors if region else [placed.layer.input])
+            yield from filter(None, [region])
+    if placement.target.placement == "chains":
+        yield from filter(None, (find_exit(placement, placed) for placed in placement.layers.values()))
 
 
 def solve_site(placement: Placement, stats: Statistics, site: Site) -> None:
@@ -89,12 +107,15 @@ def solve_site(placement: Placement, stats: Statistics, site: Site) -> None:
     ceiling = site.region.ceiling if site.region else math.inf
     smoother = Smoother(list(members.values()), settings.clipping, share, ceiling)
     best = plain = smoother.unchanged()
+    channels = len(plain.gain)
+    light = any(not p.layer.is_linear and p.layer.size < _LIGHT * channels for p in site.layers)
+    worth, negligible = _BESIDE_A_LIGHT_LAYER if light else (_WORTH_AN_OPERATOR, _NEGLIGIBLE)
     for shifted in (False, True)[: 1 + _can_shift(site)] if site.rescalable else ():
-        if best.error > _NEGLIGIBLE or site.region:
+        if best.error > negligible or site.folds:
             candidate = smoother.best(shifted)
-            free = site.region and (not shifted or all(sink.layer.takes_bias for sink in site.sinks))
+            free = site.folds and (not shifted or all(sink.layer.takes_bias for sink in site.sinks))
             operators = 1 + (shifted and best is plain)
-            if candidate.error * (_WORTH_FOLDING if free else _WORTH_AN_OPERATOR**operators) < best.error:
+            if candidate.error * (_WORTH_FOLDING if free else worth**operators) < best.error:
                 best = candidate
     site.ranges = {quantizer: (c.low, c.high) for quantizer, c in zip(members, best.ranges, strict=True)}
     if best is not plain:
@@ -131,10 +152,11 @@ def _can_scale_rows(placement: Placement, site: Site) -> bool:
     )
 
 
-def _allows(placement: Placement, stats: Statistics, site: Site, algorithm: str) -> bool:
+def _allows(placement: Placement, stats: Statistics, site: Site, axis: int) -> bool:
+    algorithm = "smoothing" if axis == -1 else "equalization"
     return (
         placement.target.placement != "everywhere"
-        and all(placed.settings.uses(algorithm) for placed in site.sinks)
+        and all(placed.settings.uses(algorithm) for placed in site.layers)
         and all(q.settings.uses(algorithm) and _sample(placement, stats, q) for q in site.quantizers)
         and not any(q.source != q.tensor and not site.region for q in site.quantizers)
     )
@@ -142,8 +164,8 @@ def _allows(placement: Placement, stats: Statistics, site: Site, algorithm: str)
 
 def _can_shift(site: Site) -> bool:
     region = site.region
-    foldable = region is None or (region.linear and len(region.offsets) == 1)
-    return foldable and all(p.settings.shifting and p.layer.is_linear for p in site.sinks)
+    foldable = region is None or (region.linear and (region.restored or len(region.offsets) == 1))
+    return foldable and all(p.settings.shifting for p in site.layers) and all(p.layer.is_linear for p in site.sinks)
 
 
 def _sample(placement: Placement, stats: Statistics, quantizer: Quantizer) -> ChannelStats | None:
@@ -170,6 +192,8 @@ def _member(placement: Placement, stats: Statistics, site: Site, quantizer: Quan
         and sink.layer.view
         and (sink.layer.view.tensor, sink.layer.view.axis) == (view.tensor, view.axis)
     ]
+    if site.region and site.region.restored:
+        readers.append(Reader.unknown(profile))
     return Member(profile, quantizer.scheme, readers)
 
 
@@ -178,7 +202,7 @@ def _explain(site: Site, plain: Smoothing, best: Smoothing) -> str:
         return "auto: the range with the least output error"
     steps = "shifted and scaled" if site.shift is not None else "scaled"
     before, after = (_decibels(choice.error / len(choice.ranges)) for choice in (plain, best))
-    how = "folded into constants" if site.region else "by added operators"
+    how = "folded into constants" if site.folds else "by added operators"
     return f"auto: channels {steps} at strength {best.strength}, {how}; estimated {before} to {after}"
 
 

@@ -27,6 +27,7 @@ class Region:
     offsets: list[Slot] = field(default_factory=list)
     ceiling: float = math.inf
     linear: bool = True  # nothing but reshaping lies between its ends, so it can be shifted too
+    restored: bool = False  # it has no sinks; operators added after its quantizer take the gains out
 
 
 def find_region(placement: Placement, start: PlacedLayer) -> Region | None:
@@ -58,6 +59,23 @@ def find_region(placement: Placement, start: PlacedLayer) -> Region | None:
                 pending += op.outputs
             else:
                 return None
+    return region
+
+
+def find_exit(placement: Placement, source: PlacedLayer) -> Region | None:
+    """A convolution's quantized output, if only float operators read it."""
+    layer, network = source.layer, placement.network
+    if layer.op.kind != "Conv" or source.mode != "static":
+        return None
+    tensor = network.after_activation(layer.output)
+    region = Region(layer.weight.shape[0], 1, list(dict.fromkeys([layer.output, tensor])), restored=True)
+    if [q.readers for q in placement.on(tensor)] != [None] or not _add_source(placement, region, layer.op):
+        return None
+    for op in network.readers[tensor]:
+        integer = any(q.readers is None for name in op.outputs for q in placement.on(network.after_activation(name)))
+        if integer or op.name in placement.layers or op.scope != layer.op.scope:
+            return None
+    region.linear, region.ceiling = tensor == layer.output, network.ceiling(network.producer[tensor]) or math.inf
     return region
 
 

@@ -88,7 +88,12 @@ def _apply(
 ) -> None:
     """Record a site's quantizers, and put its gains where they belong."""
     gain, shift, region = site.gain, site.shift, site.region
-    added: dict[str, Any] = {} if region else {"gain": gain, "shift": shift}
+    added: dict[str, Any] = {}
+    if gain is not None and not site.folds:
+        layer = site.layers[0].layer
+        shape = (-1,) + (1,) * (len(layer.weight.shape) - 2)
+        added = {"gain": gain.reshape(shape), "shift": None if shift is None else shift.reshape(shape)}
+        added["restored"] = region is not None
     if site.rows:
         added |= {"row_floor": site.rows.floor, "row_magnitudes": site.rows.low == -1}
         for sink in site.sinks:
@@ -107,12 +112,13 @@ def _apply(
         around[sink.layer.name].input_gain, around[sink.layer.name].input_shift = gain, shift
     if region:
         for source in region.sources:
-            around[source.layer.name].output_gain = gain
+            around[source.layer.name].output_gain, around[source.layer.name].output_shift = gain, shift
         for slots, moved in ((region.scales, None), (region.offsets, shift)):
             for op, index in slots:
                 values = placement.network.constants[op.inputs[index]].read() - (0 if moved is None else moved)
                 plan.constants.append(ConstantPlan(op.name, index, values * gain))
-        plan.rescalings.append(Rescaling(region.tensors, region.axis, gain, shift))
+        inner = [tensor for tensor in region.tensors if tensor not in placement.network.returned]
+        plan.rescalings.append(Rescaling(inner, region.axis, gain, shift))
 
 
 def tied_layer(placement: Placement, table: str) -> PlacedLayer | None:

@@ -28,6 +28,7 @@ class Surroundings:
     input_shift: np.ndarray | None = None
     input_grid: Grid | None = None
     output_gain: np.ndarray | None = None
+    output_shift: np.ndarray | None = None
     per_row: bool = False
 
 
@@ -96,6 +97,8 @@ def _rescaled(layer: Layer, around: Surroundings) -> tuple[np.ndarray, np.ndarra
     if around.input_gain is not None:
         by_group = matrix.reshape(layer.groups, -1, matrix.shape[1])
         by_group /= _per_column(layer, around.input_gain).reshape(layer.groups, 1, -1)
+    if around.output_shift is not None:
+        bias = (0 if bias is None else bias) - around.output_shift
     if around.output_gain is not None:
         matrix *= around.output_gain[:, None]
         bias = None if bias is None else bias * around.output_gain
