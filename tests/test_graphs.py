@@ -234,3 +234,16 @@ def test_random_graphs(steps, shown, options):
         [v.name for v in model.graph.output],
     )
     assert sqnr(model, result, test, optimize="target" not in options) > 18
+
+
+@pytest.mark.parametrize(("change", "stored"), [(0, 1), (1, 2)])
+def test_a_head_that_is_a_copy_of_the_table_is_stored_once(change, stored):
+    table = normal(200, 64)
+    head = table.T.copy()
+    head[-1, -1] += change
+    text = "(int64[N, T] ids) => (float[N, T, 200] y) { e = Gather(table, ids) t = Tanh(e) y = MatMul(t, head) }"
+    model = build(text, table=table, head=head)
+    data = [{"ids": np.random.default_rng(seed).integers(0, 200, (4, 16))} for seed in range(12)]
+    result = calibrant.quantize(model, data)
+    assert sum(np.prod(tensor.dims) == table.size for tensor in result.model.graph.initializer) == stored
+    assert sqnr(model, result, data) > 33

@@ -1,6 +1,7 @@
 """Computes the weights that an exporter left as small expressions of stored tensors."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -78,3 +79,17 @@ def _evaluate(model: ir.Model, node: ir.Node) -> list[ir.TensorProtocol]:
         return [ir.Tensor(np.asarray(array, dtype)) for array, dtype in zip(outputs, dtypes, strict=False)]
     except Exception:  # the evaluator lacks some operators; the node then stays, and the runtime computes it
         return []
+
+
+def mark_tied_copies(model: ir.Model) -> None:
+    """Exporters that fold constants store a tied head as a transposed copy of the embedding table."""
+    nodes = list(all_nodes(model))
+    tables = {node.inputs[0]: None for node in nodes if is_op(node, "Gather") and is_stored(node.inputs[0])}
+    heads = [node.inputs[1] for node in nodes if is_op(node, "MatMul") and is_stored(node.inputs[1])]
+    for table, head in product(tables, heads):
+        if table is None or head is None or table is head or "source" in head.meta or len(stored(head).shape) != 2:
+            continue
+        if stored(table).shape.numpy() == stored(head).shape.numpy()[::-1]:
+            rows, columns = stored(table).numpy(), stored(head).numpy()
+            if np.array_equal(rows[:1], columns.T[:1]) and np.array_equal(rows, columns.T):
+                head.meta["source"], head.meta["transposed"] = table.name, True

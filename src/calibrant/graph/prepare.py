@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
 from calibrant.graph.affine import fold_affine
-from calibrant.graph.constants import fold_constants
+from calibrant.graph.constants import fold_constants, mark_tied_copies
 from calibrant.graph.describe import describe
 from calibrant.graph.half import widen
 from calibrant.graph.load import Source
@@ -31,6 +31,7 @@ def prepare(source: Source) -> Prepared:
         model = with_types(model)
         fold_constants(model)
         fold_affine(model)
+        mark_tied_copies(model)
     except CalibrantError:
         raise
     except (ValueError, LookupError, RuntimeError) as error:
