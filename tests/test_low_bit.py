@@ -94,7 +94,8 @@ def test_feedback_rounding_is_gptq():
 def test_a_block_inverts_its_moments():
     rows = normal(400, 150) * np.geomspace(0.1, 10, 150, dtype="f")
     moments = regularized(rows.T @ rows, 400)
-    np.testing.assert_allclose(Block.of(moments[None]).inverse() @ moments, np.eye(150), atol=1e-3)
+    root = Block.of(moments[None]).inverse_root()
+    np.testing.assert_allclose(root.T @ root @ moments, np.eye(150), atol=1e-3)
 
 
 def test_data_beats_nearest_rounding_at_the_same_size():

@@ -30,11 +30,11 @@ class Block:
         roots = np.einsum("gii->gi", factor)
         return cls(order + first_column, (factor / roots[:, None, :]).astype(np.float32), roots**2)
 
-    def inverse(self) -> np.ndarray:
-        """Of the first group's moments, in their own order."""
+    def inverse_root(self) -> np.ndarray:
+        """The R for which R'R is the inverse of the first group's moments, in their own order."""
         root = _inverse_of_lower(self.lower[0]).take(np.argsort(self.columns), 1)
         root /= np.sqrt(self.diagonal[0, :, None]).astype(np.float32)
-        return root.T @ root
+        return root
 
 
 def _inverse_of_lower(lower: np.ndarray) -> np.ndarray:

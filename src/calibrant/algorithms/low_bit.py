@@ -61,13 +61,14 @@ def compress(
     factors = np.ones(matrix.shape[1], np.float32) if gain is None else gain
     moments = regularized(gram.gram * np.outer(factors, factors), gram.count)
     block = Block.of(moments[None]) if feedback and not scheme.format.is_float else None
-    inverse = block.inverse() if block and gram.drift is not None else None
+    root = block.inverse_root() if block and not (gram.drift is None and gram.output_drift is None) else None
 
     def solve(rows: slice) -> tuple[Grid, np.ndarray]:
         wanted = np.divide(matrix[rows], factors, order="C")
-        if inverse is not None and gram.drift is not None:
-            missing = matrix[rows] @ gram.drift.T + (0 if gram.skip_drift is None else gram.skip_drift.T[rows])
-            wanted += _DRIFT_SHARE * (missing * factors) @ inverse
+        if root is not None:
+            missing = 0 if gram.drift is None else matrix[rows] @ gram.drift.T
+            missing += 0 if gram.output_drift is None else gram.output_drift.T[rows]
+            wanted += _DRIFT_SHARE * (missing * factors) @ root.T @ root
         grid = clipped_grid(wanted, np.diag(moments), scheme) if clipping else scheme.fit(wanted)
         return grid, round_with_feedback(wanted, grid, [block]) if block else grid.quantize(wanted)
 

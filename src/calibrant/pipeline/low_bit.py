@@ -32,6 +32,7 @@ from calibrant.stats import GramStats
 
 MEMORY_BUDGET = 2 << 30  # bytes of activations
 _PARTS = 2  # fixed, so that sums do not depend on the number of cores
+_ROWS_AT_ONCE = 2560
 
 Streams = tuple[Feed, Feed]  # one batch's live tensors in the float model, and in the quantized one
 
@@ -118,12 +119,7 @@ def _solve_group(
 ) -> tuple[Site, list[LayerPlan]]:
     first = group[0]
     assert first.scheme
-    skip = _residual(placement.network, first, streams[0][0]) if len(group) == 1 else None
-
-    def moments(part: Sequence[Streams]) -> GramStats:
-        return reduce(add, (GramStats.of(*_rows(pair, first.layer.input, skip)) for pair in part))
-
-    gram = reduce(add, parallel_map(moments, [streams[i::_PARTS] for i in range(min(_PARTS, len(streams)))]))
+    gram = _moments(placement.network, group, streams)
     region = find_region(placement, first)
     folds = region is not None and not region.sources and set(region.sinks) == set(group)
     site = Site([], group, region if folds else None, reason="auto: channels scaled for low-bit weights (AWQ)")
@@ -132,11 +128,33 @@ def _solve_group(
     return site, parallel_map(lambda placed: solve_low_bit_layer(placed, gram, site.gain), group)
 
 
-def _rows(pair: Streams, tensor: str, skip: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def _moments(network: Network, group: list[PlacedLayer], streams: list[Streams]) -> GramStats:
+    layer, alone = group[0].layer, len(group) == 1
+    outputs = layer.size // layer.columns
+    skip = _residual(network, group[0], streams[0][0]) if alone else None
+    # Behind a layer that narrows, the error has fewer columns to multiply.
+    narrowing = layer.matrix() if alone and outputs * (1 if skip else 2) <= layer.columns else None
+
+    def of_batches(pairs: Sequence[Streams]) -> GramStats:
+        rows, error = map(np.concatenate, zip(*(_rows(pair, layer.input) for pair in pairs), strict=True))
+        later = np.concatenate([(a[skip] - b[skip]).reshape(-1, outputs) for a, b in pairs]) if skip else None
+        if narrowing is None:
+            return GramStats.of(rows, error, later)
+        return GramStats.of(rows, None, error @ narrowing.T + (0 if later is None else later))
+
+    def of_part(part: Sequence[Streams]) -> GramStats:
+        count = max(_ROWS_AT_ONCE * layer.columns // max(part[0][0][layer.input].size, 1), 1)
+        return reduce(add, (of_batches(part[at : at + count]) for at in range(0, len(part), count)))
+
+    return reduce(add, parallel_map(of_part, [streams[i::_PARTS] for i in range(min(_PARTS, len(streams)))]))
+
+
+def _rows(pair: Streams, tensor: str) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the quantized model, and their errors."""
     exact, rounded = (live[tensor].reshape(-1, live[tensor].shape[-1]) for live in pair)
     if exact.shape != rounded.shape:  # the models took different paths
         exact = rounded
-    return rounded, exact - rounded, None if skip is None else (pair[0][skip] - pair[1][skip]).reshape(len(exact), -1)
+    return rounded, exact - rounded
 
 
 def _residual(network: Network, placed: PlacedLayer, live: Feed) -> str | None:
