@@ -130,6 +130,18 @@ def test_a_stem_before_a_normalization_keeps_faint_input():
     assert sqnr(model, auto, test) > 30 > 20 > sqnr(model, static, test)
 
 
+def test_a_tied_head_is_tuned_for_the_differences_between_logits():
+    """Half its channels add the same large term to every logit, so their error changes no prediction."""
+    table = np.c_[normal(300, 32), np.full((300, 32), 3, "f")]
+    text = """(int64[N] ids, float[N, 64] x) => (float[N, 300] logits, float[N, 64] e) {
+        e = Gather(table, ids) n = Mul(x, sizes) w = Transpose(table) logits = MatMul(n, w) }"""
+    model = build(text, table=table, sizes=np.repeat(np.float32([1, 100]), 32))
+    data, test = ([feed | {"ids": np.arange(64)} for feed in feeds(64, 64, seed=seed)] for seed in (0, 1))
+    result = calibrant.quantize(model, data, verify=False)
+    want, got = (np.vstack([session(m).run(None, feed)[0] for feed in test]) for m in (model, result))
+    assert decibels(*(logits - logits.mean(1, keepdims=True) for logits in (want, got))) > 18
+
+
 def test_smoothing_folds_into_a_normalization():
     text = "(float[N, 64] x) => (float[N, 32] y) { n = LayerNormalization(x, g, c) y = Gemm(n, w, b) }"
     model = build(text, g=SIZES, c=3 * SIZES, w=normal(64, 32) / SIZES[:, None], b=(32,))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from calibrant.numerics import Scheme
 
 _SHARES = 2.0 ** np.arange(0.75, -3.1, -0.25)
 _SAMPLED_OUTPUTS = 128
+_LIKELY = 8
 _DEAD = 1e-3  # of the mean power of the channels
 
 
@@ -32,6 +33,14 @@ class Reader:
             return cls(energy / power, np.zeros((1, channels)), 0.0)
         some = np.abs(weights[0, :: -(-len(matrix) // _SAMPLED_OUTPUTS)]).max(axis=2)
         return cls(energy / power, some, len(matrix) * weights.shape[3] / (12 * largest_code**2 * power))
+
+    @classmethod
+    def of_head(cls, matrix: np.ndarray, profile: Profile, largest_code: int) -> Reader:
+        """Only the logits of likely tokens count, and no error that they share. Their weights are not typical ones."""
+        rows = profile.typical_rows[:_SAMPLED_OUTPUTS]
+        likely = matrix[np.argpartition(rows @ matrix.T, -min(_LIKELY, len(matrix)))[:, -_LIKELY:]]
+        differences = (likely - likely.mean(axis=1, keepdims=True)).reshape(-1, matrix.shape[1])
+        return replace(cls.of(differences, profile, 1, largest_code), magnitudes=np.abs(likely[:, -1]))
 
     @classmethod
     def unknown(cls, profile: Profile) -> Reader:

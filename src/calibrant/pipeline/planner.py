@@ -18,7 +18,7 @@ from calibrant.planning.place import place
 from calibrant.planning.placement import Placement
 from calibrant.planning.plan import Plan
 from calibrant.planning.recipe import Recipe, Rule
-from calibrant.planning.solve import solve, tied_layer
+from calibrant.planning.solve import solve
 from calibrant.planning.targets import Target
 from calibrant.stats import Statistics
 
@@ -90,7 +90,7 @@ class Planner:
 
 
 def _warn_of_blind_heads(placement: Placement) -> None:
-    for placed in filter(None, (tied_layer(placement, table) for table in placement.tables)):
+    for placed in filter(None, map(placement.tied_layer, placement.tables)):
         if placed.scheme and placed.scheme.format.bits < 8:
             warn(
                 f"{placed.layer.name} is a tied head, and rounding one to 4 bits without data can ruin a model. "

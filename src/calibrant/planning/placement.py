@@ -70,6 +70,15 @@ class Placement:
         """A weight that several layers use is stored once, so it cannot be tuned to one of them."""
         return sum(op.name in self.layers for op in self.network.readers[placed.layer.weight_name]) > 1
 
+    def tied_layer(self, table: str) -> PlacedLayer | None:
+        """The layer whose matrix is this embedding table."""
+        for placed in self.layers.values():
+            layer = placed.layer
+            transposed = layer.weight.transposed and layer.weight.source == table and layer.axis == 1
+            if placed.scheme and layer.is_linear and (transposed or (layer.weight_name == table and layer.axis == 0)):
+                return placed
+        return None
+
     def view_of(self, tensor: str) -> View | None:
         """The rows that describe a quantized tensor's channels, where its channel axis is certain."""
         for op in self.network.readers[tensor]:

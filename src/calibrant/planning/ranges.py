@@ -186,7 +186,7 @@ def _member(placement: Placement, stats: Statistics, site: Site, quantizer: Quan
     assert sample and view
     profile = Profile.of(sample)
     readers = [
-        Reader.of(sink.layer.matrix(), profile, sink.layer.groups, (sink.scheme.bounds[1] - sink.scheme.bounds[0]) // 2)
+        _reader(placement, sink, profile)
         for sink in site.sinks
         if sink.scheme
         and sink.layer.view
@@ -195,6 +195,14 @@ def _member(placement: Placement, stats: Statistics, site: Site, quantizer: Quan
     if site.region and site.region.restored:
         readers.append(Reader.unknown(profile))
     return Member(profile, quantizer.scheme, readers)
+
+
+def _reader(placement: Placement, sink: PlacedLayer, profile: Profile) -> Reader:
+    assert sink.scheme
+    largest_code = (sink.scheme.bounds[1] - sink.scheme.bounds[0]) // 2
+    if sink in map(placement.tied_layer, placement.tables):
+        return Reader.of_head(sink.layer.matrix(), profile, largest_code)
+    return Reader.of(sink.layer.matrix(), profile, sink.layer.groups, largest_code)
 
 
 def _explain(site: Site, plain: Smoothing, best: Smoothing) -> str:

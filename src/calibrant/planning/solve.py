@@ -121,18 +121,8 @@ def _apply(
         plan.rescalings.append(Rescaling(inner, region.axis, gain, shift))
 
 
-def tied_layer(placement: Placement, table: str) -> PlacedLayer | None:
-    """The layer whose matrix is this embedding table."""
-    for placed in placement.layers.values():
-        layer = placed.layer
-        transposed = layer.weight.transposed and layer.weight.source == table and layer.axis == 1
-        if placed.scheme and layer.is_linear and (transposed or (layer.weight_name == table and layer.axis == 0)):
-            return placed
-    return None
-
-
 def _table(placement: Placement, name: str, plan: Plan, around: Mapping[str, Surroundings]) -> TablePlan:
-    if tied := tied_layer(placement, name):
+    if tied := placement.tied_layer(name):
         grid = next(layer.grid for layer in plan.layers if layer.name == tied.layer.name)
         nearby = around[tied.layer.name]
         if grid and grid.scheme == _TABLE_SCHEME and nearby.output_gain is None:
