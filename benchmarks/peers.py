@@ -40,10 +40,23 @@ def _ort_static(name, data, output, **options):
         quantize_static(_preprocessed(name, scratch), output, Reader(data), **options)
 
 
+def _saturates():
+    """Whether this CPU overflows on full-range weights. The tuned peers then get their remedy, 7-bit weights."""
+    import onnx.parser
+    import onnxruntime
+
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 13]>
+        g (uint8[4, 4] a, int8[4, 4] b) => (int32[4, 4] y) { y = MatMulInteger(a, b) }"""
+    )
+    feed = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
+    return bool(onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0][0, 0] != 4 * 255 * 127)
+
+
 def _per_channel():
     from onnxruntime.quantization import QuantType
 
-    return {"per_channel": True, "activation_type": QuantType.QUInt8}
+    return {"per_channel": True, "activation_type": QuantType.QUInt8, "reduce_range": _saturates()}
 
 
 def ort_defaults(name, data, output):
@@ -68,7 +81,7 @@ def ort_dynamic(name, data, output):
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as scratch:
-        quantize_dynamic(_preprocessed(name, scratch), output, per_channel=True)
+        quantize_dynamic(_preprocessed(name, scratch), output, per_channel=True, reduce_range=_saturates())
 
 
 def nncf_int8(name, data, output):
@@ -77,10 +90,9 @@ def nncf_int8(name, data, output):
 
     kind = None if name == "resnet50" else nncf.ModelType.TRANSFORMER
     batches = list(read_folder(data))
-    onnx.save(
-        nncf.quantize(onnx.load(onnx_path(name)), nncf.Dataset(batches), model_type=kind, subset_size=len(batches)),
-        output,
-    )
+    remedy = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE) if _saturates() else None
+    options = {"model_type": kind, "subset_size": len(batches), "advanced_parameters": remedy}
+    onnx.save(nncf.quantize(onnx.load(onnx_path(name)), nncf.Dataset(batches), **options), output)
 
 
 def _with_plain_matmuls(name):

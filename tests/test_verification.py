@@ -5,6 +5,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning
+from calibrant.verify.metrics import OutputComparison
 from tests.support import build, decibels, feeds, mlp, normal, session, token_feeds, transformer
 
 
@@ -88,3 +89,16 @@ def test_another_tools_integer_operators_are_audited(tmp_path):
 def test_models_with_other_outputs_are_refused():
     with pytest.raises(CalibrantError, match="lacks the output 'logits'"):
         calibrant.compare(mlp(), build("(float[N, 32] x) => (float[N, 32] y) { y = Relu(x) }"), feeds(4, 32))
+
+
+def test_a_model_that_draws_random_numbers_is_pointed_out():
+    text = "(float[N, 32] x) => (float[N, 8] y) { m = MatMul(x, w) noise = RandomNormalLike(m) y = Add(m, noise) }"
+    with pytest.warns(CalibrantWarning, match="noise_node draws random numbers"):
+        calibrant.quantize(build(text, w=(32, 8)), feeds(16, 32))
+
+
+def test_the_logits_are_listed_before_many_worse_outputs():
+    caches = [OutputComparison(f"present.{index}", 20.0 + index, 0.99) for index in range(9)]
+    logits = OutputComparison("logits", 40.0, 0.99, 0.9, 0.01, 20.0, 20.5)
+    lines = str(calibrant.Comparison("m", "onnxruntime", 4, 1, outputs=[*caches, logits])).splitlines()
+    assert [line.split()[0] for line in lines[1:4]] == ["logits", "present.0", "present.1"]

@@ -39,6 +39,7 @@ class Comparison:
     fusion: str = "not measured"
     kernels: Sequence[NodeKernel] = ()
     _analyse: Callable[[], Analysis] | None = field(default=None)
+    _random_node: str | None = None  # one that draws random numbers without a seed
 
     @property
     def sqnr_db(self) -> float | None:
@@ -53,6 +54,11 @@ class Comparison:
     @property
     def warnings(self) -> list[str]:
         found = []
+        if self._random_node:
+            found.append(
+                f"{self._random_node} draws random numbers, so even the float model differs from run to run, and the "
+                "figures may show that alone. Export the model with its noise as an input, or feed it a scale of zero."
+            )
         for output in self.outputs:
             if problem := collapse(output):
                 found.append(
@@ -94,11 +100,9 @@ class Comparison:
         return compact_view(self._rows(), self.warnings)
 
     def _rows(self) -> list[tuple[str, str]]:
-        shown = (
-            sorted(self.outputs, key=lambda output: output.sqnr_db or BEST_SQNR)[:6]
-            if self.outputs[6:]
-            else self.outputs
-        )
+        shown = self.outputs
+        if shown[6:]:  # a decoder's logits must not get lost among its caches
+            shown = sorted(shown, key=lambda o: (not o.float_perplexity, o.sqnr_db or BEST_SQNR))[:6]
         rows = [("accuracy", f"on {self.samples} {self.data} samples" if self.outputs else "not measured")]
         rows += [(f"  {output.name}", describe_output(output)) for output in shown]
         rows += [("", f"and {len(self.outputs) - len(shown)} closer outputs")] * (len(shown) < len(self.outputs))

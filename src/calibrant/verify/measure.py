@@ -13,6 +13,7 @@ import onnx_ir as ir
 from calibrant.data import Batch, Feed
 from calibrant.errors import CalibrantError
 from calibrant.graph.describe import describe
+from calibrant.graph.edit import all_nodes
 from calibrant.graph.load import Source
 from calibrant.graph.normalize import flattened
 from calibrant.graph.save import Stage
@@ -90,10 +91,17 @@ class Verifier:
             float_latency_ms=times[0],
             quantized_latency_ms=times[1],
             _analyse=lambda: analyse(self.source, quantized, kept),
+            _random_node=next(
+                (node.name or node.op_type for node in all_nodes(self.source.model) if _draws(node)), None
+            ),
         )
 
     def errors(self) -> dict[str, OutputError]:
         return {str(v.name): OutputError(str(v.name), _holds_scores(v)) for v in self.source.model.graph.outputs}
+
+
+def _draws(node: ir.Node) -> bool:
+    return node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) and "seed" not in node.attributes
 
 
 def _holds_scores(output: ir.Value) -> bool:
