@@ -10,7 +10,8 @@ from benchmarks.measuring import THREADS, median_seconds, print_table, sqnr
 from benchmarks.models import MODELS
 
 
-def run():
+def run(sentences=None):
+    """Without VNNI torchao is very slow, so give a number of sentences there."""
     import torch
     import transformers
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
@@ -29,6 +30,8 @@ def run():
         return model(**{name: torch.from_numpy(array) for name, array in feed.items()}).logits.numpy()
 
     batches, labels = datasets.evaluation("distilbert")
+    batches = batches[: sentences and int(sentences) // datasets.BATCH]
+    labels = labels[: len(batches) * datasets.BATCH]
     results = [np.concatenate([logits(model, feed) for feed in batches]) for model in modules.values()]
     times = median_seconds(
         [partial(logits, model, datasets.latency_feed("distilbert")) for model in modules.values()], 15

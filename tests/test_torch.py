@@ -15,6 +15,7 @@ from calibrant import CalibrantError, MinMax, Scheme
 from calibrant.stats.summary import summarize
 from calibrant.torch import CalibrationDataProvider, Int8Linear, Quantizer, observe, pt2e_observer, quantize_linear
 from calibrant.torch.counting import summarize_on_device
+from calibrant.torch.product import Product
 from tests.support import decibels, normal, session
 
 INPUTS = torch.tensor(normal(256, 32))
@@ -270,3 +271,21 @@ def test_torchaos_pt2e_flow_uses_our_calibrator(net):
     first = next(node for node in converted.graph.nodes if "quantize_per_tensor" in str(node.target))
     assert first.args[1] == pytest.approx(np.ptp(np.percentile(INPUTS, [1, 99])) / 255, rel=2**-8)
     assert closeness(net, converted, INPUTS[:64]) > 15
+
+
+@pytest.mark.parametrize(("count", "width", "outputs"), [(1, 64, 8), (3, 75, 9), (70, 768, 130), (5, 1, 1), (0, 8, 8)])
+def test_integer_products_are_exact_at_the_ends_of_the_range(count, width, outputs):
+    layer = torch.nn.Linear(width, outputs)
+    layer.weight.data = layer.weight.data.abs()
+    codes = quantize_linear(layer, observe(layer, [torch.randn(128, width)])).codes
+    for rows in (torch.full((count, width), 127), torch.randint(-128, 128, (count, width))):
+        assert torch.equal(Product()(rows.to(torch.int8), codes).long(), rows @ codes.long().T)
+
+
+def test_a_linear_layer_that_has_run_can_be_copied_and_loaded():
+    x, layers = torch.randn(128, 32), [torch.nn.Linear(32, 8) for _ in range(2)]
+    first, second = (quantize_linear(layer, observe(layer, [x]), static=True) for layer in layers)
+    before = first(x)
+    assert torch.equal(copy.deepcopy(first)(x), before)
+    first.load_state_dict(second.state_dict())
+    assert torch.equal(first(x), second(x))

@@ -23,9 +23,9 @@ from calibrant.stats import Statistics
 from calibrant.stats.summary import as_float32
 from calibrant.torch.layers import fingerprint, linear_layers, matrix_of
 from calibrant.torch.observer import tensor_name
+from calibrant.torch.product import Product
 
 _TARGET = Target("pytorch", "inputs", activations=("uint8",), weights=("int8",), saturates=True, scales_rows=True)
-_CUDA_ROWS, _CUDA_MULTIPLE = 17, 8  # what its integer product needs
 
 
 class Int8Linear(torch.nn.Module):
@@ -45,7 +45,7 @@ class Int8Linear(torch.nn.Module):
         self._row_floor, self._row_magnitudes = given.row_floor, given.row_magnitudes
         step, zero = float(given.grid.scale), int(given.grid.zero_point) - 128
         gain = np.ones(self.in_features) if given.gain is None else given.gain
-        self._step, self._zero = step, zero
+        self._step, self._product = step, Product()
         buffers = {
             "gain": gain / step,
             "offset": zero - (0 if given.shift is None else given.shift) * gain / step,
@@ -76,9 +76,13 @@ class Int8Linear(torch.nn.Module):
                 .clamp_(min=self._row_floor)
             )
             steps = torch.addcdiv(self.offset, steps, peaks, out=steps)
-        sums = _product(steps.round_().clamp_(-128, 127).to(torch.int8), self.codes).sub_(self.zero_sum).float()
+        sums = self._product(steps.round_().clamp_(-128, 127).to(torch.int8), self.codes).sub_(self.zero_sum).float()
         output = torch.addcmul(self.bias, sums if peaks is None else sums.mul_(peaks), self.scale, out=sums)
         return output.reshape(*input.shape[:-1], self.out_features).to(input.dtype)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._product = Product()  # the codes change in place
+        super()._load_from_state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -86,16 +90,6 @@ class Int8Linear(torch.nn.Module):
 
 class _NoWeight(torch.Tensor):
     """Being a subclass, it also turns off the fused paths of PyTorch's transformer layers, which read weights."""
-
-
-def _product(rows: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
-    if not rows.is_cuda:
-        return torch._int_mm(rows, codes.t())
-    (count, width), outputs = rows.shape, len(codes)
-    rows = torch.nn.functional.pad(rows, (0, -width % _CUDA_MULTIPLE, 0, max(_CUDA_ROWS - count, 0)))
-    if width % _CUDA_MULTIPLE or outputs % _CUDA_MULTIPLE:
-        codes = torch.nn.functional.pad(codes, (0, -width % _CUDA_MULTIPLE, 0, -outputs % _CUDA_MULTIPLE))
-    return torch._int_mm(rows, codes.t())[:count, :outputs]
 
 
 def quantize_linear(
