@@ -28,7 +28,7 @@ class Reader:
         channels = len(profile.mean)
         weights = matrix.reshape(groups, len(matrix) // groups, channels // groups, -1)
         energy = np.einsum("goct,goct->gc", weights, weights).ravel().astype(np.float64)
-        power = energy @ (profile.variance + 1e-4 * profile.mean**2) + 1e-60
+        power = energy @ profile.power + 1e-60
         if groups > 1:  # each group has its own weight scales, which absorb a gain
             return cls(energy / power, np.zeros((1, channels)), 0.0)
         some = np.abs(weights[0, :: -(-len(matrix) // _SAMPLED_OUTPUTS)]).max(axis=2)
@@ -45,7 +45,7 @@ class Reader:
     @classmethod
     def unknown(cls, profile: Profile) -> Reader:
         """Float operators, which may well normalize each channel, so that a small one matters as much as a large."""
-        power = profile.variance + 1e-4 * profile.mean**2
+        power = profile.power
         return cls(1 / (len(power) * (power + _DEAD * power.mean()) + 1e-60), np.zeros((1, len(power))), 0.0)
 
     def weight_error(self, profile: Profile, gain: np.ndarray) -> float:

@@ -75,6 +75,11 @@ class Profile:
     upper: Tail
     typical_rows: np.ndarray
 
+    @property
+    def power(self) -> np.ndarray:
+        """What each channel's error is measured against. The mean counts a little, so a constant channel has some."""
+        return self.variance + 1e-4 * self.mean**2
+
     @classmethod
     def of(cls, channels: ChannelStats) -> Profile:
         rows = channels.rows(len(channels.low))

@@ -63,6 +63,7 @@ class Search:
         self._units |= {name: [op.name for op in gathers] for name, gathers in self._placement.tables.items()}
         self._ranked: list[tuple[str, str]] = []
         self._verdicts: dict[tuple[int, int], tuple[bool, bool]] = {}
+        self._last_passed: dict[tuple[int, int], Plan] = {}  # usually the answer; only one, since plans are large
 
     def run(self, first: Plan, most_moved: float = 1.0) -> tuple[Plan, bool]:
         """The plan and whether it meets the budget. If none does with anything left quantized, the closest."""
@@ -106,6 +107,8 @@ class Search:
 
     def _plan(self, moved: int, floats: int) -> Plan:
         """The first `moved` layers are wider, and the first `floats` of them float."""
+        if (moved, floats) in self._last_passed:
+            return self._last_passed[moved, floats]
         rules: dict[str, Rule] = {}
         for place, (unit, evidence) in enumerate(self._ranked[:moved]):
             placed = self._placement.layers.get(unit)
@@ -116,7 +119,10 @@ class Search:
 
     def _verdict(self, moved: int, floats: int) -> tuple[bool, bool]:
         if (moved, floats) not in self._verdicts:
-            self._verdicts[moved, floats] = self._judge(self._plan(moved, floats))
+            plan = self._plan(moved, floats)
+            self._verdicts[moved, floats] = _, confirmed = self._judge(plan)
+            if confirmed:
+                self._last_passed = {(moved, floats): plan}
         return self._verdicts[moved, floats]
 
     def _judge(self, plan: Plan) -> tuple[bool, bool]:

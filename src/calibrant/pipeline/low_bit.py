@@ -130,14 +130,13 @@ def _solve_group(
 
 def _moments(network: Network, group: list[PlacedLayer], streams: list[Streams]) -> GramStats:
     layer, alone = group[0].layer, len(group) == 1
-    outputs = layer.size // layer.columns
     skip = _residual(network, group[0], streams[0][0]) if alone else None
     # Behind a layer that narrows, the error has fewer columns to multiply.
-    narrowing = layer.matrix() if alone and outputs * (1 if skip else 2) <= layer.columns else None
+    narrowing = layer.matrix() if alone and layer.outputs * (1 if skip else 2) <= layer.columns else None
 
     def of_batches(pairs: Sequence[Streams]) -> GramStats:
         rows, error = map(np.concatenate, zip(*(_rows(pair, layer.input) for pair in pairs), strict=True))
-        later = np.concatenate([(a[skip] - b[skip]).reshape(-1, outputs) for a, b in pairs]) if skip else None
+        later = np.concatenate([(a[skip] - b[skip]).reshape(-1, layer.outputs) for a, b in pairs]) if skip else None
         if narrowing is None:
             return GramStats.of(rows, error, later)
         return GramStats.of(rows, None, error @ narrowing.T + (0 if later is None else later))
@@ -163,7 +162,7 @@ def _residual(network: Network, placed: PlacedLayer, live: Feed) -> str | None:
     tensor = layer.output
     while (reader := network.only_reader(tensor)) and reader.kind == "Reshape":
         tensor = reader.outputs[0]
-    outputs = layer.size // layer.columns
+    outputs = layer.outputs
     size = live[layer.input].size // layer.columns * outputs
     others = [name for name in reader.inputs if name != tensor] if reader and reader.kind == "Add" else []
     return next(

@@ -58,8 +58,12 @@ class Layer:
         return math.prod(self.weight.shape)
 
     @property
+    def outputs(self) -> int:
+        return 1 if self.axis is None else self.weight.shape[self.axis]
+
+    @property
     def columns(self) -> int:
-        return self.size // (1 if self.axis is None else self.weight.shape[self.axis])
+        return self.size // self.outputs
 
     @property
     def takes_bias(self) -> bool:

@@ -62,6 +62,10 @@ class Placement:
         found = (self.quantizers.get((tensor, dtype)) for dtype in self.target.activations)
         return [quantizer for quantizer in found if quantizer]
 
+    def for_all(self, tensor: str) -> Quantizer | None:
+        """The quantizer that serves every reader of a tensor."""
+        return next((quantizer for quantizer in self.on(tensor) if quantizer.readers is None), None)
+
     def feeding(self, op: Op, tensor: str) -> Quantizer | None:
         """The quantizer that an operator reads a tensor through: its own if it has one, else the one for all."""
         return min((q for q in self.on(tensor) if q.feeds(op)), key=lambda q: q.readers is None, default=None)

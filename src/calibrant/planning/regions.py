@@ -27,7 +27,11 @@ class Region:
     offsets: list[Slot] = field(default_factory=list)
     ceiling: float = math.inf
     linear: bool = True  # nothing but reshaping lies between its ends, so it can be shifted too
-    restored: bool = False  # it has no sinks; operators added after its quantizer take the gains out
+
+    @property
+    def restored(self) -> bool:
+        """Without sinks, operators added after its quantizer take the gains out."""
+        return not self.sinks
 
 
 def find_region(placement: Placement, start: PlacedLayer) -> Region | None:
@@ -68,11 +72,11 @@ def find_exit(placement: Placement, source: PlacedLayer) -> Region | None:
     if layer.op.kind != "Conv" or source.mode != "static":
         return None
     tensor = network.after_activation(layer.output)
-    region = Region(layer.weight.shape[0], 1, list(dict.fromkeys([layer.output, tensor])), restored=True)
+    region = Region(layer.weight.shape[0], 1, list(dict.fromkeys([layer.output, tensor])))
     if [q.readers for q in placement.on(tensor)] != [None] or not _add_source(placement, region, layer.op):
         return None
     for op in network.readers[tensor]:
-        integer = any(q.readers is None for name in op.outputs for q in placement.on(network.after_activation(name)))
+        integer = any(placement.for_all(network.after_activation(name)) for name in op.outputs)
         if integer or op.name in placement.layers or op.scope != layer.op.scope:
             return None
     region.linear, region.ceiling = tensor == layer.output, network.ceiling(network.producer[tensor]) or math.inf

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from calibrant.planning.layers import Layer
 from calibrant.planning.network import Network, Op
-from calibrant.planning.placement import Placement, Quantizer
+from calibrant.planning.placement import Placement
 from calibrant.planning.schemes import activation_scheme
 
 # Their further inputs are bounds, sizes or indices rather than data.
@@ -40,7 +40,7 @@ def chains(placement: Placement) -> None:
         if op.name in convolutions:
             placement.add(outputs[0], convolutions[op.name], settings)
         elif op in carrying and wanted.intersection(outputs):
-            inputs = [_for_all(placement, name) for name in network.activations(op)]
+            inputs = [placement.for_all(name) for name in network.activations(op)]
             if (first := inputs[0]) is None or any(q is None or q.scheme != first.scheme for q in inputs):
                 continue
             for name, plain in zip(outputs, op.outputs, strict=True):
@@ -106,7 +106,7 @@ def _share_grids(placement: Placement, ops: list[Op]) -> None:
     """Backward first, so that forward wins."""
     network, target = placement.network, placement.target
     for op in reversed(ops):
-        if op.kind in target.passes_grid_back and (output := _for_all(placement, op.outputs[0])):
+        if op.kind in target.passes_grid_back and (output := placement.for_all(op.outputs[0])):
             for name in network.activations(op):
                 given = placement.feeding(op, name)
                 alone = given and (len(given.readers) == 1 if given.readers else len(network.readers[name]) == 1)
@@ -114,7 +114,7 @@ def _share_grids(placement: Placement, ops: list[Op]) -> None:
                     given.source = output.source
     for op in ops:
         if op.kind in target.keeps_grid and (given := placement.feeding(op, op.inputs[0])):
-            for output in filter(None, (_for_all(placement, name) for name in op.outputs)):
+            for output in filter(None, (placement.for_all(name) for name in op.outputs)):
                 output.source, output.fixed = given.source, given.fixed
 
 
@@ -130,10 +130,6 @@ def _carries_integers(placement: Placement, op: Op) -> bool:
         return len(network.activations(op)) == len(op.inputs)
     moves = op.kind in target.keeps_grid or (op.kind == "Resize" and op.attributes.get("mode", "nearest") == "nearest")
     return moves and network.activations(op) == [op.inputs[0]] and network.floats.issuperset(op.outputs)
-
-
-def _for_all(placement: Placement, tensor: str) -> Quantizer | None:
-    return next((quantizer for quantizer in placement.on(tensor) if quantizer.readers is None), None)
 
 
 def _is_quantized_already(network: Network, tensor: str) -> bool:
