@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -89,3 +90,21 @@ def test_goldens_version_1(cli):
 def test_activation_stats_version_1():
     stats = calibrant.ActivationStats.from_json((RELEASED / "v1.stats.json").read_text())
     assert (stats.count, stats.nan_count, stats.mean(), stats.percentile(50)) == (4, 1, 1, pytest.approx(0.5, rel=0.01))
+
+
+@pytest.mark.parametrize("plan", sorted((RELEASED / "v1.plans").glob("*.plan")), ids=lambda path: path.stem)
+def test_a_plan_of_version_1_replays_to_the_same_bytes(plan, tmp_path):
+    """Together they hold every kind of entry: int4 blocks, fp8, tables, constants, gains, shifts and row scales."""
+    model = plan.with_name(plan.name.partition(".")[0] + ".onnx")
+    calibrant.Plan.load(plan).save(tmp_path / "saved_again.plan")
+    for stored in (plan, tmp_path / "saved_again.plan"):
+        replayed = calibrant.quantize(model, plan=stored, verify=False)
+        assert replayed.model == onnx.load(plan.with_suffix(".onnx"))
+
+
+def test_checkpoint_version_1(tmp_path):
+    data = list(np.linspace(-2, 2, 512, dtype="f").reshape(4, 2, 4, 4, 4))
+    checkpoint = shutil.copy(RELEASED / "v1.checkpoint", tmp_path)
+    assert len(calibrant.Statistics.load(checkpoint).batches) == 2
+    resumed = calibrant.calibrate(MODEL, data, rows=16, checkpoint=checkpoint, resume=True)
+    assert resumed["x"] == calibrant.calibrate(MODEL, data, rows=16)["x"]
