@@ -7,7 +7,7 @@ import calibrant
 from benchmarks import datasets
 from benchmarks.measuring import outputs, print_table, session, sqnr
 from benchmarks.models import onnx_path
-from calibrant.planning.recipe import ALGORITHMS
+from calibrant.planning.settings import ALGORITHMS
 
 SAMPLES = {"resnet50": 128, "minilm": 800, "dinov2": 64}
 

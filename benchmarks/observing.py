@@ -5,19 +5,19 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from calibrant.planning.targets import ONNXRUNTIME
 
 import calibrant
 from benchmarks import datasets
 from benchmarks.leaderboard import calibrant_command, peer_command
 from benchmarks.measuring import median_seconds, print_table, process_cost, session
 from benchmarks.models import onnx_path
+from calibrant.backends.onnx.load import load
+from calibrant.backends.onnx.observe import Observer, Probe
+from calibrant.backends.onnx.prepare import prepare
+from calibrant.backends.onnx.save import staging
 from calibrant.data import Data, batches
-from calibrant.graph.load import load
-from calibrant.graph.prepare import prepare
-from calibrant.graph.save import staging
 from calibrant.planning.place import place
-from calibrant.planning.targets import ONNXRUNTIME
-from calibrant.runtime.observe import Observer, Probe
 
 
 def histogram_speed():
@@ -42,11 +42,11 @@ def observing_overhead():
     )
     tensors = {tensor for tensor, _ in place(prepared.network, calibrant.Recipe(), ONNXRUNTIME).quantizers}
     with staging() as stage:
-        observer = Observer(Probe.of(stage, prepared.model, prepared.network, "resnet50", tensors, ()), stage)
+        observer = Observer(Probe.of(stage, prepared.ir_model, prepared.network, "resnet50", tensors, ()), stage)
     plain = session(onnx_path("resnet50"))
     observed, unobserved = median_seconds(
         [
-            lambda: observer.observe_all(batches(Data(feeds), prepared.source.specs), calibrant.Statistics(), 2),
+            lambda: observer.observe_all(batches(Data(feeds), prepared.inputs), calibrant.Statistics(), 2),
             lambda: [plain.run(None, feed) for feed in feeds],
         ],
         turns=5,

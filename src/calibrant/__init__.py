@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from calibrant.calibrators import MSE, BatchPercentile, Calibrator, Entropy, MinMax, MovingAverage, Percentile
     from calibrant.data import Data
     from calibrant.errors import CalibrantError, CalibrantWarning
+    from calibrant.measure.comparison import Comparison
     from calibrant.numerics import Scheme
     from calibrant.pipeline.calibrate import calibrate
     from calibrant.pipeline.compare import compare
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from calibrant.planning.plan import Plan
     from calibrant.planning.recipe import Recipe
     from calibrant.stats import ActivationStats, Statistics
-    from calibrant.verify.comparison import Comparison
 
 __all__ = [
     "MSE",
@@ -56,7 +56,7 @@ _HOMES = {
     "planning.plan": ("Plan",),
     "planning.recipe": ("Recipe",),
     "stats": ("ActivationStats", "Statistics"),
-    "verify.comparison": ("Comparison",),
+    "measure.comparison": ("Comparison",),
 }
 
 

@@ -67,3 +67,9 @@ def _checksum(content: Mapping[str, Any], arrays: Arrays) -> str:
         digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def archive_version(path: PathLike) -> int:
+    """The format version of a file that `read_archive` accepts."""
+    with safetensors.safe_open(path, "numpy") as file:
+        return parse_json(file.metadata()["calibrant"], path)["version"]

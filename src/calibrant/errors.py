@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -47,3 +47,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which did not import ({error}). "
             f"Install Calibrant's '{extra}' extra: pip install '.[{extra}]' in its source folder."
         ) from error
+
+
+def some_names(names: Sequence[str], most: int = 10) -> str:
+    """The first few names, quoted, and how many more there are."""
+    listed = ", ".join(map(repr, names[:most]))
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed

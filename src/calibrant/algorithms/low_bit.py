@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibrant.algorithms.feedback import Block, regularized, round_with_feedback
-from calibrant.algorithms.smoothing import shortened
+from calibrant.algorithms.gptq import MomentFactor, regularized, round_with_feedback
+from calibrant.algorithms.smoothing import truncated_to_bfloat16
 from calibrant.numerics import Grid, Scheme
 from calibrant.parallel import parallel_map
 from calibrant.stats import GramStats
@@ -30,7 +30,7 @@ def input_gain(matrices: Sequence[np.ndarray], gram: GramStats, scheme: Scheme) 
         return float(np.sum(((scheme.fit(scaled).snap(scaled) - scaled) * gain) ** 2, axis=0) @ energy)
 
     gains = [size**-strength * spread**evenness for strength in _STRENGTHS for evenness in (0.0, 0.5)]
-    return min((shortened(gain).astype(np.float32) for gain in gains), key=error)
+    return min((truncated_to_bfloat16(gain).astype(np.float32) for gain in gains), key=error)
 
 
 def clipped_grid(matrix: np.ndarray, energy: np.ndarray, scheme: Scheme) -> Grid:
@@ -60,7 +60,7 @@ def compress(
     """A grid and codes for `matrix / gain`, for a layer whose input is multiplied by `gain`."""
     factors = np.ones(matrix.shape[1], np.float32) if gain is None else gain
     moments = regularized(gram.gram * np.outer(factors, factors), gram.count)
-    block = Block.of(moments[None]) if feedback and not scheme.format.is_float else None
+    block = MomentFactor.of(moments[None]) if feedback and not scheme.format.is_float else None
     root = block.inverse_root() if block and not (gram.drift is None and gram.output_drift is None) else None
 
     def solve(rows: slice) -> tuple[Grid, np.ndarray]:

@@ -16,7 +16,7 @@ _DEAD = 1e-3  # of the mean power of the channels
 
 
 @dataclass(frozen=True)
-class Reader:
+class Consumer:
     """A layer, as its input sees it. Errors are relative to the variance of the layer's output."""
 
     importance: np.ndarray  # of a unit of error in each input channel
@@ -24,7 +24,7 @@ class Reader:
     rounding: float  # turns the mean square of the outputs' largest weights into the error of rounding them
 
     @classmethod
-    def of(cls, matrix: np.ndarray, profile: Profile, groups: int, largest_code: int) -> Reader:
+    def of(cls, matrix: np.ndarray, profile: Profile, groups: int, largest_code: int) -> Consumer:
         channels = len(profile.mean)
         weights = matrix.reshape(groups, len(matrix) // groups, channels // groups, -1)
         energy = np.einsum("goct,goct->gc", weights, weights).ravel().astype(np.float64)
@@ -35,7 +35,7 @@ class Reader:
         return cls(energy / power, some, len(matrix) * weights.shape[3] / (12 * largest_code**2 * power))
 
     @classmethod
-    def of_head(cls, matrix: np.ndarray, profile: Profile, largest_code: int) -> Reader:
+    def of_head(cls, matrix: np.ndarray, profile: Profile, largest_code: int) -> Consumer:
         """Only the logits of likely tokens count, and no error that they share. Their weights are not typical ones."""
         rows = profile.typical_rows[:_SAMPLED_OUTPUTS]
         likely = matrix[np.argpartition(rows @ matrix.T, -min(_LIKELY, len(matrix)))[:, -_LIKELY:]]
@@ -43,7 +43,7 @@ class Reader:
         return replace(cls.of(differences, profile, 1, largest_code), magnitudes=np.abs(likely[:, -1]))
 
     @classmethod
-    def unknown(cls, profile: Profile) -> Reader:
+    def unknown(cls, profile: Profile) -> Consumer:
         """Float operators, which may well normalize each channel, so that a small one matters as much as a large."""
         power = profile.power
         return cls(1 / (len(power) * (power + _DEAD * power.mean()) + 1e-60), np.zeros((1, len(power))), 0.0)

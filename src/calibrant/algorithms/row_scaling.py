@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.algorithms.smoothing import Member, shortened
+from calibrant.algorithms.smoothing import SharedTensor, truncated_to_bfloat16
 
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65)
 _NEGATIVE_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32)
@@ -27,22 +27,22 @@ class RowScaling:
     error: float
 
 
-def scale_rows(member: Member, weight_share: float, smooth: bool) -> RowScaling:
+def scale_rows(member: SharedTensor, weight_share: float, smooth: bool) -> RowScaling:
     profile = member.profile
     widths = np.maximum(profile.upper.extreme, profile.lower.extreme)
     widths = np.maximum(widths / (widths.max() + 1e-30), 1 / 1024)
-    importance = sum(reader.importance for reader in member.readers) * profile.nonzero
+    importance = sum(reader.importance for reader in member.consumers) * profile.nonzero
     levels = member.scheme.bounds[1] - member.scheme.bounds[0]
     candidates = []
     for strength in _STRENGTHS if smooth else (0.0,):
-        gain = shortened(widths**-strength)
+        gain = truncated_to_bfloat16(widths**-strength)
         rows = profile.typical_rows * gain.astype(np.float32)
         highest, lowest = rows.max(axis=1).astype(np.float64), rows.min(axis=1).astype(np.float64)
         magnitude = np.maximum(highest, -lowest)
         tiny = 1e-4 * float(magnitude.mean()) + 1e-30
         deepest = max(float((profile.lower.reach * gain).max()), 0.0)
         noise = importance @ gain**-2 / (12 * levels**2)
-        weights = weight_share * sum(reader.weight_error(profile, gain) for reader in member.readers)
+        weights = weight_share * sum(reader.weight_error(profile, gain) for reader in member.consumers)
         both = _TWO_SIDED_COST * (4 * np.mean(magnitude**2) * noise + weights)
         candidates.append(RowScaling(strength, gain, tiny, -1.0, float(both)))
         for share in _NEGATIVE_SHARES if deepest else (0.0,):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.algorithms.noise import Choice, Reader, choose_range
+from calibrant.algorithms.noise import Choice, Consumer, choose_range
 from calibrant.algorithms.tails import Profile
 from calibrant.numerics import Scheme
 
@@ -19,12 +19,12 @@ _LARGEST_GAIN = 1024.0
 
 
 @dataclass(frozen=True)
-class Member:
+class SharedTensor:
     """A quantized tensor among those that must share the gains."""
 
     profile: Profile
     scheme: Scheme
-    readers: Sequence[Reader]
+    consumers: Sequence[Consumer]
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,16 @@ class Smoothing:
 
 
 class Smoother:
-    def __init__(self, members: Sequence[Member], clip: bool, weight_share: float, ceiling: float = np.inf) -> None:
+    def __init__(
+        self, members: Sequence[SharedTensor], clip: bool, weight_share: float, ceiling: float = np.inf
+    ) -> None:
         """`weight_share` is what later steps leave of the weights' error. No channel is raised beyond `ceiling`."""
         self._members, self._clip, self._weight_share, self._ceiling = members, clip, weight_share, ceiling
-        self._readers = [reader for member in members for reader in member.readers]
+        self._consumers = [reader for member in members for reader in member.consumers]
         self._zeros = np.zeros(len(members[0].profile.mean))
-        typical = np.mean([reader.importance for reader in self._readers] or [self._zeros + 1], axis=0)
+        typical = np.mean([reader.importance for reader in self._consumers] or [self._zeros + 1], axis=0)
         self._importance = [
-            np.sum([r.importance for r in m.readers], axis=0) if m.readers else typical for m in members
+            np.sum([r.importance for r in m.consumers], axis=0) if m.consumers else typical for m in members
         ]
 
     def unchanged(self) -> Smoothing:
@@ -54,9 +56,9 @@ class Smoother:
 
     def best(self, shifted: bool) -> Smoothing:
         profile = self._members[0].profile
-        shift = shortened((profile.upper.reach - profile.lower.reach) / 2) if shifted else self._zeros
+        shift = truncated_to_bfloat16((profile.upper.reach - profile.lower.reach) / 2) if shifted else self._zeros
         widths = np.mean([_widths(member, shift) for member in self._members], axis=0)
-        peaks = [reader.magnitudes.max(axis=0) for reader in self._readers if reader.rounding]
+        peaks = [reader.magnitudes.max(axis=0) for reader in self._consumers if reader.rounding]
         weights = np.max([peak / (peak.max() + 1e-30) for peak in peaks] or [self._zeros + 1], axis=0)
         widths, weights = np.maximum(widths, 1 / _LARGEST_GAIN), np.maximum(weights, 1 / 32)
         candidates = []
@@ -66,7 +68,7 @@ class Smoother:
             if np.isfinite(self._ceiling):
                 highest = np.max([member.profile.upper.reach for member in self._members], axis=0)
                 gain = np.maximum(np.minimum(gain, self._ceiling / np.maximum(highest, 1e-30)), 1)
-            candidates.append(self._judge(strength, shortened(gain), shift))
+            candidates.append(self._judge(strength, truncated_to_bfloat16(gain), shift))
         return min(candidates, key=lambda candidate: candidate.error)
 
     def _judge(self, strength: float, gain: np.ndarray, shift: np.ndarray) -> Smoothing:
@@ -74,12 +76,12 @@ class Smoother:
             choose_range(member.profile, importance, member.scheme, gain, shift, self._clip)
             for member, importance in zip(self._members, self._importance, strict=True)
         ]
-        weights = sum(reader.weight_error(m.profile, gain) for m in self._members for reader in m.readers)
+        weights = sum(reader.weight_error(m.profile, gain) for m in self._members for reader in m.consumers)
         error = sum(choice.error for choice in ranges) + self._weight_share * weights
         return Smoothing(strength, gain, shift, ranges, error)
 
 
-def _widths(member: Member, shift: np.ndarray) -> np.ndarray:
+def _widths(member: SharedTensor, shift: np.ndarray) -> np.ndarray:
     """The share of the grid that each channel needs, given where the zero point is likely to fall."""
     below = np.maximum(member.profile.lower.reach + shift, 0)
     above = np.maximum(member.profile.upper.reach - shift, 0)
@@ -88,7 +90,7 @@ def _widths(member: Member, shift: np.ndarray) -> np.ndarray:
     return widths / (widths.max() + 1e-30)
 
 
-def shortened(values: np.ndarray) -> np.ndarray:
+def truncated_to_bfloat16(values: np.ndarray) -> np.ndarray:
     """Rounded to the top half of a float32, so that a model can record them in little space."""
     bits = values.astype(np.float32).view(np.uint32)
     return (bits & np.uint32(0xFFFF0000)).view(np.float32).astype(np.float64)

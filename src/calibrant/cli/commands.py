@@ -151,7 +151,7 @@ def calibrate(
     resume
         Go on from the checkpoint that an interrupted run left beside the output.
     """
-    from calibrant.graph.load import load
+    from calibrant.backends.onnx.load import load
 
     part, source, checkpoint = as_shard(shard), load(model), output.with_name(f"{output.name}.checkpoint")
     check_outputs([output, checkpoint], [*source.files, data])
@@ -219,7 +219,7 @@ def compare(
     json
         Print the result as JSON.
     """
-    from calibrant.graph.load import load
+    from calibrant.backends.onnx.load import load
 
     first, second = load(float_model), load(quantized_model)
     check_outputs([report], [*first.files, *second.files, data])
@@ -294,13 +294,16 @@ def check(quantized_model: Path, /, *, expected: Path, update: Switch = False) -
     update
         Write the goldens from this model.
     """
-    from calibrant.graph.load import load
-    from calibrant.verify.goldens import check_model, update_goldens
+    from calibrant.backends.onnx.describe import describe
+    from calibrant.backends.onnx.load import load
+    from calibrant.backends.onnx.normalize import flattened
+    from calibrant.measure.goldens import check_model, update_goldens
 
+    network = describe(flattened(load(quantized_model).model))
     if update:
-        print(f"{update_goldens(load(quantized_model), expected)} goldens written")
+        print(f"{update_goldens(network, str(quantized_model), expected)} goldens written")
         return 0
-    count, failures = check_model(load(quantized_model), expected)
+    count, failures = check_model(network, str(quantized_model), expected)
     print(
         "\n".join(["FAILED", *(f"- {printable(line)}" for line in failures)]) if failures else f"{count} tensors match"
     )

@@ -2,6 +2,7 @@
 
 from calibrant.data.batches import Batch, batches
 from calibrant.data.options import Data
+from calibrant.data.sample import Boxes, Sample
 from calibrant.data.spec import Feed, InputSpec
 
-__all__ = ["Batch", "Data", "Feed", "InputSpec", "batches"]
+__all__ = ["Batch", "Boxes", "Data", "Feed", "InputSpec", "Sample", "batches"]

@@ -13,18 +13,18 @@ import xxhash
 from calibrant.data.decoder import derived_inputs, is_derived
 from calibrant.data.item import MAX_BATCH_BYTES, Lazy, named
 from calibrant.data.options import Data
+from calibrant.data.sample import Sample
 from calibrant.data.sources import items
 from calibrant.data.spec import Feed, InputSpec
 from calibrant.errors import CalibrantError, warn
 from calibrant.stats import BatchRecord
-
-_GRAM_ROWS, _GRAM_ROWS_PER_COLUMN = 8192, 3  # rows are tokens, or those of the first input
 
 
 @dataclass(frozen=True)
 class Batch:
     record: BatchRecord
     feed: Feed
+    samples: tuple[Sample, ...] = ()  # one for each real entry along the first axis
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,6 @@ def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool
             yield _load(position, group, specs, fixed)
     if position < 0:
         raise CalibrantError(f"There are no samples in {data}. Give at least one batch, and about a hundred samples.")
-
-
-def enough_for_grams(batches: Iterable[Batch], widest: int) -> list[Batch]:
-    """The start of the data, as much as rounding layers with up to `widest` inputs below 8 bits is worth."""
-    taken, rows = [], 0
-    for batch in batches:
-        taken.append(batch)
-        first = batch.feed.get("input_ids", next(iter(batch.feed.values())))
-        rows += math.prod(first.shape if first.dtype == np.int64 else first.shape[:-1])
-        if rows >= max(_GRAM_ROWS, _GRAM_ROWS_PER_COLUMN * widest):
-            break
-    return taken
 
 
 def _unstack(origin: str, arrays: dict[str, Lazy], specs: Sequence[InputSpec]) -> Iterator[_Rows]:

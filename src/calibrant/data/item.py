@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
 from calibrant.errors import CalibrantError
 
@@ -44,6 +45,7 @@ class Lazy:
 class Item:
     origin: str
     arrays: Mapping[str, Any] | Sequence[Any]
+    samples: Sequence[Sample] = ()  # where the reader knows more about them than their position
 
 
 def as_lazy(value: Any, name: str, origin: str) -> Lazy:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from calibrant.backends.onnx.load import load
 from calibrant.calibrators import Calibrator, Entropy, MinMax, as_calibrator
 from calibrant.calibrators.percentile import magnitude_percentile
 from calibrant.errors import CalibrantError, warn
-from calibrant.graph.load import load
 from calibrant.interop.ranges import tensor_ranges
 from calibrant.numerics import Scheme
 from calibrant.pipeline.calibrate import calibrate as collect_statistics

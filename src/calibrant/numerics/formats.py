@@ -17,6 +17,12 @@ class NumberFormat:
     storage: type  # NumPy's type for the codes; 4-bit codes take a byte each until they are written to a model
     opset: int  # the first ONNX opset whose DequantizeLinear takes it per channel
     is_float: bool = False
+    packed_type: type | None = None
+
+    @property
+    def element_type(self) -> type:
+        """NumPy's type for the codes in a written model."""
+        return self.packed_type or self.storage
 
     @property
     def signed(self) -> bool:
@@ -26,7 +32,7 @@ class NumberFormat:
 FORMATS = {
     entry.name: entry
     for entry in (
-        NumberFormat("int4", 4, -8, 7, np.int8, 21),
+        NumberFormat("int4", 4, -8, 7, np.int8, 21, packed_type=ml_dtypes.int4),
         NumberFormat("int8", 8, -128, 127, np.int8, 13),
         NumberFormat("uint8", 8, 0, 255, np.uint8, 13),
         NumberFormat("int16", 16, -32768, 32767, np.int16, 21),

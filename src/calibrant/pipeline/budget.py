@@ -5,23 +5,28 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from calibrant.backends.model import Model
+from calibrant.backends.onnx.load import LoadedModel
+from calibrant.backends.onnx.save import Stage, staging
+from calibrant.backends.onnx.session import Session
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
-from calibrant.graph.save import Stage, staging
-from calibrant.pipeline.planner import Planner
+from calibrant.measure.metrics import BEST_SQNR, OutputComparison
 from calibrant.pipeline.ranking import Harm, rank
+from calibrant.pipeline.verification import Verifier
+from calibrant.planning.entries import Mode
+from calibrant.planning.placement import PlacedLayer
 from calibrant.planning.plan import Plan
-from calibrant.planning.recipe import Rule
-from calibrant.planning.schemes import wider_settings
-from calibrant.runtime.session import Session
-from calibrant.verify.measure import Verifier
-from calibrant.verify.metrics import BEST_SQNR, OutputComparison
+from calibrant.planning.planner import Planner
+from calibrant.planning.rules import Override
+from calibrant.planning.schemes import activation_format
+from calibrant.planning.target import Target
 
 _RANKING_SAMPLES = 8
-_FLOAT = (("exclude", True),)
+_FLOAT = {"exclude": True}
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,18 @@ class Search:
     """Layers are ranked and counted on `tuning` batches; more are moved if `confirming` ones disagree."""
 
     def __init__(
-        self, planner: Planner, verifier: Verifier, budget: Budget, tuning: Sequence[Batch], confirming: Sequence[Batch]
+        self,
+        model: Model[LoadedModel],
+        planner: Planner,
+        verifier: Verifier,
+        budget: Budget,
+        tuning: Sequence[Batch],
+        confirming: Sequence[Batch],
+        spare_ruled: bool = False,
     ) -> None:
         self._planner, self._verifier, self._budget = planner, verifier, budget
         self._tuning, self._confirming = tuning or confirming, confirming or tuning
+        self._model = model
         session = verifier.float_session()
         run = verifier.module or session.run
         self._wanted = {id(batch): run(batch.feed, batch.record.origin) for batch in (*tuning, *confirming)}
@@ -61,6 +74,11 @@ class Search:
         self._placement = planner.place()
         self._units = {name: [name] for name, placed in self._placement.layers.items() if placed.scheme}
         self._units |= {name: [op.name for op in gathers] for name, gathers in self._placement.tables.items()}
+        if spare_ruled:
+            settings, defaults = self._placement.settings, self._placement.defaults
+            self._units = {
+                name: ops for name, ops in self._units.items() if all(settings[op] == defaults for op in ops)
+            }
         self._ranked: list[tuple[str, str]] = []
         self._verdicts: dict[tuple[int, int], tuple[bool, bool]] = {}
         self._last_passed: dict[tuple[int, int], Plan] = {}  # usually the answer; only one, since plans are large
@@ -98,7 +116,7 @@ class Search:
 
             def measure(units: Sequence[str]) -> Harm:
                 others = (op for name, ops in self._units.items() if name not in units for op in ops)
-                plan = self._planner.plan({op: Rule(op, None, _FLOAT) for op in others}, rough=True)
+                plan = replace(self._planner, walk=None).plan({op: Override(_FLOAT, "") for op in others})
                 outputs = self._outputs(self._session(plan, stage), batches)
                 return Harm(_worst(outputs), sum(o.kl_divergence or 0 for o in outputs if o.float_perplexity))
 
@@ -109,12 +127,12 @@ class Search:
         """The first `moved` layers are wider, and the first `floats` of them float."""
         if (moved, floats) in self._last_passed:
             return self._last_passed[moved, floats]
-        rules: dict[str, Rule] = {}
+        rules: dict[str, Override] = {}
         for place, (unit, evidence) in enumerate(self._ranked[:moved]):
             placed = self._placement.layers.get(unit)
             wider = wider_settings(placed, self._planner.target) if placed and place >= floats else None
             reason = f"moved to meet the budget of {self._budget}; {evidence}"
-            rules |= {op: Rule(op, None, tuple(wider.items()) if wider else _FLOAT, reason) for op in self._units[unit]}
+            rules |= {op: Override(wider or _FLOAT, reason) for op in self._units[unit]}
         return self._planner.plan(rules)
 
     def _verdict(self, moved: int, floats: int) -> tuple[bool, bool]:
@@ -138,7 +156,7 @@ class Search:
         ) >= floor
 
     def _session(self, plan: Plan, stage: Stage | None = None) -> Session:
-        return self._verifier.session(self._planner.emit(plan), stage)
+        return self._verifier.session(self._model.write(plan, self._planner.target), stage)
 
     def _score(self, session: Session) -> float:
         score = float(self._budget.metric(session.raw)) if self._budget.metric else 0.0
@@ -166,3 +184,15 @@ def _first_passing(passes: Callable[[int], bool], least: int, most: int) -> int:
 def _worst(outputs: Sequence[OutputComparison]) -> float:
     found = [-BEST_SQNR if output.mismatched_batches else output.sqnr_db for output in outputs]
     return min((sqnr for sqnr in found if sqnr is not None), default=BEST_SQNR)
+
+
+def wider_settings(placed: PlacedLayer, target: Target) -> dict[str, Any] | None:
+    """The changes that make a layer more precise without making it float, if the target has such a form."""
+    assert placed.scheme
+    if placed.scheme.format.bits < 8:
+        return {"weights": "int8", "activations": "none"}
+    if placed.mode is Mode.WEIGHTS:
+        return None
+    if "none" in target.activations:
+        return {"weights": placed.scheme.dtype, "activations": "none"}
+    return {"activations": "uint16"} if activation_format(placed.settings, target) == "uint8" else None

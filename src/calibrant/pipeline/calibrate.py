@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from calibrant.backends.onnx.prepare import prepare
+from calibrant.backends.onnx.session import Providers
 from calibrant.data import Data
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
-from calibrant.graph.prepare import prepare
 from calibrant.pipeline.checkpoint import Checkpoint
 from calibrant.pipeline.collect import Compute, collect
+from calibrant.pipeline.data_checks import warn_about_data
 from calibrant.pipeline.opening import open_model
-from calibrant.pipeline.samples import warn_about_data
-from calibrant.planning.needs import views_needed
+from calibrant.planning.needs import Needs, needs_of
 from calibrant.planning.place import place
-from calibrant.planning.recipe import Recipe
-from calibrant.planning.targets import ONNXRUNTIME
-from calibrant.runtime.session import Providers
+from calibrant.planning.rules import RuleSet
 from calibrant.stats import Statistics
 from calibrant.stats.channels import DEFAULT_ROWS
+from calibrant.targets import ONNXRUNTIME
 
 
 def calibrate(
@@ -34,21 +34,31 @@ def calibrate(
     workers: int | None = None,
     executor: Any = None,
 ) -> Statistics:
-    """Observe every float activation, so that the statistics serve any target and method.
+    """Observe every float activation of a model, so that the statistics serve any target and method.
 
-    `rows` rows of each layer's input are kept for the method "auto". They are pieces of the data; 0 leaves them out.
-    `shard=(i, n)` observes every nth batch, starting with the ith, counted from 1. Progress is saved to `checkpoint`,
-    and `resume` goes on from there.
+    Args:
+        model: An ONNX model (a path, ModelProto or onnx_ir.Model) or a PyTorch module. It is left unchanged.
+        data: The samples: a path, an iterable of batches, or `Data`.
+        batch_size: Cut or join the data into batches of this many samples.
+        rows: Rows of each layer's input to keep for the method "auto". They are pieces of the data; 0 keeps none.
+        shard: `(i, n)` observes every nth batch, starting with the ith, counted from 1.
+        checkpoint: A file to save progress to.
+        resume: Go on from that file.
+        providers: ONNX Runtime's execution providers. By default the CPU's.
+        workers: Batches observed at once. By default one for each core, up to 8.
+        executor: A `concurrent.futures.Executor`, a Dask client or a Dask scheduler's address, to observe on.
     """
     if len(shard) != 2 or not all(type(part) is int for part in shard) or not 1 <= shard[0] <= shard[1]:
         raise CalibrantError(f"A shard is I/N with I from 1 to N, not {'/'.join(map(str, shard))}.")
-    compute = Compute(providers, workers, executor)
-    source, samples, _ = open_model(model, Data.of(data, batch_size))
+    compute = Compute(workers, executor)
+    progress = Checkpoint(checkpoint, resume)
+    loaded, samples, _ = open_model(model, Data.of(data, batch_size))
     assert samples
-    prepared = prepare(source)
+    prepared = prepare(loaded, providers)
     network = prepared.network
-    views = views_needed(place(network, Recipe(), ONNXRUNTIME)) if rows else ()
-    progress = Checkpoint(checkpoint, Statistics(fingerprint=network.fingerprint, rows=rows), resume)
-    stats = collect(prepared, samples, network.floats, views, compute, checkpoint=progress, shard=shard)
-    warn_about_data(stats, network.inputs, whole=shard[1] == 1)
+    # The default target quantizes every tensor that any other has rows for.
+    views = needs_of(place(network, RuleSet(), ONNXRUNTIME)).views if rows else frozenset()
+    needs = Needs(network.floats, views)
+    stats = collect(prepared, samples, needs, compute, rows=rows, checkpoint=progress, shard=shard)
+    warn_about_data(stats, network.inputs, is_shard=shard[1] > 1)
     return stats

@@ -9,34 +9,41 @@ from pathlib import Path
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError, warn
 from calibrant.files import PathLike
-from calibrant.stats import Statistics
+from calibrant.stats import Collector, Statistics
 
 _SHORTEST_INTERVAL = 2.0  # seconds
-_WORK_PER_SAVE = 20  # times as long as the save itself
+_WORK_PER_SAVE = 20  # times as long as the save itself, so that saving takes a twentieth of the run
 
 
 class Checkpoint:
-    """Without a path it is never due."""
+    """Where progress is saved, and whether to go on from there. Without a path it is never due."""
 
-    def __init__(self, path: PathLike | None, fresh: Statistics, resume: bool) -> None:
-        self._path = None if path is None else Path(path)
-        self._next = time.monotonic() + _SHORTEST_INTERVAL
-        self.stats = fresh
-        if resume and self._path is None:
+    def __init__(self, path: PathLike | None = None, resume: bool = False) -> None:
+        if resume and path is None:
             raise CalibrantError(
                 "There is nothing to resume from. Pass checkpoint= with the path of the earlier run's."
             )
-        if resume and self._path and not self._path.exists():
-            warn(f"There is no checkpoint at {self._path}, so calibration starts from the first batch.")
-        elif resume and self._path:
-            self.stats = Statistics.load(self._path)
-            if (self.stats.fingerprint, self.stats.rows) != (fresh.fingerprint, fresh.rows):
-                raise self._foreign("another model, other weights or another --rows")
-        self.done = {batch.position: batch.digest for batch in self.stats.batches}
+        self._path = None if path is None else Path(path)
+        self._resume = resume
+        self._next_save = time.monotonic() + _SHORTEST_INTERVAL
 
-    def remaining(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Those not yet counted. The others must be what they were."""
-        unseen = dict(self.done)
+    def start(self, fingerprint: str, rows: int) -> Collector:
+        """A collector that holds what the earlier run counted, if there is one to resume."""
+        collector = Collector(fingerprint, rows)
+        if not self._resume or self._path is None:
+            return collector
+        if not self._path.exists():
+            warn(f"There is no checkpoint at {self._path}, so calibration starts from the first batch.")
+            return collector
+        saved = Statistics.load(self._path)
+        if (saved.fingerprint, saved.rows) != (fingerprint, rows):
+            raise self._foreign("another model, other weights or another --rows")
+        collector.absorb(saved)
+        return collector
+
+    def remaining(self, batches: Iterable[Batch], done: dict[int, int]) -> Iterator[Batch]:
+        """The batches not yet counted. `done` has the digests of the others by position, which must still hold."""
+        unseen = dict(done)
         for batch in batches:
             if batch.record.position not in unseen:
                 yield batch
@@ -47,13 +54,15 @@ class Checkpoint:
 
     @property
     def due(self) -> bool:
-        return self._path is not None and time.monotonic() >= self._next
+        return self._path is not None and time.monotonic() >= self._next_save
 
-    def save(self) -> None:
-        if self._path is not None and self.stats.batches:
-            start = time.monotonic()
-            self.stats.save(self._path)
-            self._next = time.monotonic() + max(_SHORTEST_INTERVAL, _WORK_PER_SAVE * (time.monotonic() - start))
+    def save(self, stats: Statistics) -> None:
+        if self._path is None or not stats.batches:
+            return
+        start = time.monotonic()
+        stats.save(self._path)
+        end = time.monotonic()
+        self._next_save = end + max(_SHORTEST_INTERVAL, _WORK_PER_SAVE * (end - start))
 
     def _foreign(self, what: str) -> CalibrantError:
         return CalibrantError(f"The checkpoint {self._path} was made with {what}. Run without --resume to start again.")

@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from calibrant.backends.model import Model, Observer
 from calibrant.data import Batch, Data, batches
 from calibrant.errors import CalibrantError
-from calibrant.graph.prepare import Prepared
-from calibrant.graph.save import staging
 from calibrant.parallel import default_threads
 from calibrant.pipeline.checkpoint import Checkpoint
-from calibrant.pipeline.samples import Samples
+from calibrant.pipeline.split import Splitter
 from calibrant.pipeline.workers import Shard, connected, spread, worker_count
+from calibrant.planning.needs import Needs
 from calibrant.progress import track
-from calibrant.runtime.observe import Observer, Probe
-from calibrant.runtime.session import Providers, release_pool
-from calibrant.stats import Statistics, View
+from calibrant.stats import Collector, Statistics
+from calibrant.stats.channels import DEFAULT_ROWS
 
+# More and smaller tasks even out the workers' loads, and cost more statistics to send back.
 _SHARDS_PER_WORKER = 3
 _BATCHES_PER_TASK = 8
 
 
 @dataclass(frozen=True)
 class Compute:
-    providers: Providers = None
+    """Where batches are observed: on `workers` threads here, or by an executor."""
+
     workers: int | None = None
     executor: Any = None
 
@@ -37,72 +40,112 @@ class Compute:
 
 
 def collect(
-    prepared: Prepared,
+    model: Model[Any],
     data: Data,
-    tensors: Collection[str],
-    views: Collection[View],
+    needs: Needs,
     compute: Compute,
     *,
+    rows: int = DEFAULT_ROWS,
     checkpoint: Checkpoint | None = None,
-    samples: Samples | None = None,
+    splitter: Splitter | None = None,
     shard: tuple[int, int] = (1, 1),
 ) -> Statistics:
-    network, specs = prepared.network, prepared.source.specs
-    checkpoint = checkpoint or Checkpoint(None, Statistics(fingerprint=network.fingerprint), resume=False)
-    samples = samples or Samples(keep=False)
-    tensors = {*tensors, *network.floats.intersection(network.inputs)}
+    """Statistics of the batches in `shard` that the splitter passes on. The model's inputs are always counted."""
+    network = model.network
+    needs = replace(needs, tensors=needs.tensors | network.floats.intersection(network.inputs))
+    checkpoint = checkpoint or Checkpoint()
+    collector = checkpoint.start(network.fingerprint, rows)
+    done = {record.position: record.digest for record in collector.statistics().batches}
+    work = _Work(model, data, checkpoint, splitter or Splitter(), shard, done)
 
-    def is_ours(position: int) -> bool:
-        return position % shard[1] == shard[0] - 1
-
-    def pending(wanted: Callable[[int], bool]) -> Iterator[Batch]:
-        return samples.sift(checkpoint.remaining(batches(data, specs, wanted)))
-
-    with staging() as stage, connected(compute.executor) as executor:
-        probe = Probe.of(stage, prepared.model, network, prepared.source.name, tensors, views, compute.providers)
+    with connected(compute.executor) as executor, model.observer(needs) as observer:
         if executor is None:
-            _observe_here(Observer(probe, stage), pending(is_ours), checkpoint, compute.workers or default_threads())
-            release_pool()
-            return checkpoint.stats
-        tasks: Iterable[Iterable[Batch]]
-        if data.is_path:
-            ours: set[int] = set()
-
-            def is_needed_here(position: int) -> bool:
-                samples.count = position + 1
-                ours.update([position] * is_ours(position))
-                return is_ours(position) and (position in checkpoint.done or samples.wants(position))
-
-            for _ in pending(is_needed_here):
-                pass
-            left = sorted(ours - checkpoint.done.keys() - {batch.record.position for batch in samples.held_out})
-            count = min(_SHARDS_PER_WORKER * (compute.workers or worker_count(executor)), len(left))
-            files = replace(data, source=Path(data.source).absolute())
-            tasks = [Shard(files, specs, frozenset(left[index::count])) for index in range(count)]
-        else:
-            stream = pending(is_ours)
-            tasks = iter(lambda: list(islice(stream, _BATCHES_PER_TASK)), [])
-        empty = Statistics(fingerprint=network.fingerprint, rows=checkpoint.stats.rows)
-        for part in track(spread(executor, probe, stage, empty, tasks), "Observing shards"):
-            checkpoint.stats._absorb(part)
+            _observe_here(observer, work.stream(), collector, checkpoint, compute.workers or default_threads())
+            return collector.statistics()
+        workers = compute.workers or worker_count(executor)
+        tasks = work.shards(_SHARDS_PER_WORKER * workers) if data.is_path else work.chunks()
+        empty = Statistics(fingerprint=collector.statistics().fingerprint, rows=rows)
+        for part in track(spread(executor, observer, empty, tasks), "Observing shards"):
+            collector.absorb(part)
             if checkpoint.due:
-                checkpoint.save()
-    return checkpoint.stats
+                checkpoint.save(collector.statistics())
+    return collector.statistics()
 
 
-def _observe_here(observer: Observer, stream: Iterator[Batch], checkpoint: Checkpoint, threads: int) -> None:
-    stream = track(stream, "Observing batches")
+@dataclass(frozen=True)
+class _Work:
+    """The batches that are still to be observed, in the three forms that they can be handed out in."""
 
-    def until_due() -> Iterator[Batch]:
-        while not checkpoint.due and (batch := next(stream, None)):
-            yield batch
+    model: Model[Any]
+    data: Data
+    checkpoint: Checkpoint
+    splitter: Splitter
+    shard: tuple[int, int]
+    done: dict[int, int]  # the digests of the batches that an earlier run counted, by position
 
+    def stream(self) -> Iterator[Batch]:
+        return self._read(self._is_in_shard)
+
+    def chunks(self) -> Iterator[list[Batch]]:
+        stream = self.stream()
+        while chunk := list(islice(stream, _BATCHES_PER_TASK)):
+            yield chunk
+
+    def shards(self, most: int) -> list[Shard]:
+        """Positions for workers to read themselves. Only what the checkpoint or the splitter must see is read here."""
+        positions: set[int] = set()
+
+        def is_needed_here(position: int) -> bool:
+            if not self._is_in_shard(position):
+                return False
+            positions.add(position)
+            return self.splitter.must_see(position) or position in self.done
+
+        for _ in self._read(is_needed_here):
+            pass
+        held_out = {batch.record.position for batch in self.splitter.split().held_out}
+        left = sorted(positions - self.done.keys() - held_out)
+        files = replace(self.data, source=Path(self.data.source).absolute())
+        count = min(most, len(left))
+        return [Shard(files, self.model.inputs, frozenset(left[index::count])) for index in range(count)]
+
+    def _is_in_shard(self, position: int) -> bool:
+        index, count = self.shard
+        return position % count == index - 1
+
+    def _read(self, wanted: Callable[[int], bool]) -> Iterator[Batch]:
+        return self.splitter.sift(self.checkpoint.remaining(batches(self.data, self.model.inputs, wanted), self.done))
+
+
+def _observe_here(
+    observer: Observer, stream: Iterable[Batch], collector: Collector, checkpoint: Checkpoint, threads: int
+) -> None:
+    half_counted: set[int] = set()  # while there is such a batch, the statistics must not be saved
+    running: deque[Future[None]] = deque()
+
+    def observe(batch: Batch) -> None:
+        half_counted.add(batch.record.position)
+        observer.observe(batch, collector)
+        collector.finish_batch(batch.record)
+        half_counted.discard(batch.record.position)
+
+    def wait_until_at_most(count: int) -> None:
+        while len(running) > count:
+            running.popleft().result()
+
+    pool = ThreadPoolExecutor(threads)
     try:
-        for first in stream:
-            observer.observe_all(chain([first], until_due()), checkpoint.stats, threads)
+        for batch in track(stream, "Observing batches"):
+            running.append(pool.submit(observe, batch))
+            wait_until_at_most(threads)
             if checkpoint.due:
-                checkpoint.save()
+                wait_until_at_most(0)
+                checkpoint.save(collector.statistics())
+        wait_until_at_most(0)
     except KeyboardInterrupt:
-        if not observer.unfinished:
-            checkpoint.save()
+        pool.shutdown(cancel_futures=True)
+        if not half_counted:
+            checkpoint.save(collector.statistics())
         raise
+    finally:
+        pool.shutdown(cancel_futures=True)

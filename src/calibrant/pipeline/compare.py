@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from calibrant.backends.onnx.load import load
+from calibrant.backends.onnx.session import Providers
 from calibrant.data import Data, batches
 from calibrant.errors import warn
-from calibrant.graph.load import load
+from calibrant.measure.comparison import Comparison
 from calibrant.pipeline.opening import open_model
-from calibrant.planning.targets import as_target
-from calibrant.runtime.session import Providers
-from calibrant.verify.comparison import Comparison
-from calibrant.verify.measure import Verifier
+from calibrant.pipeline.verification import Verifier
+from calibrant.targets import as_target
 
 
 def compare(
@@ -26,7 +26,7 @@ def compare(
     assert samples
     quantized = load(getattr(quantized_model, "_model", quantized_model))
     verifier = Verifier(source, as_target(target), providers, module)
-    comparison = verifier.compare(quantized, batches(samples, source.specs), "given")
+    comparison = verifier.compare(quantized, batches(samples, source.specs), "given", {})
     for message in comparison.warnings:
         warn(message)
     return comparison

@@ -4,14 +4,14 @@ from collections import Counter
 from typing import Any
 
 from calibrant.archive import archive_kind
+from calibrant.backends.onnx.describe import describe
+from calibrant.backends.onnx.load import load
+from calibrant.backends.onnx.normalize import flattened
 from calibrant.files import PathLike
-from calibrant.graph.describe import describe
-from calibrant.graph.load import load
-from calibrant.graph.normalize import flattened
+from calibrant.network.weighted import weighted_nodes
 from calibrant.planning.plan import Plan
-from calibrant.stats import ActivationStats, Statistics
+from calibrant.stats import ActivationStats, Statistics, row_samples
 from calibrant.stats.tensorrt_cache import LARGEST_CODE, CalibrationCache, looks_like_cache
-from calibrant.verify.weighted import weighted_nodes
 
 
 def inspect_file(path: PathLike) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def _statistics(stats: Statistics) -> dict[str, Any]:
         "fingerprint": stats.fingerprint,
         "batches": len(stats.batches),
         "samples": sum(batch.samples for batch in stats.batches),
-        "rows_of_data_kept": sum(channels.sampled for channels in stats._channels.values()),
+        "rows_of_data_kept": sum(channels.sampled for channels in row_samples(stats).values()),
         "tensors": [{"name": name, **figures(seen)} for name, seen in stats.items()],
     }
 

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
 from calibrant.progress import track
-from calibrant.stats import Statistics
+from calibrant.stats import Collector, Statistics
 
 
 def merge_files(paths: Sequence[PathLike]) -> Statistics:
     if not paths:
         raise CalibrantError("There is nothing to merge. Name the .calib files.")
-    merged = Statistics.load(paths[0])
+    first = Statistics.load(paths[0])
+    merged = Collector(first.fingerprint, first.rows)
+    merged.absorb(first)
+    del first
     for path in track(paths[1:], "Merging", len(paths) - 1):
-        merged._absorb(Statistics.load(path), f"the statistics in {path}")
-    return merged
+        merged.absorb(Statistics.load(path), f"the statistics in {path}")
+    return merged.statistics()

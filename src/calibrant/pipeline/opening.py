@@ -7,23 +7,23 @@ import sys
 from typing import Any
 
 from calibrant.archive import archive_kind
+from calibrant.backends.model import Model, Run
+from calibrant.backends.onnx.load import LoadedModel, load
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, warn
-from calibrant.graph.load import Source, load
-from calibrant.graph.prepare import Prepared
+from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
 from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
-from calibrant.verify.measure import Run
 
 
-def open_model(model: Any, data: Data | None) -> tuple[Source, Data | None, Run | None]:
+def open_model(model: Any, data: Data | None) -> tuple[LoadedModel, Data | None, Run | None]:
     """A PyTorch module is exported; it then comes with data that can still be read whole, and a way to run it."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         return load(model), data, None
     if data is None:
         raise CalibrantError("A PyTorch module is exported by running it, which needs samples. Pass data.")
-    from calibrant.torch.export import export
+    from calibrant.backends.torch.export import export
 
     return export(model, data)
 
@@ -40,9 +40,9 @@ def open_statistics(stats: Any) -> Statistics:
     return stats
 
 
-def check_statistics(stats: Statistics, prepared: Prepared) -> None:
+def check_statistics(stats: Statistics, prepared: Model[Any]) -> None:
     """Those without a fingerprint, such as a TensorRT cache's, are matched by tensor name."""
-    network, name = prepared.network, prepared.source.name
+    network, name = prepared.network, prepared.name
     if stats.fingerprint and stats.fingerprint != network.fingerprint:
         raise CalibrantError(
             f"The statistics come from another model or other weights than {name}. Calibrate it again."
@@ -60,3 +60,8 @@ def check_statistics(stats: Statistics, prepared: Prepared) -> None:
             f"No name in the statistics is a tensor of {name}: {listed}. Check that they belong together."
         )
     warn(f"{len(unknown)} of {len(stats)} names in the statistics match no tensor of {name}: {listed}.")
+
+
+def check_plan(plan: Plan, model: Model[Any]) -> None:
+    if plan.fingerprint != model.network.fingerprint:
+        raise CalibrantError(f"The plan was made for another model than {model.name}. Quantize it with data.")

@@ -9,11 +9,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from calibrant.backends.onnx.save import save
 from calibrant.files import PathLike, refuse_overwrite
-from calibrant.graph.save import save
+from calibrant.measure.comparison import Comparison
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
-from calibrant.verify.comparison import Comparison
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +39,7 @@ class Result:
 
     def report(self, path: PathLike) -> None:
         """Write one self-contained HTML page that explains the result."""
-        from calibrant.verify.report import write_report
+        from calibrant.measure.report import write_report
 
         refuse_overwrite(path, self._inputs)
         write_report(path, self.comparison, self.plan)

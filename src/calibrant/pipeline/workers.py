@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import threading
 import uuid
 import warnings
@@ -12,12 +13,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from calibrant.backends.model import Observer
 from calibrant.data import Batch, Data, InputSpec, batches
 from calibrant.errors import CalibrantError, import_extra, warn
-from calibrant.graph.save import Stage, staging
 from calibrant.parallel import default_threads
-from calibrant.runtime.observe import Observer, Probe
-from calibrant.stats import Statistics
+from calibrant.stats import Collector, Statistics
 
 _CONNECT_SECONDS = 10
 _observers: dict[str, Observer] = {}  # in each worker, that of the latest run
@@ -66,11 +66,11 @@ def connected(executor: Any) -> Iterator[Any]:
 
 
 def spread(
-    executor: Any, probe: Probe, stage: Stage, empty: Statistics, tasks: Iterable[Iterable[Batch]]
+    executor: Any, observer: Observer, empty: Statistics, tasks: Iterable[Iterable[Batch]]
 ) -> Iterator[Statistics]:
     """The model goes out with one task for each worker, and again only to a worker that turns out to lack it."""
     run, count = uuid.uuid4().hex, worker_count(executor)
-    model = probe, stage.weights.read_bytes()
+    model = pickle.dumps(observer)
     options = {"pure": False} if hasattr(executor, "nthreads") else {}
     running: deque[tuple[Iterable[Batch], Any]] = deque()
     warned = False
@@ -125,11 +125,10 @@ def _observe(run: str, empty: Statistics, task: _Opaque, model: _Opaque | None =
             if model is None:
                 return None
             _observers.clear()
-            with staging() as stage:
-                stage.weights.write_bytes(model.value[1])
-                _observers[run] = Observer(model.value[0], stage)
+            _observers[run] = pickle.loads(model.value)
         observer = _observers[run]
-    stats = Statistics(fingerprint=empty.fingerprint, rows=empty.rows)
+    collector = Collector(empty.fingerprint, empty.rows)
     for batch in task.value:
-        observer.observe(batch, stats)
-    return stats
+        observer.observe(batch, collector)
+        collector.finish_batch(batch.record)
+    return collector.statistics()

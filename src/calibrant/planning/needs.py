@@ -1,57 +1,53 @@
-"""What must be observed to solve a placement, and which tensors turn out to have no usable range."""
+"""What must be observed before a placement can be solved."""
 
-import numpy as np
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from calibrant.errors import CalibrantError
-from calibrant.planning.network import Network
-from calibrant.planning.placement import Placement
-from calibrant.stats import Statistics, View
-
-_MASK = 1e30
+from calibrant.planning.placement import PlacedLayer, Placement
+from calibrant.stats import Statistics, View, row_samples
 
 
-def views_needed(placement: Placement) -> set[View]:
-    """Only `auto` looks at channels and rows."""
-    layers = [p.layer.view for p in placement.layers.values() if p.scheme and p.settings.method == "auto"]
-    tensors = [placement.view_of(q.tensor) for q in placement.quantizers.values() if q.settings.method == "auto"]
-    return {view for view in (*layers, *tensors) if view}
+@dataclass(frozen=True)
+class Needs:
+    """The tensors to count, and the views of them to keep a sample of rows from."""
+
+    tensors: frozenset[str]
+    views: frozenset[View] = frozenset()
+
+
+def needs_of(placement: Placement, walked: Collection[PlacedLayer] = ()) -> Needs:
+    """Only "auto" looks at rows. The `walked` layers get theirs from the walk over blocks."""
+    views = set(_views_of_quantizers(placement))
+    for placed in placement.layers.values():
+        if placed.scheme and placed.settings.is_auto and placed.layer.view and placed not in walked:
+            views.add(placed.layer.view)
+    tensors = {quantizer.tensor for quantizer in placement.quantizers} | {view.tensor for view in views}
+    return Needs(frozenset(tensors), frozenset(views))
+
+
+def layers_to_walk(placement: Placement) -> list[PlacedLayer]:
+    """The layers below 8 bits that get the full second moments of their input, rather than a sample of rows."""
+    return [placed for placed in placement.layers.values() if _gains_from_walk(placement, placed)]
 
 
 def require_rows(placement: Placement, stats: Statistics) -> None:
-    automatic = [quantizer.tensor for quantizer in placement.quantizers.values() if quantizer.settings.method == "auto"]
-    if not stats._channels and any(tensor in stats and placement.view_of(tensor) for tensor in automatic):
+    """Refuse statistics that were collected without the rows that "auto" needs."""
+    if not row_samples(stats) and any(view.tensor in stats for view in _views_of_quantizers(placement)):
         raise CalibrantError(
             "The method 'auto' needs sampled rows, and these statistics have none. Calibrate again without "
             "--rows 0, or choose another --method."
         )
 
 
-def unusable_constants(network: Network, placement: Placement) -> dict[str, str]:
-    names = {p.layer.weight_name for p in placement.layers.values()} | {op.inputs[i] for op, i, _ in placement.operands}
-    unusable = {}
-    for name in names | placement.tables.keys():
-        values = network.constants[name].read()
-        if not (values.size and values.min() > -_MASK and values.max() < _MASK):
-            unusable[name] = "holds NaN, infinity or mask values"
-    for placed in placement.layers.values():
-        if placed.layer.bias and not (np.abs(placed.layer.bias.read()) < _MASK).all():
-            unusable[placed.layer.weight_name] = "has a bias with NaN, infinity or mask values"
-    return unusable
+def _views_of_quantizers(placement: Placement) -> list[View]:
+    tensors = [quantizer.tensor for quantizer in placement.quantizers if quantizer.settings.is_auto]
+    return [placement.views[tensor] for tensor in tensors if tensor in placement.views]
 
 
-def unusable_tensors(placement: Placement, stats: Statistics) -> dict[str, str]:
-    """A quantizer would lose masks and infinities, and needs something other than zero to take a range from."""
-    unusable = {}
-    for tensor in {quantizer.tensor for quantizer in placement.quantizers.values()}:
-        seen = stats.get(tensor)
-        if seen is None or not seen.count:
-            unusable[tensor] = "was never observed"
-        elif seen.inf_count or seen.without_masks() is not seen or max(-seen.min_val, seen.max_val) >= _MASK:
-            unusable[tensor] = "holds mask values or infinity"
-        elif seen.nan_count and tensor in placement.network.returned | {
-            op.inputs[0] for op in placement.network.readers[tensor] if op.kind == "IsNaN"
-        }:
-            unusable[tensor] = "holds NaN that the model looks for"
-        elif seen.min_val == seen.max_val == 0 and placement.target.placement != "everywhere":
-            unusable[tensor] = "was always zero"
-    return unusable
+def _gains_from_walk(placement: Placement, placed: PlacedLayer) -> bool:
+    layer = placed.layer
+    if placed.scheme is None or placed.scheme.format.bits >= 8 or not placed.settings.is_auto:
+        return False
+    owns_its_weight = len(placement.network.consumers[layer.weight_name]) == 1
+    return layer.is_linear and layer.op.scope == 0 and owns_its_weight

@@ -1,145 +1,155 @@
-"""Decides from the target's rules and the recipe which tensors get a quantizer, and which share one."""
+"""Decides, from the recipe and the target's table, how each layer computes and which tensors get a quantizer."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from calibrant.errors import CalibrantError, suggestion
-from calibrant.planning.layers import RECURRENT, WEIGHTED, Layer, find_layers
-from calibrant.planning.network import Network, Op
-from calibrant.planning.placement import PlacedLayer, Placement
-from calibrant.planning.recipe import Recipe, Rule
-from calibrant.planning.schemes import activation_format, activation_scheme, weight_scheme
-from calibrant.planning.strategies import STRATEGIES
-from calibrant.planning.targets import MOVERS, Target
+from calibrant.network.graph import Network, Op
+from calibrant.network.layers import Layer, find_layers
+from calibrant.network.operators import MOVERS, RECURRENT, WEIGHTED
+from calibrant.planning.entries import Mode
+from calibrant.planning.matching import Request, match_rules, overridden
+from calibrant.planning.placement import Defect, FloatOperator, PlacedLayer, Placement
+from calibrant.planning.rules import Override, RuleSet
+from calibrant.planning.schemes import activation_format, weight_scheme
+from calibrant.planning.settings import AUTO, DYNAMIC, NONE
+from calibrant.planning.target import Target
+from calibrant.stats import View
 
-_SMALL = 0.02  # of all weights; a smaller table or stem is not worth its error
+# A table or stem with a smaller share of the weights saves too little size to be worth its error.
+_SMALL_SHARE = 0.02
+# Each row of a table gets a float32 scale, which would outweigh the codes of a narrower row.
+_NARROWEST_TABLE = 8
+# These leave a convolution's channels on the axis where they were.
+_KEEP_CHANNELS = ("Add", "AveragePool", "Clip", "LeakyRelu", "MaxPool", "Relu")
 
 
 def place(
     network: Network,
-    recipe: Recipe,
+    rules: RuleSet,
     target: Target,
-    unusable: Mapping[str, str] | None = None,
-    moved: Mapping[str, Rule] | None = None,
+    defects: Mapping[str, Defect] | None = None,
+    overrides: Mapping[str, Override] | None = None,
 ) -> Placement:
-    """`moved` holds changes for single operators, by name, on top of what the recipe says."""
+    """`defects` are the tensors that have no usable range. `overrides` change single operators, by name."""
+    defects = defects or {}
+    activation_format(rules.defaults, target)  # refuses what the target lacks, even if no layer would show it
     layers = find_layers(network)
-    bias_adds = {layer.bias_at[0].name: layer for layer in layers if layer.bias_at and layer.bias_at[0] is not layer.op}
-    names = {op.name: _names(network, op) for op in network.ops}
+    requests = overridden(match_rules(network, layers, rules), overrides or {})
+    settings = {name: request.settings for name, request in requests.items()}
     for layer in layers:
-        names[layer.name] += [layer.output, network.after_activation(layer.output)]
-    resolved = {op.name: recipe._resolve(op.kind, names[op.name]) for op in network.ops}
-    used = {rule for _, rules in resolved.values() for rule in map(id, rules)}
-    for rule in recipe._rules:
-        if id(rule) not in used:
-            known = [name for op in network.ops for name in (op.kind, *names[op.name])]
-            raise CalibrantError(
-                f"The rule or exclusion {rule} matches no operator.{suggestion(rule.op or rule.match, known)} "
-                "`calibrant inspect MODEL` lists the layers; * stands for any text."
-            )
-    for name, rule in (moved or {}).items():
-        resolved[name] = replace(resolved[name][0], **dict(rule.changes)), [rule]
-    settings = {name: chosen for name, (chosen, _) in resolved.items()}
-    settings |= {add: settings[layer.name] for add, layer in bias_adds.items()}
-    placement = Placement(network, target, settings, recipe._defaults, unusable or {})
-    activation_format(recipe._defaults, target)  # refuses what the target lacks, even if no layer would show it
-    for layer in layers:
-        placement.layers[layer.name] = _place_layer(placement, layer, resolved[layer.name][1][-1:])
-    STRATEGIES[target.placement](placement)
-    _place_tables(placement)
-    for op in network.ops:
-        if op.name not in placement.layers and (reason := _why_float(network, op)):
-            placement.left_float[op.name] = op.kind, reason
-    return placement
+        if layer.bias_at:
+            settings[layer.bias_at.op.name] = settings[layer.name]
+
+    placed = {layer.name: _place_layer(network, layer, requests[layer.name], target, defects) for layer in layers}
+    placement = Placement(network, rules.defaults, settings, defects, placed)
+    quantizers = target.place_quantizers(placement, target)
+    views = {quantizer.tensor: _channel_view(placement, target, quantizer.tensor) for quantizer in quantizers}
+    reasons = {op: _why_no_layer(network, op) for op in network.ops if op.name not in placed}
+    return replace(
+        placement,
+        quantizers=quantizers,
+        views={tensor: view for tensor, view in views.items() if view},
+        tables=_tables(placement) if target.gathers_integers else {},
+        left_float=tuple(FloatOperator(op, reason) for op, reason in reasons.items() if reason),
+    )
 
 
-def _names(network: Network, op: Op) -> list[str]:
-    weights = [name for name in op.inputs[:2] if name in network.constants and op.kind in (*WEIGHTED, "Gather")]
-    return [name for name in (op.name, *op.outputs, *weights, *(network.constants[w].source for w in weights)) if name]
-
-
-def _place_layer(placement: Placement, layer: Layer, deciding: list[Rule]) -> PlacedLayer:
-    settings, target = placement.settings[layer.name], placement.target
-    asked = "".join(rule.reason or f"set by the rule {rule}" for rule in deciding)
+def _place_layer(
+    network: Network, layer: Layer, request: Request, target: Target, defects: Mapping[str, Defect]
+) -> PlacedLayer:
+    settings = request.settings
     if settings.exclude:
-        return PlacedLayer(
-            layer, settings, "float", "".join(r.reason or f"excluded by {r}" for r in deciding) or "excluded"
-        )
-    if layer.weight_name in placement.unusable:
-        return PlacedLayer(layer, settings, "float", f"its weight {placement.unusable[layer.weight_name]}")
-    scheme, activations = weight_scheme(layer, settings, target), activation_format(settings, target)
-    mode, reason = "static", asked
-    if activations == "none":
-        mode, reason = "weights", asked or "only its weights were asked for"
-    elif layer.input in placement.unusable:
-        problem = placement.unusable[layer.input]
-        mode, reason = "weights" if problem.endswith("zero") else "float", f"its input {problem}"
-    elif target.placement == "chains" and (layer.op.kind == "ConvTranspose" or layer.weight_index == 0):
-        what = "ConvTranspose" if layer.weight_index else "a weight on the left"
-        mode, reason = "weights", f"the runtime has no integer kernel for {what}"
-    elif activations == "dynamic":
-        mode, reason = (
-            ("dynamic", asked) if layer.op.kind != "Conv" else ("weights", "a dynamic Conv is slower than float")
-        )
-    elif settings.activations == settings.method == "auto" and _is_normalized_stem(placement, layer):
-        mode, reason = "weights", "a normalization follows it, and would magnify the rounding of faint input"
-    if mode == "static":
-        scheme_in = activation_scheme(settings, target)
-        assert scheme_in
-        if target.placement != "everywhere":
-            placement.add(layer.input, scheme_in, settings, layer.op)
-    return PlacedLayer(layer, settings, mode, reason, scheme if mode != "float" else None)
+        return PlacedLayer(layer, settings, Mode.FLOAT, request.reason or "excluded")
+    if layer.weight_name in defects:
+        return PlacedLayer(layer, settings, Mode.FLOAT, f"its weight {defects[layer.weight_name].value}")
+    scheme = weight_scheme(layer, settings, target)
+    mode, reason = _mode(network, layer, request, target, defects.get(layer.input))
+    return PlacedLayer(layer, settings, mode, reason, None if mode is Mode.FLOAT else scheme)
 
 
-def _is_normalized_stem(placement: Placement, layer: Layer) -> bool:
-    """A small first convolution with a LayerNorm after it, as in Swin. An integer one must round its output too."""
-    network = placement.network
-    if placement.target.placement != "chains" or layer.op.kind != "Conv" or layer.input not in network.inputs:
+def _mode(
+    network: Network, layer: Layer, request: Request, target: Target, input_defect: Defect | None
+) -> tuple[Mode, str]:
+    """How a layer with a usable weight computes, and why."""
+    settings = request.settings
+    activations = activation_format(settings, target)
+    if activations == NONE:
+        return Mode.WEIGHTS, request.reason or "only its weights were asked for"
+    if input_defect is Defect.ALWAYS_ZERO:
+        return Mode.WEIGHTS, f"its input {input_defect.value}"
+    if input_defect is not None:
+        return Mode.FLOAT, f"its input {input_defect.value}"
+    if missing := target.missing_kernel(layer):
+        return Mode.WEIGHTS, f"the runtime has no integer kernel for {missing}"
+    if activations == DYNAMIC and layer.op.kind == "Conv":
+        return Mode.WEIGHTS, "a dynamic Conv is slower than float"
+    if activations == DYNAMIC:
+        return Mode.DYNAMIC, request.reason
+    left_to_auto = settings.is_auto and settings.activations == AUTO
+    if left_to_auto and target.quantizes_conv_outputs and _is_normalized_stem(network, layer):
+        return Mode.WEIGHTS, "a normalization follows it, and would magnify the rounding of faint input"
+    return Mode.STATIC, request.reason
+
+
+def _is_normalized_stem(network: Network, layer: Layer) -> bool:
+    """Whether it is a small first convolution with a LayerNorm after it, as in Swin."""
+    if layer.op.kind != "Conv" or layer.input not in network.inputs:
         return False
-    reader = network.only_reader(layer.output)
-    while reader and reader.kind in MOVERS:
-        reader = network.only_reader(reader.outputs[0])
-    return bool(reader and reader.kind == "LayerNormalization" and layer.size < _SMALL * _weight_count(network))
+    consumer = network.only_consumer(layer.output)
+    while consumer and consumer.kind in MOVERS:
+        consumer = network.only_consumer(consumer.outputs[0])
+    is_normalized = consumer is not None and consumer.kind == "LayerNormalization"
+    return is_normalized and layer.size < _SMALL_SHARE * network.weight_count
 
 
-def _weight_count(network: Network) -> int:
-    return sum(math.prod(c.shape) for c in network.constants.values() if c.source not in network.constants)
-
-
-def _place_tables(placement: Placement) -> None:
+def _channel_view(placement: Placement, target: Target, tensor: str) -> View | None:
+    """The rows that describe a quantized tensor's channels, where its channel axis is certain."""
     network = placement.network
-    if not placement.target.gathers_integers:
-        return
-    total = _weight_count(network)
+    for op in network.consumers[tensor]:
+        placed = placement.layers.get(op.name)
+        if placed and placed.layer.view and placed.layer.input == tensor:
+            return placed.layer.view
+    if not target.quantizes_conv_outputs:
+        return None
+    producer = network.producer.get(tensor)
+    while producer and producer.kind in _KEEP_CHANNELS:
+        producer = network.producer.get(producer.inputs[0])
+    return View(tensor, 1) if producer and producer.kind == "Conv" else None
+
+
+def _tables(placement: Placement) -> dict[str, tuple[Op, ...]]:
+    """The embedding tables to store as integers, and the Gathers that read each."""
+    network = placement.network
+    tables = {}
     for name, constant in network.constants.items():
-        gathers = [op for op in network.readers[name] if op.kind == "Gather" and op.inputs[0] == name]
-        others = [op for op in network.readers[name] if op not in gathers]
-        if (
-            constant.is_float
-            and len(constant.shape) == 2
-            and constant.shape[1] >= 8
-            and math.prod(constant.shape) >= _SMALL * total
-            and name not in placement.unusable
-            and gathers
-            and all(op.attributes.get("axis", 0) in (0, -2) for op in gathers)
-            and all(
-                placement.settings[op.name].embeddings and not placement.settings[op.name].exclude for op in gathers
-            )
-            and all(op.name in placement.layers and placement.layers[op.name].scheme for op in others)
-        ):
-            placement.tables[name] = gathers
+        is_wide_matrix = constant.is_float and len(constant.shape) == 2 and constant.shape[1] >= _NARROWEST_TABLE
+        if not is_wide_matrix or constant.size < _SMALL_SHARE * network.weight_count or name in placement.defects:
+            continue
+        gathers = tuple(op for op in network.consumers[name] if op.kind == "Gather" and op.inputs[0] == name)
+        others = [op for op in network.consumers[name] if op not in gathers]
+        # Any consumer that needs the floats would keep them in the file, beside the integers.
+        floats_can_go = all(op.name in placement.layers and placement.layers[op.name].scheme for op in others)
+        if gathers and floats_can_go and all(_gathers_integer_rows(placement, op) for op in gathers):
+            tables[name] = gathers
+    return tables
 
 
-def _why_float(network: Network, op: Op) -> str | None:
+def _gathers_integer_rows(placement: Placement, gather: Op) -> bool:
+    settings = placement.settings[gather.name]
+    return gather.attributes.get("axis", 0) in (0, -2) and settings.embeddings and not settings.exclude
+
+
+def _why_no_layer(network: Network, op: Op) -> str | None:
+    """Why a weighted operator is not among the layers; None for an operator that has no weight."""
     if op.kind in RECURRENT:
         return "recurrent operators have no Q/DQ form with integer kernels"
     if op.kind not in WEIGHTED:
         return None
-    makers = [network.producer.get(name) for name in op.inputs[:2]]
-    if any(maker and maker.kind == "DequantizeLinear" for maker in makers):
+    factors = op.inputs[:2]
+    if any(name in network.producer and network.producer[name].kind == "DequantizeLinear" for name in factors):
         return "it was already quantized"
-    stored = [network.constants[name] for name in op.inputs[:2] if name in network.constants]
-    if stored:
+    if any(name in network.constants for name in factors):
         return "its weight is empty or not float32, or its input is constant too"
-    return "its weight is computed at run time" if op.kind.startswith("Conv") else None
+    if op.kind in ("Conv", "ConvTranspose"):
+        return "its weight is computed at run time"
+    return None

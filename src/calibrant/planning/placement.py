@@ -2,96 +2,147 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
 
+from calibrant.network.graph import Network, Op
+from calibrant.network.layers import Layer, Slot
 from calibrant.numerics import Scheme
-from calibrant.planning.layers import Layer
-from calibrant.planning.network import Network, Op
-from calibrant.planning.recipe import Settings
-from calibrant.planning.targets import Target
+from calibrant.planning.entries import Mode
+from calibrant.planning.settings import Settings
 from calibrant.stats import View
 
 
-@dataclass(eq=False)
-class Quantizer:
-    tensor: str
-    scheme: Scheme
-    settings: Settings
-    readers: list[str] | None  # the operators that read it quantized; None for all, the model's outputs too
-    source: str  # the tensor whose range it takes
-    fixed: tuple[float, int] | None = None
+class Defect(Enum):
+    """Why a tensor has no usable range. The value completes a sentence about it."""
 
-    def feeds(self, op: Op) -> bool:
-        return self.readers is None or op.name in self.readers
+    BAD_WEIGHT = "holds NaN, infinity or mask values"
+    BAD_BIAS = "has a bias with NaN, infinity or mask values"
+    UNOBSERVED = "was never observed"
+    MASKED = "holds mask values or infinity"
+    MEANINGFUL_NAN = "holds NaN that the model looks for"
+    ALWAYS_ZERO = "was always zero"
 
 
-@dataclass(eq=False)
+class FixedGrid(NamedTuple):
+    """A scale and zero point that the target prescribes."""
+
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True, eq=False)
 class PlacedLayer:
+    """A layer, with how it is to compute. A float one has no scheme."""
+
     layer: Layer
     settings: Settings
-    mode: str = "float"  # or "static", "dynamic", "weights"
+    mode: Mode
     reason: str = ""
     scheme: Scheme | None = None
 
+    @property
+    def name(self) -> str:
+        return self.layer.name
 
-@dataclass(eq=False)
-class Placement:
-    network: Network
-    target: Target
-    settings: Mapping[str, Settings]  # by operator name
-    defaults: Settings
-    unusable: Mapping[str, str]  # tensors that have no usable range, and why
-    layers: dict[str, PlacedLayer] = field(default_factory=dict)
-    quantizers: dict[tuple[str, str], Quantizer] = field(default_factory=dict)  # by tensor and format
-    operands: list[tuple[Op, int, Scheme]] = field(default_factory=list)  # constants other than weights and biases
-    tables: dict[str, list[Op]] = field(default_factory=dict)  # embedding tables, and their Gathers
-    left_float: dict[str, tuple[str, str]] = field(default_factory=dict)  # other weighted operators: kind, reason
 
-    def add(self, tensor: str, scheme: Scheme, settings: Settings, reader: Op | None = None) -> Quantizer:
-        """Quantize a tensor for one reader, or for all of them."""
-        new = Quantizer(tensor, scheme, settings, [], tensor)
-        quantizer = self.quantizers.setdefault((tensor, scheme.dtype), new)
-        if reader is None:
-            quantizer.readers = None
-        elif quantizer.readers is not None and reader.name not in quantizer.readers:
-            quantizer.readers.append(reader.name)
-        return quantizer
+@dataclass(frozen=True, eq=False)
+class ActivationQuantizer:
+    """Rounds a tensor on its way to some of its consumers."""
 
-    def on(self, tensor: str) -> list[Quantizer]:
-        found = (self.quantizers.get((tensor, dtype)) for dtype in self.target.activations)
-        return [quantizer for quantizer in found if quantizer]
+    tensor: str
+    scheme: Scheme
+    settings: Settings
+    consumers: tuple[str, ...] | None  # the operators that read it quantized; None for all, the model's outputs too
+    range_from: str  # the tensor whose range it takes: itself, or one that it must share a grid with
+    fixed: FixedGrid | None = None
 
-    def for_all(self, tensor: str) -> Quantizer | None:
-        """The quantizer that serves every reader of a tensor."""
-        return next((quantizer for quantizer in self.on(tensor) if quantizer.readers is None), None)
+    @property
+    def serves_all(self) -> bool:
+        return self.consumers is None
 
-    def feeding(self, op: Op, tensor: str) -> Quantizer | None:
+    def feeds(self, op: Op) -> bool:
+        return self.consumers is None or op.name in self.consumers
+
+
+class Operand(NamedTuple):
+    """A constant that is quantized, and is neither a layer's weight nor its bias."""
+
+    slot: Slot
+    scheme: Scheme
+
+
+class Quantizers:
+    """A set of activation quantizers, of which a tensor has at most one in each number format."""
+
+    def __init__(self, quantizers: Iterable[ActivationQuantizer] = (), operands: Iterable[Operand] = ()) -> None:
+        self.operands = tuple(operands)
+        self._in_order = tuple(quantizers)
+        self._by_tensor: dict[str, list[ActivationQuantizer]] = {}
+        for quantizer in self._in_order:
+            self._by_tensor.setdefault(quantizer.tensor, []).append(quantizer)
+
+    def __iter__(self) -> Iterator[ActivationQuantizer]:
+        return iter(self._in_order)
+
+    def __len__(self) -> int:
+        return len(self._in_order)
+
+    def on(self, tensor: str) -> list[ActivationQuantizer]:
+        return list(self._by_tensor.get(tensor, ()))
+
+    def in_format(self, tensor: str, dtype: str) -> ActivationQuantizer | None:
+        return next((quantizer for quantizer in self.on(tensor) if quantizer.scheme.dtype == dtype), None)
+
+    def for_all(self, tensor: str) -> ActivationQuantizer | None:
+        """The quantizer that serves every consumer of a tensor."""
+        return next((quantizer for quantizer in self.on(tensor) if quantizer.serves_all), None)
+
+    def feeding(self, op: Op, tensor: str) -> ActivationQuantizer | None:
         """The quantizer that an operator reads a tensor through: its own if it has one, else the one for all."""
-        return min((q for q in self.on(tensor) if q.feeds(op)), key=lambda q: q.readers is None, default=None)
+        for quantizer in self.on(tensor):
+            if not quantizer.serves_all and quantizer.feeds(op):
+                return quantizer
+        return self.for_all(tensor)
+
+
+class FloatOperator(NamedTuple):
+    """A weighted operator that is no layer, and so stays float."""
+
+    op: Op
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A target's placement function gets one with only its layers, and answers with the quantizers."""
+
+    network: Network
+    defaults: Settings
+    settings: Mapping[str, Settings]  # by operator name
+    defects: Mapping[str, Defect]  # by tensor name
+    layers: Mapping[str, PlacedLayer]  # by operator name
+    quantizers: Quantizers = field(default_factory=Quantizers)
+    views: Mapping[str, View] = field(default_factory=dict)  # of the quantized tensors whose channel axis is certain
+    tables: Mapping[str, tuple[Op, ...]] = field(default_factory=dict)  # embedding tables, and their Gathers
+    left_float: tuple[FloatOperator, ...] = ()
 
     def shares_weight(self, placed: PlacedLayer) -> bool:
         """A weight that several layers use is stored once, so it cannot be tuned to one of them."""
-        return sum(op.name in self.layers for op in self.network.readers[placed.layer.weight_name]) > 1
+        users = [op for op in self.network.consumers[placed.layer.weight_name] if op.name in self.layers]
+        return len(users) > 1
 
     def tied_layer(self, table: str) -> PlacedLayer | None:
-        """The layer whose matrix is this embedding table."""
+        """The quantized layer whose matrix is this embedding table."""
         for placed in self.layers.values():
             layer = placed.layer
-            transposed = layer.weight.transposed and layer.weight.source == table and layer.axis == 1
-            if placed.scheme and layer.is_linear and (transposed or (layer.weight_name == table and layer.axis == 0)):
+            is_the_table = layer.weight_name == table and layer.axis == 0
+            is_its_transpose = layer.weight.transposed and layer.weight.derived_from == table and layer.axis == 1
+            if placed.scheme and layer.is_linear and (is_the_table or is_its_transpose):
                 return placed
         return None
 
-    def view_of(self, tensor: str) -> View | None:
-        """The rows that describe a quantized tensor's channels, where its channel axis is certain."""
-        for op in self.network.readers[tensor]:
-            if (placed := self.layers.get(op.name)) and placed.layer.view and placed.layer.input == tensor:
-                return placed.layer.view
-        return View(tensor, 1) if self.target.placement == "chains" and self._follows_convolution(tensor) else None
-
-    def _follows_convolution(self, tensor: str) -> bool:
-        op = self.network.producer.get(tensor)
-        while op and op.kind in ("Add", "AveragePool", "Clip", "LeakyRelu", "MaxPool", "Relu"):
-            op = self.network.producer.get(op.inputs[0])
-        return op is not None and op.kind == "Conv"
+    def tied_layers(self) -> list[PlacedLayer]:
+        return [placed for placed in map(self.tied_layer, self.tables) if placed]

@@ -1,136 +1,200 @@
-"""From a placement and statistics to a plan."""
+"""From a placement and statistics to a plan: activations first, then the weights that must fit them."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from calibrant.numerics import Grid, Scheme
+from calibrant.network.graph import Network
+from calibrant.numerics import Grid
+from calibrant.numerics.transforms import ChannelTransform
 from calibrant.parallel import parallel_map
-from calibrant.planning.placement import PlacedLayer, Placement, Quantizer
-from calibrant.planning.plan import ActivationPlan, ConstantPlan, LayerPlan, Plan, Rescaling, TablePlan
-from calibrant.planning.ranges import Site, find_sites, solve_site
-from calibrant.planning.recipe import Recipe
-from calibrant.planning.weights import Surroundings, solve_layer
-from calibrant.stats import Statistics
+from calibrant.planning.activations import GroupSolution, solve_group
+from calibrant.planning.encoding import with_all_codes
+from calibrant.planning.entries import ActivationPlan, ConstantPlan, LayerPlan, Mode, Rescaling, TablePlan
+from calibrant.planning.groups import Group, find_groups
+from calibrant.planning.placement import ActivationQuantizer, Operand, PlacedLayer, Placement
+from calibrant.planning.plan import Plan
+from calibrant.planning.regions import find_closed_region
+from calibrant.planning.rules import RuleSet
+from calibrant.planning.tables import rounded_table, shared_table
+from calibrant.planning.target import Target
+from calibrant.planning.weights import LayerContext, LowBitGroup, solve_layer
+from calibrant.stats import Statistics, row_samples
 
-_TABLE_SCHEME = Scheme("int8", symmetric=True, granularity="channel", narrow=True)
+Grids = Mapping[ActivationQuantizer, Grid]
 
 
 def solve(
-    placement: Placement,
-    recipe: Recipe,
-    stats: Statistics,
-    solved: Mapping[str, LayerPlan] | None = None,
-    solved_sites: list[Site] | None = None,
+    placement: Placement, target: Target, rules: RuleSet, stats: Statistics, walked: Sequence[LowBitGroup] = ()
 ) -> Plan:
-    """`solved` layers, and the sites that rescale their inputs, are taken as they are."""
-    sites = find_sites(placement, stats)
-    parallel_map(lambda site: solve_site(placement, stats, site), sites, "Choosing ranges")
-    plan = Plan(placement.network.fingerprint, placement.target.name, recipe._document())
-    around: dict[str, Surroundings] = defaultdict(Surroundings)
-    grids = _grids(placement, sites)
-    for site in sites + (solved_sites or []):
-        _apply(placement, site, grids, plan, around)
-    for name, placed in placement.layers.items():
-        if quantizer := placement.feeding(placed.layer.op, placed.layer.input):
-            around[name].input_grid = grids[quantizer]
+    """The `walked` layers were solved by the walk over blocks, and are taken as they are."""
+    network = placement.network
+    solved = {plan.name: plan for group in walked for plan in group.plans}
+
+    groups = find_groups(placement, target, stats, solved)
+    solutions = parallel_map(lambda group: solve_group(placement, target, stats, group), groups, "Choosing ranges")
+    solutions += [_awq_solution(placement, group) for group in walked if group.transform]
+    grids = _grids(placement, target, solutions)
+    contexts = _layer_contexts(placement, solutions, grids)
 
     def layer_plan(placed: PlacedLayer) -> LayerPlan:
-        name, sample = placed.layer.name, stats._channels.get(placed.layer.view)  # type: ignore[arg-type]
-        return (solved or {}).get(name) or solve_layer(placement, placed, around.get(name, Surroundings()), sample)
+        if placed.name in solved:
+            return solved[placed.name]
+        sample = row_samples(stats).get(placed.layer.view) if placed.layer.view else None
+        return solve_layer(target, placed, contexts[placed.name], sample)
 
-    plan.layers = parallel_map(layer_plan, list(placement.layers.values()), "Rounding weights")
-    plan.layers += [LayerPlan(name, kind, "float", reason) for name, (kind, reason) in placement.left_float.items()]
-    plan.tables = [_table(placement, name, plan, around) for name in placement.tables]
-    for op, index, scheme in placement.operands:
-        output = placement.feeding(op, placement.network.after_activation(op.outputs[0]))
-        borrowed = output and op.kind in placement.target.passes_grid_back and output.tensor == op.outputs[0]
-        values, floor = placement.network.constants[op.inputs[index]].read(), _floor(placement, scheme)
-        grid = grids[output] if output and borrowed else scheme.fit(values, floor)
-        plan.constants.append(ConstantPlan(op.name, index, grid=grid))
-    return plan
+    layers = parallel_map(layer_plan, list(placement.layers.values()), "Rounding weights")
+    layers += [LayerPlan(op.name, op.kind, Mode.FLOAT, reason) for op, reason in placement.left_float]
+    constants = [constant for solution in solutions for constant in _rescaled_constants(network, solution)]
+    constants += [_operand_plan(placement, target, grids, operand) for operand in placement.quantizers.operands]
+    plan = Plan(
+        fingerprint=network.fingerprint,
+        target=target.name,
+        recipe=rules.to_document(),
+        layers=layers,
+        activations=[entry for solution in solutions for entry in _activation_plans(solution, grids)],
+        constants=constants,
+        tables=[_table_plan(placement, name, layers, contexts) for name in placement.tables],
+        rescalings=[rescaling for solution in solutions if (rescaling := _rescaling(network, solution))],
+    )
+    return with_all_codes(plan, network, target)
 
 
-def _floor(placement: Placement, scheme: Scheme) -> float:
-    return placement.target.min_scales.get(scheme.dtype, 0.0)
+def _awq_solution(placement: Placement, walked: LowBitGroup) -> GroupSolution:
+    """AWQ's gains fold into a normalization that only these layers read. Anywhere else they cost a Mul."""
+    region = find_closed_region(placement, walked.layers[0])
+    folds = region is not None and not region.producers and set(region.consumers) == set(walked.layers)
+    group = Group(quantizers=(), consumers=walked.layers, region=region if folds else None)
+    return GroupSolution(group, "auto: channels scaled for low-bit weights (AWQ)", transform=walked.transform)
 
 
-def _grids(placement: Placement, sites: list[Site]) -> dict[Quantizer, Grid]:
-    ranges = {quantizer: ends for site in sites for quantizer, ends in site.ranges.items()}
-    rescaled = {
-        q for site in sites if site.rows or (site.gain is not None and not site.region) for q in site.quantizers
-    }
+def _grids(placement: Placement, target: Target, solutions: Sequence[GroupSolution]) -> Grids:
+    network = placement.network
+    solution_of = {quantizer: solution for solution in solutions for quantizer in solution.ranges}
     grids = {}
-    for quantizer in placement.quantizers.values():
+    for quantizer in placement.quantizers:
         scheme = quantizer.scheme
         if quantizer.fixed:
-            grids[quantizer] = Grid(
-                scheme, np.array(quantizer.fixed[0], np.float32), np.array(quantizer.fixed[1], np.int32)
-            )
-            continue
-        leader = placement.quantizers.get((quantizer.source, scheme.dtype))
-        low, high = ranges[leader if leader in ranges and leader and leader.source == quantizer.source else quantizer]
-        # A runtime drops a Relu or Clip only if the grid stays within its bounds.
-        ceiling = placement.network.ceiling(placement.network.producer.get(quantizer.source))
-        if ceiling and quantizer not in rescaled:
-            low, high = 0.0, min(high, ceiling)
-        grids[quantizer] = scheme.grid(low, high, _floor(placement, scheme))
+            scale, zero_point = quantizer.fixed
+            grid = Grid(scheme, np.array(scale, np.float32), np.array(zero_point, np.int32))
+        else:
+            leader = placement.quantizers.in_format(quantizer.range_from, scheme.dtype)
+            if leader is None or leader.fixed or leader.range_from != quantizer.range_from:
+                leader = quantizer
+            low, high = solution_of[leader].ranges[leader]
+            # A runtime drops a Relu or Clip only if the grid stays within its bounds.
+            ceiling = network.ceiling(network.producer.get(quantizer.range_from))
+            if ceiling and not _adds_operators_before(solution_of[quantizer]):
+                low = 0.0
+                high = min(high, ceiling)
+            grid = scheme.grid(low, high, target.min_scale(scheme))
+        grids[quantizer] = target.adjust_grid(network.producer.get(quantizer.tensor), grid)
     return grids
 
 
-def _apply(
-    placement: Placement, site: Site, grids: Mapping[Quantizer, Grid], plan: Plan, around: Mapping[str, Surroundings]
-) -> None:
-    """Record a site's quantizers, and put its gains where they belong."""
-    gain, shift, region = site.gain, site.shift, site.region
-    added: dict[str, Any] = {}
-    if gain is not None and not site.folds:
-        layer = site.layers[0].layer
-        shape = (-1,) + (1,) * (len(layer.weight.shape) - 2)
-        added = {"gain": gain.reshape(shape), "shift": None if shift is None else shift.reshape(shape)}
-        added["restored"] = region is not None
-    if site.rows:
-        added |= {"row_floor": site.rows.floor, "row_magnitudes": site.rows.low == -1}
-        for sink in site.sinks:
-            around[sink.layer.name].per_row = True
-    for q in site.quantizers:
-        reason = (
-            "fixed by the target" if q.fixed else site.reason if q.source == q.tensor else f"shared with {q.source}"
+def _adds_operators_before(solution: GroupSolution) -> bool:
+    """Whether operators come between the tensor and its quantizer."""
+    return solution.row_scaling is not None or (solution.transform is not None and solution.group.region is None)
+
+
+def _layer_contexts(placement: Placement, solutions: Sequence[GroupSolution], grids: Grids) -> dict[str, LayerContext]:
+    input_transforms: dict[str, ChannelTransform] = {}
+    output_transforms: dict[str, ChannelTransform] = {}
+    per_row: set[str] = set()
+    for solution in solutions:
+        group = solution.group
+        if solution.row_scaling:
+            per_row.update(placed.name for placed in group.consumers)
+        if solution.transform:
+            input_transforms |= {placed.name: solution.transform for placed in group.consumers}
+        if solution.transform and group.region:
+            output_transforms |= {placed.name: solution.transform for placed in group.region.producers}
+
+    contexts = {}
+    for name, placed in placement.layers.items():
+        quantizer = placement.quantizers.feeding(placed.layer.op, placed.layer.input)
+        contexts[name] = LayerContext(
+            input_transform=input_transforms.get(name),
+            output_transform=output_transforms.get(name),
+            input_grid=grids[quantizer] if quantizer else None,
+            per_row=name in per_row,
+            shares_weight=placement.shares_weight(placed),
         )
-        plan.activations.append(ActivationPlan(q.tensor, grids[q], q.readers, reason, **added))
-    if gain is None:
+    return contexts
+
+
+def _activation_plans(solution: GroupSolution, grids: Grids) -> Iterator[ActivationPlan]:
+    group = solution.group
+    rows = solution.row_scaling
+    added = None  # the transform, where it takes operators of its own
+    if solution.transform and not group.folds:
+        spatial_axes = len(group.layers[0].layer.weight.shape) - 2
+        added = solution.transform.with_trailing_axes(spatial_axes)
+
+    if added and not group.quantizers:
+        consumers = [placed.name for placed in group.consumers]
+        yield ActivationPlan(group.consumers[0].layer.input, None, consumers, solution.reason, added)
+    for quantizer in group.quantizers:
+        yield ActivationPlan(
+            tensor=quantizer.tensor,
+            grid=grids[quantizer],
+            consumers=None if quantizer.consumers is None else list(quantizer.consumers),
+            reason=_reason(quantizer, solution),
+            transform=added,
+            row_floor=rows.floor if rows else None,
+            row_magnitudes=rows is not None and rows.low == -1,
+            restored=added is not None and group.region is not None,
+        )
+
+
+def _reason(quantizer: ActivationQuantizer, solution: GroupSolution) -> str:
+    if quantizer.fixed:
+        return "fixed by the target"
+    if quantizer.range_from != quantizer.tensor:
+        return f"shared with {quantizer.range_from}"
+    return solution.reason
+
+
+def _rescaled_constants(network: Network, solution: GroupSolution) -> Iterator[ConstantPlan]:
+    """The factors and terms of the normalizations that put a transform in."""
+    region = solution.group.region
+    if region is None or solution.transform is None:
         return
-    if not site.quantizers and not region:
-        readers = [sink.layer.name for sink in site.sinks]
-        plan.activations.append(ActivationPlan(site.sinks[0].layer.input, None, readers, site.reason, **added))
-    for sink in site.sinks:
-        around[sink.layer.name].input_gain, around[sink.layer.name].input_shift = gain, shift
-    if region:
-        for source in region.sources:
-            around[source.layer.name].output_gain, around[source.layer.name].output_shift = gain, shift
-        for slots, moved in ((region.scales, None), (region.offsets, shift)):
-            for op, index in slots:
-                values = placement.network.constants[op.inputs[index]].read() - (0 if moved is None else moved)
-                plan.constants.append(ConstantPlan(op.name, index, values * gain))
-        inner = [tensor for tensor in region.tensors if tensor not in placement.network.returned]
-        plan.rescalings.append(Rescaling(inner, region.axis, gain, shift))
+    for slot in region.scales:
+        values = network.constants[slot.tensor].read() * solution.transform.gain
+        yield ConstantPlan(slot.op.name, slot.position, values)
+    for slot in region.offsets:
+        values = solution.transform.apply(network.constants[slot.tensor].read())
+        yield ConstantPlan(slot.op.name, slot.position, values)
 
 
-def _table(placement: Placement, name: str, plan: Plan, around: Mapping[str, Surroundings]) -> TablePlan:
+def _rescaling(network: Network, solution: GroupSolution) -> Rescaling | None:
+    region = solution.group.region
+    if region is None or solution.transform is None:
+        return None
+    inner = [tensor for tensor in region.tensors if tensor not in network.returned]
+    return Rescaling(inner, region.axis, solution.transform)
+
+
+def _operand_plan(placement: Placement, target: Target, grids: Grids, operand: Operand) -> ConstantPlan:
+    op, position = operand.slot
+    values = placement.network.constants[operand.slot.tensor].read()
+    output = placement.quantizers.feeding(op, placement.network.after_activation(op.outputs[0]))
+    if output and output.tensor == op.outputs[0] and op.kind in target.passes_grid_back:
+        grid = grids[output]
+    else:
+        grid = operand.scheme.fit(values, target.min_scale(operand.scheme))
+    grid, codes = target.encode_operand(op, placement.settings[op.name], values, grid)
+    return ConstantPlan(op.name, position, grid=grid, codes=codes)
+
+
+def _table_plan(
+    placement: Placement, name: str, layers: Sequence[LayerPlan], contexts: Mapping[str, LayerContext]
+) -> TablePlan:
     if tied := placement.tied_layer(name):
-        grid = next(layer.grid for layer in plan.layers if layer.name == tied.layer.name)
-        nearby = around[tied.layer.name]
-        if grid and grid.scheme == _TABLE_SCHEME and nearby.output_gain is None:
-            return TablePlan(name, layer=tied.layer.name, gain=nearby.input_gain)
-    values = placement.network.constants[name].read()
-    # Columns differ in size too, and a factor for each costs next to nothing.
-    gain = np.sqrt(np.einsum("rc,rc->c", values, values) / len(values))
-    gain = np.maximum(gain / (np.median(gain) or 1), 1).astype(np.float32) if math.isfinite(gain.sum()) else None
-    values = values if gain is None else values / gain
-    grid = _TABLE_SCHEME.fit(values)
-    return TablePlan(name, grid, grid.quantize(values), gain=gain)
+        head = next(layer for layer in layers if layer.name == tied.name)
+        if shared := shared_table(name, head, contexts[tied.name]):
+            return shared
+    return rounded_table(name, placement.network.constants[name].read())

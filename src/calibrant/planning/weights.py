@@ -1,154 +1,170 @@
-"""Rounds one layer's weights, and settles its bias."""
+"""Rounds a layer's weights, and settles its bias: from a sample of its input's rows, or from their Gram matrix."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calibrant.algorithms import low_bit
-from calibrant.algorithms.bias import bias_correction, response
-from calibrant.algorithms.feedback import blocks_of_sample, round_with_feedback
+from calibrant.algorithms.bias import bias_correction
+from calibrant.algorithms.gptq import factors_of_sample, round_with_feedback
 from calibrant.algorithms.pairing import PAIR_LIMIT, largest_pair, partners
+from calibrant.network.layers import Layer
 from calibrant.numerics import Grid, Scheme
-from calibrant.planning.layers import Layer
-from calibrant.planning.placement import PlacedLayer, Placement
-from calibrant.planning.plan import LayerPlan
+from calibrant.numerics.transforms import ChannelTransform
+from calibrant.parallel import parallel_map
+from calibrant.planning.entries import LayerPlan, Mode
+from calibrant.planning.placement import PlacedLayer
+from calibrant.planning.target import Target
 from calibrant.stats import ChannelStats, GramStats
 
-_LARGEST_BIAS_CODE = 2.0**30  # leaves the accumulator room for the products
+# With fewer rows, rounding would fit the sample rather than the data.
 _FEWEST_ROWS = 64
+# The product of an input's scale and a weight's must stay well clear of float32's underflow.
+_SMALLEST_BIAS_SCALE = 1e-30
 
 
-@dataclass
-class Surroundings:
+@dataclass(frozen=True, eq=False)
+class LayerContext:
     """What was decided about a layer's input and output."""
 
-    input_gain: np.ndarray | None = None
-    input_shift: np.ndarray | None = None
+    input_transform: ChannelTransform | None = None
+    output_transform: ChannelTransform | None = None
     input_grid: Grid | None = None
-    output_gain: np.ndarray | None = None
-    output_shift: np.ndarray | None = None
-    per_row: bool = False
+    per_row: bool = False  # its input has a scale for each row
+    shares_weight: bool = False
 
 
-def solve_layer(
-    placement: Placement, placed: PlacedLayer, around: Surroundings, sample: ChannelStats | None
-) -> LayerPlan:
-    layer, scheme, settings = placed.layer, placed.scheme, placed.settings
-    if scheme is None:
-        return LayerPlan(layer.name, layer.op.kind, "float", placed.reason)
-    matrix, bias = _rescaled(layer, around)
-    usable = sample and sample.sampled >= _FEWEST_ROWS and settings.method == "auto"
-    rows = _rescaled_rows(layer, around, sample) if sample and usable else None
-    if _may_saturate(placement, placed) and not scheme.symmetric:
-        scheme = replace(scheme, reduce_range=True)
-    partner = partners(matrix.shape[1], layer.taps) if _may_saturate(placement, placed) and scheme.symmetric else None
-    if partner is not None and layer.view is None:
-        scheme, partner = replace(scheme, reduce_range=True), None
-    floor = _smallest_scale(
-        placement, placed, scheme, matrix, bias, None if around.per_row else around.input_grid, partner
-    )
-    steps = []
+@dataclass(frozen=True, eq=False)
+class LowBitGroup:
+    """Layers below 8 bits that read one tensor. Their codes are for that tensor times the transform's gain."""
+
+    layers: tuple[PlacedLayer, ...]
+    plans: tuple[LayerPlan, ...]
+    transform: ChannelTransform | None
+
+
+def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, sample: ChannelStats | None) -> LayerPlan:
+    """Without a sample, or with a calibrator for a method, weights are rounded to nearest."""
+    layer = placed.layer
+    settings = placed.settings
+    if placed.scheme is None:
+        return LayerPlan(layer.name, layer.op.kind, Mode.FLOAT, placed.reason, excluded=settings.exclude)
+
+    matrix, bias = _transformed_weights(layer, context)
+    rows = _transformed_rows(placed, context, sample)
+    scheme, partner = _safe_from_overflow(target, placed, placed.scheme)
     if rows is not None and scheme.format.bits < 8 and settings.clipping and layer.groups == 1:
         grid = low_bit.clipped_grid(matrix, np.mean(rows**2, axis=0), scheme)
     else:
-        grid = scheme.fit(matrix, floor)
-    corrected = settings.bias_correction and (layer.takes_bias or bias is not None)
-    if rows is not None and settings.error_feedback and _gains_from_feedback(placement, placed):
-        centred = rows - rows.mean(axis=0) if corrected else rows
-        codes = round_with_feedback(matrix, grid, blocks_of_sample(centred, layer.groups), partner)
-        steps.append("error-feedback rounding")
+        grid = scheme.fit(matrix, _smallest_scale(target, scheme, context, matrix, bias, partner))
+
+    corrects_bias = settings.bias_correction and (layer.takes_bias or bias is not None)
+    gains_from_feedback = scheme.format.bits <= 8 and not scheme.format.is_float and not context.shares_weight
+    if rows is not None and settings.error_feedback and gains_from_feedback:
+        # The bias takes care of the mean error, which leaves the feedback free for the rest.
+        centred = rows - rows.mean(axis=0) if corrects_bias else rows
+        codes = round_with_feedback(matrix, grid, factors_of_sample(centred, layer.groups), partner)
+        steps = ["error-feedback rounding"]
     else:
         codes = grid.quantize(matrix)
-        steps.append("nearest rounding")
-    if rows is not None and corrected:
+        steps = ["nearest rounding"]
+
+    if rows is not None and corrects_bias:
         correction = bias_correction(matrix, grid.dequantize(codes), rows.mean(axis=0), layer.groups)
         bias = correction if bias is None else bias + correction
         steps.append("bias correction")
-    mode = "per-row" if around.per_row else placed.mode
+    mode = Mode.PER_ROW if context.per_row else placed.mode
     return LayerPlan(layer.name, layer.op.kind, mode, _reason(placed, steps), grid, codes, bias)
 
 
-def solve_low_bit_layer(placed: PlacedLayer, gram: GramStats, gain: np.ndarray | None) -> LayerPlan:
-    layer, settings = placed.layer, placed.settings
+def solve_low_bit_group(layers: Sequence[PlacedLayer], gram: GramStats) -> LowBitGroup:
+    """AWQ for the input that the layers share, then a clipping search and GPTQ for each."""
+    first_scheme = layers[0].scheme
+    assert first_scheme
+    gain = None
+    if all(placed.settings.smoothing for placed in layers):
+        gain = low_bit.input_gain([placed.layer.matrix() for placed in layers], gram, first_scheme)
+    plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, gram, gain), layers)
+    return LowBitGroup(tuple(layers), tuple(plans), None if gain is None else ChannelTransform(gain))
+
+
+def _solve_low_bit_layer(placed: PlacedLayer, gram: GramStats, gain: np.ndarray | None) -> LayerPlan:
+    layer = placed.layer
     assert placed.scheme
-    grid, codes = low_bit.compress(
-        layer.matrix(), gram, placed.scheme, gain, clipping=settings.clipping, feedback=settings.error_feedback
-    )
-    used = {"AWQ": gain is not None, "clipping search": settings.clipping, "GPTQ": settings.error_feedback}
-    steps = [step for step, was_used in used.items() if was_used] or ["nearest rounding"]
+    clipping = placed.settings.clipping
+    feedback = placed.settings.error_feedback and not placed.scheme.format.is_float
+    grid, codes = low_bit.compress(layer.matrix(), gram, placed.scheme, gain, clipping=clipping, feedback=feedback)
+
+    steps = []
+    if gain is not None:
+        steps.append("AWQ")
+    if clipping:
+        steps.append("clipping search")
+    steps.append("GPTQ" if feedback else "nearest rounding")
     bias = layer.bias.read() if layer.bias else None
     return LayerPlan(layer.name, layer.op.kind, placed.mode, _reason(placed, steps), grid, codes, bias)
 
 
 def _reason(placed: PlacedLayer, steps: list[str]) -> str:
-    return "; ".join(filter(None, [placed.reason, ", ".join(steps)]))
+    how = ", ".join(steps)
+    return f"{placed.reason}; {how}" if placed.reason else how
 
 
-def _per_column(layer: Layer, per_channel: np.ndarray) -> np.ndarray:
-    return np.repeat(per_channel, layer.taps)
-
-
-def _rescaled(layer: Layer, around: Surroundings) -> tuple[np.ndarray, np.ndarray | None]:
-    matrix, bias = np.array(layer.matrix(), order="C"), layer.bias.read() if layer.bias else None
-    if around.input_shift is not None:
-        bias = response(matrix, around.input_shift) + (0 if bias is None else bias)
-    if around.input_gain is not None:
-        by_group = matrix.reshape(layer.groups, -1, matrix.shape[1])
-        by_group /= _per_column(layer, around.input_gain).reshape(layer.groups, 1, -1)
-    if around.output_shift is not None:
-        bias = (0 if bias is None else bias) - around.output_shift
-    if around.output_gain is not None:
-        matrix *= around.output_gain[:, None]
-        bias = None if bias is None else bias * around.output_gain
+def _transformed_weights(layer: Layer, context: LayerContext) -> tuple[np.ndarray, np.ndarray | None]:
+    matrix = np.ascontiguousarray(layer.matrix())
+    bias = layer.bias.read() if layer.bias else None
+    if context.input_transform:
+        matrix, bias = context.input_transform.repeated(layer.taps).fold_into_consumer(matrix, bias, layer.groups)
+    if context.output_transform:
+        matrix, bias = context.output_transform.fold_into_producer(matrix, bias)
     return matrix, bias
 
 
-def _rescaled_rows(layer: Layer, around: Surroundings, sample: ChannelStats) -> np.ndarray:
-    rows = sample.rows()
-    if around.input_shift is not None:
-        rows -= around.input_shift
-    if around.input_gain is not None:
-        rows *= _per_column(layer, around.input_gain)
-    return rows
+def _transformed_rows(placed: PlacedLayer, context: LayerContext, sample: ChannelStats | None) -> np.ndarray | None:
+    """The sampled rows as the layer will see them, if it is to be tuned to them."""
+    if sample is None or sample.sampled < _FEWEST_ROWS or not placed.settings.is_auto:
+        return None
+    if context.input_transform is None:
+        return sample.rows()
+    return context.input_transform.repeated(placed.layer.taps).apply(sample.rows())
 
 
-def _gains_from_feedback(placement: Placement, placed: PlacedLayer) -> bool:
-    assert placed.scheme
-    number = placed.scheme.format
-    return number.bits <= 8 and not number.is_float and not placement.shares_weight(placed)
-
-
-def _may_saturate(placement: Placement, placed: PlacedLayer) -> bool:
+def _safe_from_overflow(target: Target, placed: PlacedLayer, scheme: Scheme) -> tuple[Scheme, np.ndarray | None]:
+    """A scheme that cannot overflow a 16-bit sum, or else the pairs of columns whose codes must be kept in check."""
     layer = placed.layer
-    assert placed.scheme
-    depthwise = layer.groups > 1 and layer.weight.shape[:2] == (layer.groups, 1)  # its kernel widens first
-    return (
-        placement.target.saturates
-        and placed.mode in ("static", "dynamic")
-        and placed.scheme.dtype == "int8"
+    may_overflow = (
+        target.saturates
+        and not placed.mode.has_float_input
+        and scheme.dtype == "int8"
         and placed.settings.reduce_range is None
-        and not depthwise
+        and not layer.is_depthwise  # its kernel widens before it adds
     )
+    if not may_overflow:
+        return scheme, None
+    if scheme.symmetric and layer.view is not None:
+        return scheme, partners(layer.columns, layer.taps)
+    return replace(scheme, reduce_range=True), None
 
 
 def _smallest_scale(
-    placement: Placement,
-    placed: PlacedLayer,
+    target: Target,
     scheme: Scheme,
+    context: LayerContext,
     matrix: np.ndarray,
     bias: np.ndarray | None,
-    input_grid: Grid | None,
     partner: np.ndarray | None,
 ) -> np.ndarray:
     """The weight scale below which a pair of products, or the bias, would overflow."""
-    floor = np.full(len(matrix), placement.target.min_scales.get(scheme.dtype, 0.0))
+    floor = np.full(len(matrix), target.min_scale(scheme))
     if partner is not None:
         floor = np.maximum(floor, largest_pair(matrix, partner) / (PAIR_LIMIT - 1))
-    if placement.target.integer_bias and input_grid is not None:
-        # The runtime may make an int32 of any constant bias; a channel of zeros needs a scale that keeps it exact too.
-        floor = np.maximum(floor, 1e-30 / float(input_grid.scale))
+    if target.largest_bias_code and context.input_grid and not context.per_row:
+        # This holds for a float bias too, since the runtime may make integers of any constant one.
+        input_scale = float(context.input_grid.scale)
+        floor = np.maximum(floor, _SMALLEST_BIAS_SCALE / input_scale)
         if bias is not None:
-            floor = np.maximum(floor, np.abs(bias) / (float(input_grid.scale) * _LARGEST_BIAS_CODE))
+            floor = np.maximum(floor, np.abs(bias) / (input_scale * target.largest_bias_code))
     return floor if scheme.granularity == "channel" else floor.max()

@@ -3,7 +3,17 @@
 from calibrant.stats.activation import ActivationStats
 from calibrant.stats.channels import ChannelStats
 from calibrant.stats.gram import GramStats
-from calibrant.stats.statistics import BatchRecord, Statistics
+from calibrant.stats.statistics import BatchRecord, Collector, Statistics, row_samples
 from calibrant.stats.views import View, Window
 
-__all__ = ["ActivationStats", "BatchRecord", "ChannelStats", "GramStats", "Statistics", "View", "Window"]
+__all__ = [
+    "ActivationStats",
+    "BatchRecord",
+    "ChannelStats",
+    "Collector",
+    "GramStats",
+    "Statistics",
+    "View",
+    "Window",
+    "row_samples",
+]

@@ -250,3 +250,13 @@ def check_clipping_level(percentile: float) -> None:
     if not 50 < percentile <= 100:
         meant = f" For the fraction {percentile:g}, write {percentile * 100:g}." if 0.5 < percentile <= 1 else ""
         raise CalibrantError(f"A clipping percentile is in percent, above 50 and up to 100, not {percentile!r}.{meant}")
+
+
+def updates_of(stats: ActivationStats) -> list[Extremes]:
+    """The extremes of each update, in the order of the data."""
+    return stats._ordered_updates()
+
+
+def add_summary(stats: ActivationStats, summary: Summary) -> None:
+    """As `update`, for a tensor that was counted elsewhere."""
+    stats._add(summary)

@@ -81,25 +81,6 @@ class Statistics(Mapping[str, ActivationStats]):
 
         return load_statistics(path)
 
-    def _observe(self, batch: BatchRecord, name: str, calls: Sequence[Any], views: Iterable[View] = ()) -> None:
-        """Add what one batch gave for a tensor: one array, or several from a loop. Threads may do so at once."""
-        arrays = [as_float32(array) for array in calls]
-        summaries = [summarize(array) for array in arrays] or [Summary()]
-        self._add_summary(batch, name, sum(summaries[1:], summaries[0]))
-        for view in views:
-            for call, array in enumerate(arrays):
-                self._add_rows(batch, view, array, call)
-
-    def _add_summary(self, batch: BatchRecord, name: str, summary: Summary) -> None:
-        with self._lock:
-            stats = self._tensors.setdefault(name, ActivationStats())
-            stats._add(summary, position=batch.position, digest=batch.digest)
-
-    def _add_rows(self, batch: BatchRecord, view: View, array: np.ndarray, call: int) -> None:
-        with self._lock:
-            channels = self._channels.setdefault(view, ChannelStats(self.rows))
-        channels.update(view, array, xxhash.xxh3_64_intdigest(f"{call} {view.tensor}".encode(), batch.digest))
-
     def _absorb(self, other: Statistics, origin: object = "the statistics") -> None:
         if other.fingerprint != self.fingerprint:
             raise CalibrantError(
@@ -125,3 +106,50 @@ class Statistics(Mapping[str, ActivationStats]):
             self._tensors.setdefault(name, ActivationStats())._absorb(stats)
         for view, channels in other._channels.items():
             self._channels.setdefault(view, ChannelStats(self.rows)).absorb(channels)
+
+
+def row_samples(stats: Statistics) -> Mapping[View, ChannelStats]:
+    """The sampled rows of each view."""
+    return stats._channels
+
+
+class Collector:
+    """Gathers statistics batch by batch. Several threads may add to it at once."""
+
+    def __init__(self, fingerprint: str, rows: int = DEFAULT_ROWS) -> None:
+        self._stats = Statistics(fingerprint=fingerprint, rows=rows)
+
+    @property
+    def rows(self) -> int:
+        return self._stats.rows
+
+    def observe(self, batch: BatchRecord, name: str, calls: Sequence[Any], views: Iterable[View] = ()) -> None:
+        """Add what one batch gave for a tensor: one array, or several from a loop."""
+        arrays = [as_float32(array) for array in calls]
+        summaries = [summarize(array) for array in arrays] or [Summary()]
+        self.add_summary(batch, name, sum(summaries[1:], summaries[0]))
+        for view in views:
+            for call, array in enumerate(arrays):
+                self.add_rows(batch, view, array, call)
+
+    def add_summary(self, batch: BatchRecord, name: str, summary: Summary) -> None:
+        with self._stats._lock:
+            stats = self._stats._tensors.setdefault(name, ActivationStats())
+            stats._add(summary, position=batch.position, digest=batch.digest)
+
+    def add_rows(self, batch: BatchRecord, view: View, array: np.ndarray, call: int) -> None:
+        with self._stats._lock:
+            channels = self._stats._channels.setdefault(view, ChannelStats(self.rows))
+        channels.update(view, array, xxhash.xxh3_64_intdigest(f"{call} {view.tensor}".encode(), batch.digest))
+
+    def finish_batch(self, batch: BatchRecord) -> None:
+        """Note that all of a batch's tensors have been added."""
+        self._stats._batches.append(batch)
+
+    def absorb(self, other: Statistics, origin: object = "the statistics") -> None:
+        """Add the statistics of other batches of the same model. `origin` names them in errors."""
+        self._stats._absorb(other, origin)
+
+    def statistics(self) -> Statistics:
+        """All that was added so far. It shares the collector's memory, so it is final only when adding has ended."""
+        return self._stats

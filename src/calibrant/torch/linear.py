@@ -10,22 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from calibrant.backends.torch.layers import fingerprint, linear_layers, matrix_of
+from calibrant.backends.torch.product import Product
 from calibrant.calibrators import Calibrator
 from calibrant.errors import CalibrantError, warn
-from calibrant.planning import needs
-from calibrant.planning.network import Constant, Network, Op
-from calibrant.planning.place import place
-from calibrant.planning.plan import ActivationPlan, LayerPlan
-from calibrant.planning.recipe import Recipe
-from calibrant.planning.solve import solve
-from calibrant.planning.targets import Target
+from calibrant.network.graph import Constant, Network, Op
+from calibrant.planning.entries import ActivationPlan, LayerPlan
+from calibrant.planning.planner import Planner
+from calibrant.planning.recipe import Recipe, rule_set
 from calibrant.stats import Statistics
 from calibrant.stats.summary import as_float32
-from calibrant.torch.layers import fingerprint, linear_layers, matrix_of
+from calibrant.targets.pytorch import PYTORCH
 from calibrant.torch.observer import tensor_name
-from calibrant.torch.product import Product
-
-_TARGET = Target("pytorch", "inputs", activations=("uint8",), weights=("int8",), saturates=True, scales_rows=True)
 
 
 class Int8Linear(torch.nn.Module):
@@ -113,17 +109,14 @@ def quantize_linear(
     recipe = Recipe(method=method, row_scaling=not static).exclude(
         *([exclude] if isinstance(exclude, str) else exclude)
     )
-    placement = place(network, recipe, _TARGET)
-    needs.require_rows(placement, stats)
-    unusable = needs.unusable_constants(network, placement) | needs.unusable_tensors(placement, stats)
-    plan = solve(place(network, recipe, _TARGET, unusable), recipe, stats)
+    plan = Planner.of(network, rule_set(recipe), PYTORCH).with_statistics(stats).plan()
     inputs = {reader: activation for activation in plan.activations for reader in activation.readers or ()}
     replaced = {}
     for entry in plan.layers:
         if entry.name in inputs:
             layer: Any = layers[entry.name]
             replaced[id(layer)] = Int8Linear(entry, inputs[entry.name]).to(layer.weight.device)
-    if left := [entry for entry in plan.layers if entry.name not in inputs and not entry.reason.startswith("excluded")]:
+    if left := [entry for entry in plan.layers if entry.name not in inputs and not entry.excluded]:
         warn(f"{len(left)} of {len(layers)} linear layers stay float, such as {left[0].name}: {left[0].reason}.")
     if not layers:
         warn(f"NOTHING WAS QUANTIZED: {type(module).__name__} has no linear layer.")

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from calibrant.backends.torch.calling import Caller
+from calibrant.backends.torch.counting import summarize_tensor
+from calibrant.backends.torch.layers import fingerprint, linear_layers
 from calibrant.data import Data
 from calibrant.progress import track
-from calibrant.stats import BatchRecord, Statistics, View
+from calibrant.stats import BatchRecord, Collector, Statistics, View
 from calibrant.stats.channels import DEFAULT_ROWS
 from calibrant.stats.summary import Summary, as_float32
-from calibrant.torch.calling import Caller
-from calibrant.torch.counting import summarize_tensor
-from calibrant.torch.layers import fingerprint, linear_layers
 
 
 def observe(module: torch.nn.Module, data: Any, *, rows: int = DEFAULT_ROWS) -> Statistics:
@@ -26,7 +26,7 @@ def observe(module: torch.nn.Module, data: Any, *, rows: int = DEFAULT_ROWS) -> 
     method "auto"; with 0, no activation leaves a GPU.
     """
     caller, linear = Caller.of(module, Data.of(data)), linear_layers(module)
-    stats = Statistics(fingerprint=fingerprint(module), rows=rows)
+    stats = Collector(fingerprint(module), rows)
     summaries: dict[str, Summary] = {}
     calls: Counter[str] = Counter()
     record: BatchRecord
@@ -36,7 +36,7 @@ def observe(module: torch.nn.Module, data: Any, *, rows: int = DEFAULT_ROWS) -> 
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.is_nested:
             summaries[name] = summaries.get(name, Summary()) + summarize_tensor(tensor)
             if sampled and rows:
-                stats._add_rows(record, View(name, -1), as_float32(tensor), calls[name])
+                stats.add_rows(record, View(name, -1), as_float32(tensor), calls[name])
                 calls[name] += 1
 
     def before(name: str, _: Any, args: Any, kwargs: Any) -> None:
@@ -55,11 +55,11 @@ def observe(module: torch.nn.Module, data: Any, *, rows: int = DEFAULT_ROWS) -> 
             record = batch.record
             caller.call(module, batch.feed, record.origin)
             for name, summary in summaries.items():
-                stats._add_summary(record, name, summary)
-            stats._batches.append(record)
+                stats.add_summary(record, name, summary)
+            stats.finish_batch(record)
             summaries.clear()
             calls.clear()
-    return stats
+    return stats.statistics()
 
 
 def tensor_name(module: str, side: str) -> str:

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from calibrant.backends.torch.counting import summarize_tensor
 from calibrant.calibrators import Calibrator, as_calibrator, checked_range
 from calibrant.errors import CalibrantError
 from calibrant.numerics import Scheme
 from calibrant.numerics.scheme import scale_and_zero_point
 from calibrant.stats import ActivationStats
-from calibrant.torch.counting import summarize_tensor
+from calibrant.stats.activation import add_summary
 
 try:
     from torchao.quantization.pt2e.observer import UniformQuantizationObserverBase
@@ -27,7 +28,7 @@ class Observer(UniformQuantizationObserverBase):
         self.stats = ActivationStats()
 
     def forward(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.stats._add(summarize_tensor(tensor))
+        add_summary(self.stats, summarize_tensor(tensor))
         return tensor
 
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:

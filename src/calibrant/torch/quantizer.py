@@ -13,17 +13,16 @@ import torch
 from torch import nn
 
 from calibrant.algorithms import low_bit
+from calibrant.backends.torch.calling import Caller
+from calibrant.backends.torch.grams import grams_in_groups
+from calibrant.backends.torch.layers import is_transposed_linear, linear_layers, matrix_of
+from calibrant.backends.torch.storage import store
 from calibrant.calibrators import Calibrator, MinMax, as_calibrator, checked_range
 from calibrant.data import Data
-from calibrant.data.batches import enough_for_grams
 from calibrant.errors import CalibrantError, warn
 from calibrant.numerics import Grid, Scheme
 from calibrant.stats import ActivationStats
 from calibrant.stats.summary import as_float32
-from calibrant.torch.calling import Caller
-from calibrant.torch.grams import grams_in_groups
-from calibrant.torch.layers import is_transposed_linear, linear_layers, matrix_of
-from calibrant.torch.storage import store
 
 _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
 
@@ -96,7 +95,7 @@ class Quantizer:
     def _compress(self, module: nn.Module, layers: list[nn.Module], data: Data) -> Iterator[nn.Module]:
         """Yields the layers that the data reached."""
         caller, scheme = Caller.of(module, data), self._matrix_scheme
-        batches = enough_for_grams(caller.batches(), max((matrix_of(layer).shape[1] for layer in layers), default=0))
+        batches = list(caller.batches())
         for layer, gram in grams_in_groups(module, layers, caller, batches):
             matrix = matrix_of(layer)
             gain = low_bit.input_gain([matrix], gram, scheme)

@@ -9,7 +9,7 @@ from typing import Any
 from calibrant.errors import CalibrantError, printable
 from calibrant.files import PathLike
 from calibrant.interop.one.modes import Mode, as_mode
-from calibrant.verify.goldens import MAX_GOLDEN_BYTES, QUANTIZED_FIELDS, mismatches
+from calibrant.measure.goldens import MAX_GOLDEN_BYTES, QUANTIZED_FIELDS, mismatches
 
 _FIELDS = {"fake_quantization": ("weights",), "record_minmax": ("min", "max")}
 

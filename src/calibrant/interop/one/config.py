@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from calibrant.errors import CalibrantError, choose, suggestion
 from calibrant.files import PathLike, read_json
-from calibrant.planning.layers import find_layers
-from calibrant.planning.network import Network
+from calibrant.network.graph import Network
+from calibrant.network.layers import find_layers
 from calibrant.planning.recipe import MAX_FILE_BYTES
 
 

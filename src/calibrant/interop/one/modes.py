@@ -1,9 +1,8 @@
-"""The seven modes, and ONE's rules as a target."""
+"""The seven modes."""
 
 from typing import NamedTuple
 
 from calibrant.errors import choose
-from calibrant.planning.targets import Target
 
 
 class Mode(NamedTuple):
@@ -25,26 +24,6 @@ MODES = {
         Mode("weights_only_quantization", "wo_quantized.circle.h5", "wo_quantization"),
     )
 }
-
-_RESHAPING = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
-
-ONE = Target(
-    "one",
-    "everywhere",
-    activations=("uint8", "int16", "none"),
-    weights=("uint8", "int16", "int8", "int4"),
-    keeps_grid=_RESHAPING | {"Gather", "Slice", "Split"},
-    passes_grid_back=_RESHAPING | {"Concat"},
-    fixed_grids={
-        ("Sigmoid", "uint8"): (1 / 256, 0),
-        ("Sigmoid", "int16"): (1 / 32768, 0),
-        ("Tanh", "uint8"): (2 / 256, 128),
-        ("Tanh", "int16"): (1 / 32768, 0),
-        ("Softmax", "uint8"): (1 / 255, 0),
-        ("Softmax", "int16"): (1 / 32767, 0),
-    },
-    min_scales={"uint8": 1e-5, "int8": 1e-5, "int4": 1e-5, "int16": 1e-8},
-)
 
 
 def as_mode(name: str) -> Mode:

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from calibrant.backends.onnx.edit import Editor, set_input
+from calibrant.backends.onnx.load import load
+from calibrant.backends.onnx.model import OnnxModel
+from calibrant.backends.onnx.prepare import prepare
 from calibrant.calibrators import BatchPercentile, Calibrator, MovingAverage
+from calibrant.data import Data
 from calibrant.errors import CalibrantError, choose
 from calibrant.files import PathLike, refuse_overwrite
-from calibrant.graph.edit import Editor, set_input
-from calibrant.graph.load import load
-from calibrant.graph.prepare import Prepared, prepare
 from calibrant.interop.one.config import Config, Precision
-from calibrant.interop.one.dump import Dump
+from calibrant.interop.one.dump import Dump, dump_of_plan, dump_of_rounded_floats, save_dump
 from calibrant.interop.one.inputs import samples
-from calibrant.interop.one.modes import ONE, as_mode
+from calibrant.interop.one.modes import as_mode
+from calibrant.network.graph import Network
+from calibrant.network.layers import find_layers
 from calibrant.pipeline.collect import Compute, collect
-from calibrant.planning.needs import unusable_constants
+from calibrant.planning.defects import constant_defects
+from calibrant.planning.needs import needs_of
 from calibrant.planning.place import place
-from calibrant.planning.placement import Placement, Quantizer
+from calibrant.planning.placement import Defect, Placement
 from calibrant.planning.plan import Plan
-from calibrant.planning.recipe import Recipe, Rule
-from calibrant.planning.schemes import activation_scheme
+from calibrant.planning.rules import Override, RuleSet
+from calibrant.planning.settings import Settings
 from calibrant.planning.solve import solve
+from calibrant.planning.target import Target
 from calibrant.stats import Statistics
+from calibrant.targets.one import ONE
 
 _PARALLEL_THREADS = 4
 
@@ -48,76 +57,128 @@ def run(
     num_threads: int | None = None,
     tf_style_maxpool: bool = False,
 ) -> dict[str, dict[str, np.ndarray]]:
-    """Run one of the seven modes. Returns each tensor's fields, and writes them to `output` as ONE's HDF5 dump."""
-    chosen, options = as_mode(stage), Config(config)
+    """Run one of ONE's seven modes, and give each tensor's fields.
+
+    Args:
+        model: The float ONNX model: a path, ModelProto or onnx_ir.Model.
+        stage: fake_quantization, mixed_fake_quantization, record_minmax, parallel_record_minmax, quantization,
+            mixed_quantization or weights_only_quantization.
+        granularity: "layer" or "channel".
+        dtype: "uint8" or "int16"; for weights only, "int8", "int16" or "int4".
+        data: Samples, in ONE's HDF5 layout or any other that Calibrant reads. By default random ones, as in ONE.
+        config: A qconf.json, which the mixed modes need.
+        output: Also write the fields to this file, as ONE's HDF5 dump.
+        data_format: "list" or "dir", for files of raw bytes.
+        mode: How the samples' extremes become a range: "percentile" or "moving_average".
+        min_percentile: Of the samples' minima.
+        max_percentile: Of the samples' maxima.
+        moving_avg_batch: The samples in each group of the moving average.
+        moving_avg_const: The weight of the newest group.
+        num_threads: Samples observed at once: by default 4 for parallel_record_minmax, otherwise 1.
+        tf_style_maxpool: MaxPool keeps the grid of its input.
+    """
+    chosen = as_mode(stage)
+    options = Config(config)
     if chosen.mixed and config is None:
         raise CalibrantError(f"{chosen.name} needs the layers' types. Give --config qconf.json.")
     weights_only = chosen.stage == "wo_quantization"
     usual = Precision("int8", "channel") if weights_only else Precision("uint8", "layer")
-    dtype, granularity = dtype or options.dtype or usual.dtype, granularity or options.granularity or usual.granularity
-    default = Precision.checked(dtype, granularity, weights_only)
+    default = Precision.checked(
+        dtype or options.dtype or usual.dtype, granularity or options.granularity or usual.granularity, weights_only
+    )
     method: Calibrator = BatchPercentile(max_percentile, min_percentile)
     if choose("recording mode", mode, ("percentile", "moving_average")) == "moving_average":
         method = MovingAverage(moving_avg_const, moving_avg_batch)
-    prepared = prepare(load(model))
-    network, layers = prepared.network, options.by_operator(prepared.network)
-    if output is not None:
-        refuse_overwrite(output, [*prepared.source.files, *(path for path in (data, config) if isinstance(path, str))])
     target = replace(ONE, keeps_grid=ONE.keeps_grid | {"MaxPool"}) if tf_style_maxpool else ONE
 
-    def placed(with_activations: bool, unusable: dict[str, str] | None = None) -> tuple[Placement, Recipe]:
-        recipe = Recipe(method=method, **default.settings(with_activations))
-        moved = {op: Rule(op, None, tuple(own.settings(with_activations).items())) for op, own in layers.items()}
-        if weights_only:
-            moved = {
-                op.name: Rule(op.name, None, (("exclude", True),)) for op in network.ops if op.kind == "ConvTranspose"
-            }
-        placement = place(network, recipe, target, unusable, moved)
-        for name, problem in unusable_constants(network, placement).items():
-            raise CalibrantError(f"The constant {name!r} {problem}, which ONE refuses too. Replace those values.")
-        return placement, recipe
+    prepared = prepare(load(model))
+    network = prepared.network
+    if output is not None:
+        paths = [path for path in (data, config) if isinstance(path, str | os.PathLike)]
+        refuse_overwrite(output, [*prepared.loaded.files, *paths])
+    flow = _Flow(network, target, method, default, options.by_operator(network))
 
-    kernels, recipe = placed(with_activations=False)
-    weights = solve(kernels, recipe, Statistics())
-    dump = Dump(network)
-    if chosen.stage in ("wo_quantization", "fake_quantization"):
-        dump.add_kernels(kernels, weights, snapped=not weights_only)
+    if weights_only:
+        dump = dump_of_plan(network, flow.plan_for_weights_only())
+    elif chosen.stage == "fake_quantization":
+        dump = dump_of_rounded_floats(network, flow.plan_for_weights(), ranges={})
     else:
-        threads = num_threads or (_PARALLEL_THREADS if chosen.name.startswith("parallel") else 1)
-        tensors = {quantizer.tensor for quantizer in placed(with_activations=True)[0].quantizers.values()}
-        given = samples(data, data_format, prepared.source.specs)
-        stats = collect(_with_snapped_kernels(prepared, kernels, weights), given, tensors, (), Compute(workers=threads))
-        for name in (name for name in tensors if stats[name].nan_count and not stats[name].count):
+        threads = num_threads or (_PARALLEL_THREADS if chosen.name == "parallel_record_minmax" else 1)
+        given = samples(data, data_format, prepared.inputs)
+        dump = _dump_with_data(flow, prepared, given, threads, only_ranges=chosen.stage == "record_minmax")
+    if output is not None:
+        save_dump(dump, output)
+    return dump
+
+
+@dataclass(frozen=True)
+class _Flow:
+    """One run's settings, as placements and plans."""
+
+    network: Network
+    target: Target
+    method: Calibrator
+    default: Precision
+    by_operator: Mapping[str, Precision]
+
+    def rules(self, with_activations: bool) -> RuleSet:
+        return RuleSet(Settings(method=self.method, **self.default.settings(with_activations)))
+
+    def place(self, with_activations: bool, defects: Mapping[str, Defect] | None = None) -> Placement:
+        overrides = {
+            name: Override(precision.settings(with_activations), "set by the config")
+            for name, precision in self.by_operator.items()
+        }
+        return self._checked(place(self.network, self.rules(with_activations), self.target, defects, overrides))
+
+    def plan_for_weights(self) -> Plan:
+        """The first step of the full flow."""
+        return solve(self.place(with_activations=False), self.target, self.rules(with_activations=False), Statistics())
+
+    def plan_for_weights_only(self) -> Plan:
+        """The mode of that name, which takes no config's layers."""
+        rules = self.rules(with_activations=False)
+        left_out = Override({"exclude": True}, "ONE leaves it float in this mode")
+        overrides = {op.name: left_out for op in self.network.ops if op.kind == "ConvTranspose"}
+        placement = self._checked(place(self.network, rules, self.target, overrides=overrides))
+        return solve(placement, self.target, rules, Statistics())
+
+    @staticmethod
+    def _checked(placement: Placement) -> Placement:
+        for name, defect in constant_defects(placement).items():
+            raise CalibrantError(f"The constant {name!r} {defect.value}, which ONE refuses too. Replace those values.")
+        return placement
+
+
+def _dump_with_data(flow: _Flow, model: OnnxModel, data: Data, threads: int, only_ranges: bool) -> Dump:
+    weights = flow.plan_for_weights()
+    needs = needs_of(flow.place(with_activations=True))
+    stats = collect(_with_rounded_weights(model, weights), data, needs, Compute(workers=threads))
+    unobserved = [name for name in sorted(needs.tensors) if not stats[name].count]
+    for name in unobserved:
+        if stats[name].nan_count:
             raise CalibrantError(
                 f"The tensor {name!r} holds only NaN, so it has no range. Check the model and the data."
             )
-        placement, recipe = placed(True, {name: "was never observed" for name in tensors if not stats[name].count})
-        if chosen.stage == "record_minmax":
-            dump.add_kernels(kernels, weights, snapped=True)
-            dump.add_ranges(placement, stats, method)
-        else:
-            _convert_outputs(placement)
-            dump.add_quantized(placement, solve(placement, recipe, stats))
-    if output is not None:
-        dump.save(output)
-    return dump.tensors
+
+    placement = flow.place(with_activations=True, defects=dict.fromkeys(unobserved, Defect.UNOBSERVED))
+    if only_ranges:
+        ranges = {
+            quantizer.tensor: flow.method.compute_range(stats[quantizer.tensor], quantizer.scheme)
+            for quantizer in placement.quantizers
+        }
+        return dump_of_rounded_floats(flow.network, weights, ranges)
+    return dump_of_plan(flow.network, solve(placement, flow.target, flow.rules(with_activations=True), stats))
 
 
-def _with_snapped_kernels(prepared: Prepared, placement: Placement, plan: Plan) -> Prepared:
-    editor = Editor(prepared.model.clone())
+def _with_rounded_weights(model: OnnxModel, plan: Plan) -> OnnxModel:
+    """ONE records ranges on a float model whose weights have been rounded."""
+    editor = Editor(model.ir_model.clone())
+    layers = {layer.name: layer for layer in find_layers(model.network)}
     for entry in plan.layers:
         if entry.grid and entry.codes is not None:
-            layer = placement.layers[entry.name].layer
-            snapped = np.ascontiguousarray(layer.stored(entry.grid.dequantize(entry.codes)))
-            set_input(editor.nodes[layer.name], layer.weight_index, editor.constant(layer.weight_name, snapped))
+            layer = layers[entry.name]
+            rounded = np.ascontiguousarray(layer.stored(entry.grid.dequantize(entry.codes)))
+            set_input(editor.nodes[layer.name], layer.weight_index, editor.constant(layer.weight_name, rounded))
     editor.finish()
-    return replace(prepared, model=editor.model)
-
-
-def _convert_outputs(placement: Placement) -> None:
-    """An output of another type is brought back to the default."""
-    scheme = activation_scheme(placement.defaults, placement.target)
-    assert scheme
-    for name in placement.network.outputs:
-        if placement.on(name):
-            placement.quantizers.setdefault((name, scheme.dtype), Quantizer(name, scheme, placement.defaults, [], name))
+    return replace(model, ir_model=editor.model)

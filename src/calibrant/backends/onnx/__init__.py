@@ -1,0 +1,1 @@
+"""ONNX models: loading, preparing, observing on ONNX Runtime, and writing plans into them."""

@@ -1,0 +1,1 @@
+"""Writes a plan into an ONNX graph, as QuantizeLinear and DequantizeLinear nodes."""

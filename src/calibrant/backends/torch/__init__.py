@@ -1,0 +1,1 @@
+"""PyTorch modules: calling, observing, exporting, and the modules that replace their layers."""

@@ -1,0 +1,31 @@
+"""What is known about one sample besides its arrays: its name, its label, and how to show it to a person."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """The labelled objects in one image."""
+
+    corners: np.ndarray  # (objects, 4): left, top, right and bottom, as shares of the image file's width and height
+    classes: np.ndarray  # the data set's own category ids
+    categories: dict[int, str]  # all of the data set's ids, and their names
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One entry along a batch's first axis."""
+
+    name: str  # such as "photos/cat.jpg" or "dev.tsv, line 12"
+    label: Any = None  # a number, a text, an array or `Boxes`
+    text: str | None = None
+    image: Path | None = None
+    # The part of the image file that the model's input spans: left, top, right and bottom, as shares of its width and
+    # height. Padding takes it beyond 0 to 1.
+    crop: tuple[float, float, float, float] = (0.0, 0.0, 1.0, 1.0)

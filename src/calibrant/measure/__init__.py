@@ -1,0 +1,1 @@
+"""The evidence: errors, comparisons, goldens and the report."""

@@ -1,0 +1,1 @@
+"""A model as plain records, whatever framework it came from."""

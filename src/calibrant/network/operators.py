@@ -1,0 +1,15 @@
+"""The roles that operators play. Every backend describes its operators by ONNX's names."""
+
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+RECURRENT = ("LSTM", "GRU", "RNN")
+CONTROL_FLOW = ("If", "Loop", "Scan")
+QDQ = ("QuantizeLinear", "DequantizeLinear")
+
+# They read a tensor's shape, and none of its values.
+SHAPE_QUERIES = ("Shape", "Size")
+
+# They give every value of their input, in another arrangement.
+RESHAPING = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+
+# They only move or select values, so their output can keep the grid of their first input.
+MOVERS = RESHAPING | {"MaxPool", "Slice", "Split"}

@@ -1,0 +1,56 @@
+"""Reads the grids out of any Q/DQ model, whichever tool wrote it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant.network.graph import Network, Op
+from calibrant.numerics import FORMATS, Grid, Scheme
+
+
+@dataclass(frozen=True)
+class QdqTensor:
+    """A quantized activation, known by its QuantizeLinear, or stored codes, known by their DequantizeLinear."""
+
+    op: Op
+    dtype: str  # the name of the number format, or NumPy's name for one that Calibrant lacks
+    scale: np.ndarray
+    zero_point: np.ndarray
+    is_constant: bool
+
+    @property
+    def tensor(self) -> str:
+        return self.op.inputs[0]
+
+    @property
+    def grid(self) -> Grid | None:
+        """Its grid, if it has one scale and a format that Calibrant knows."""
+        if self.scale.size != 1 or self.dtype not in FORMATS:
+            return None
+        return Grid(Scheme(self.dtype), self.scale.reshape(()), self.zero_point.reshape(()))
+
+
+def find_qdq_tensors(network: Network) -> list[QdqTensor]:
+    """Those whose scale and zero point are constants."""
+    found = (_qdq_tensor(network, op) for op in network.ops)
+    return [tensor for tensor in found if tensor]
+
+
+def _qdq_tensor(network: Network, op: Op) -> QdqTensor | None:
+    stored = network.constants.get(op.input(0))
+    codes = stored if op.kind == "DequantizeLinear" else None
+    if op.kind != "QuantizeLinear" and codes is None:
+        return None
+    if not all(name in network.constants for name in op.inputs[1:] if name):
+        return None
+
+    scale = network.constants[op.input(1)].read().astype(np.float32)
+    if op.input(2):
+        zero_point = network.constants[op.input(2)].read()
+    else:
+        zero_point = np.zeros(scale.shape, codes.read().dtype if codes else np.uint8)
+    names = {np.dtype(number.element_type): name for name, number in FORMATS.items()}
+    dtype = names.get(zero_point.dtype, zero_point.dtype.name)
+    return QdqTensor(op, dtype, scale, zero_point.astype(np.int32), is_constant=stored is not None)

@@ -1,0 +1,84 @@
+"""Gets a planner what it needs from the data: statistics, and the batches for the walk over blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from calibrant.backends.model import Model
+from calibrant.data import Data, batches
+from calibrant.errors import CalibrantError, some_names, warn
+from calibrant.pipeline.collect import Compute, collect
+from calibrant.pipeline.data_checks import warn_about_data
+from calibrant.pipeline.split import Split, Splitter
+from calibrant.pipeline.walk import WalkBatches, walk
+from calibrant.planning.needs import layers_to_walk, needs_of
+from calibrant.planning.placement import Placement
+from calibrant.planning.planner import Planner
+from calibrant.stats import Statistics
+
+
+@dataclass(frozen=True)
+class Gathered:
+    planner: Planner
+    stats: Statistics | None  # None if none were needed
+    split: Split
+
+
+def gather(
+    model: Model[Any],
+    planner: Planner,
+    data: Data | None,
+    stats: Statistics | None,
+    compute: Compute,
+    *,
+    keep: bool,
+    hold_out: bool,
+) -> Gathered:
+    """Take the statistics given, or collect what the recipe needs. The data is read once.
+
+    `keep` keeps some batches to run the quantized model on, and `hold_out` keeps others away from calibration.
+    """
+    placement = planner.place()
+    if data is None and stats is None:
+        _check_without_data(placement)
+        return Gathered(planner, None, Split())
+
+    walked = layers_to_walk(placement) if data else []
+    walk_batches = WalkBatches(model.network, [placed.layer for placed in walked]) if walked else None
+    splitter = Splitter(keep, hold_out, walk_batches)
+    needs = needs_of(placement, walked)
+    if data and stats is None and needs.tensors:
+        stats = collect(model, data, needs, compute, splitter=splitter)
+    elif data:
+        splitter.skim(batches(data, model.inputs))
+    split = splitter.split()
+
+    if stats is not None:
+        warn_about_data(stats, model.network.inputs, split.held_out)
+        _warn_of_missing_ranges(placement, stats)
+        planner = planner.with_statistics(stats)
+    if split.walking:
+        planner = replace(planner, walk=partial(walk, model, batches=split.walking))
+    return Gathered(planner, stats, split)
+
+
+def _check_without_data(placement: Placement) -> None:
+    if placement.quantizers:
+        raise CalibrantError(
+            "Quantizing activations needs samples. Give --data or --stats, or --activations none or dynamic."
+        )
+    for placed in placement.tied_layers():
+        if placed.scheme and placed.scheme.format.bits < 8:
+            warn(
+                f"{placed.name} is a tied head, and rounding one to 4 bits without data can ruin a model. "
+                "Give --data, or a rule with int8 weights for it."
+            )
+
+
+def _warn_of_missing_ranges(placement: Placement, stats: Statistics) -> None:
+    """Statistics from another tool, which have no fingerprint, may lack tensors."""
+    missing = sorted({quantizer.tensor for quantizer in placement.quantizers} - stats.keys())
+    if missing and not stats.fingerprint:
+        warn(f"The statistics have no range for {some_names(missing)}, so what reads them stays float.")

@@ -1,0 +1,123 @@
+"""The walk over blocks: solves weights below 8 bits one group of layers at a time, from the input to the output.
+
+The float model and the one quantized so far run side by side. For each block:
+
+1. Load it, run every batch through it in both models, and free it.
+2. Sum the second moments of the input of the layers that follow it, and of the error that has built up there.
+3. Solve those layers, so that they make up for some of that error. The next block runs with the result.
+
+One block's weights and one group's Gram matrices are in memory. Activations beyond a budget wait on disk.
+"""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calibrant.backends.model import Block, Model
+from calibrant.data import Batch
+from calibrant.errors import some_names, warn
+from calibrant.network.graph import Network
+from calibrant.network.layers import Layer
+from calibrant.parallel import one_blas_thread, parallel_map
+from calibrant.pipeline.moments import Pair, input_moments
+from calibrant.pipeline.spill import Activations, Store
+from calibrant.planning.placement import PlacedLayer
+from calibrant.planning.weights import LowBitGroup, solve_low_bit_group
+from calibrant.progress import track
+
+MEMORY_BUDGET = 2 << 30  # bytes of activations
+
+# The rows of input to walk with. Time grows with them, and the benchmark's perplexities barely improve beyond.
+_FEWEST_ROWS = 8192
+_ROWS_PER_COLUMN = 3
+
+
+class _Stream(NamedTuple):
+    """One batch on its way through both models."""
+
+    batch: Batch
+    exact: Activations
+    rounded: Activations
+
+
+def walk(model: Model[Any], layers: Sequence[PlacedLayer], batches: Sequence[Batch]) -> list[LowBitGroup]:
+    """Solve these linear layers. Those that the data does not reach are left out, with a warning."""
+    placed_by_name = {placed.name: placed for placed in layers}
+    solved: list[LowBitGroup] = []
+    with tempfile.TemporaryDirectory(prefix="calibrant-") as folder, one_blas_thread():
+        store = Store(Path(folder), MEMORY_BUDGET)
+        streams = [_Stream(batch, Activations(store, batch.feed), Activations(store, batch.feed)) for batch in batches]
+        newly_rounded: Mapping[str, np.ndarray] = {}
+        for block in track(model.blocks([placed.layer for placed in layers], batches), "Rounding groups of layers"):
+            _run_block(block, newly_rounded, streams)
+            pairs = [Pair(stream.exact, stream.rounded) for stream in streams]
+            gram = input_moments(model.network, block.next_layers, pairs)
+            if gram is not None:
+                group = solve_low_bit_group([placed_by_name[layer.name] for layer in block.next_layers], gram)
+                solved.append(group)
+                newly_rounded = dict(_rounded_matrices(group))
+            else:
+                newly_rounded = {layer.name: layer.matrix() for layer in block.next_layers}
+
+    reached = {placed.name for group in solved for placed in group.layers}
+    if missed := [placed.name for placed in layers if placed.name not in reached]:
+        warn(
+            f"The data gave no input to {some_names(missed)}, so those weights are rounded to nearest. "
+            "Give samples that reach them, or a rule with int8 weights for them."
+        )
+    return solved
+
+
+class WalkBatches:
+    """Takes batches until there are as many as are worth walking with."""
+
+    def __init__(self, network: Network, layers: Sequence[Layer]) -> None:
+        widest = max(layers, key=lambda layer: layer.columns)
+        self._input_shape = network.shapes.get(widest.input)
+        self._missing_rows = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * widest.columns)
+        self.batches: list[Batch] = []
+
+    @property
+    def wants_more(self) -> bool:
+        return self._missing_rows > 0
+
+    def offer(self, batch: Batch) -> None:
+        if self.wants_more:
+            self.batches.append(batch)
+            self._missing_rows -= self._rows(batch)
+
+    def _rows(self, batch: Batch) -> int:
+        """Roughly, the rows that a batch gives the widest layer."""
+        first = batch.feed.get("input_ids", next(iter(batch.feed.values())))
+        if first.dtype.kind in "iu" and first.ndim == 2:
+            return first.size  # tokens
+        shape = self._input_shape
+        if shape is not None and None not in shape[1:-1]:
+            return batch.record.samples * math.prod(size or 1 for size in shape[1:-1])
+        return math.prod(first.shape[:-1])
+
+
+def _run_block(block: Block, newly_rounded: Mapping[str, np.ndarray], streams: Sequence[_Stream]) -> None:
+    with block.load(newly_rounded) as runner:
+
+        def advance(stream: _Stream) -> None:
+            stream.exact.advance(runner.run_float(stream.exact, stream.batch), block.kept)
+            stream.rounded.advance(runner.run_rounded(stream.rounded, stream.batch), block.kept)
+
+        parallel_map(advance, streams)
+
+
+def _rounded_matrices(group: LowBitGroup) -> Iterator[tuple[str, np.ndarray]]:
+    """Each layer's matrix as it now computes, on the input as it was before AWQ's gains."""
+    for plan in group.plans:
+        assert plan.grid and plan.codes is not None
+        matrix = plan.grid.dequantize(plan.codes)
+        if group.transform:
+            matrix *= group.transform.gain
+        yield plan.name, matrix

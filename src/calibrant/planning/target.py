@@ -1,0 +1,95 @@
+"""`Target`: what a runtime accepts and fuses. Planning knows runtimes only through these fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from calibrant.network.graph import Network, Op
+from calibrant.network.layers import Layer
+from calibrant.network.operators import MOVERS
+from calibrant.network.qdq import QdqTensor
+from calibrant.numerics import Grid, Scheme
+from calibrant.planning.placement import FixedGrid, Placement, Quantizers
+from calibrant.planning.settings import Settings
+
+
+class Breach(NamedTuple):
+    """A rule of a runtime, and the tensor or node that breaks it."""
+
+    rule: str
+    name: str
+
+
+Check = Callable[[Network, Sequence[QdqTensor]], Iterable[Breach]]
+
+
+def has_every_kernel(layer: Layer) -> str | None:
+    return None
+
+
+def float_bias(network: Network, layer: Layer, weights: Scheme) -> type[np.integer] | None:
+    return None
+
+
+def any_grid(producer: Op | None, grid: Grid) -> Grid:
+    return grid
+
+
+def nearest_codes(op: Op, settings: Settings, values: np.ndarray, grid: Grid) -> tuple[Grid, np.ndarray]:
+    return grid, grid.quantize(values)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A runtime's table. `calibrant.targets` has one file for each."""
+
+    name: str
+
+    # Number formats. The first of each is the default; activations may also be "dynamic" or "none".
+    activations: tuple[str, ...]
+    weights: tuple[str, ...]
+
+    # Where activation quantizers go, once the layers are placed. `calibrant.targets.strategies` has three answers.
+    place_quantizers: Callable[[Placement, Target], Quantizers]
+
+    # Schemes.
+    symmetric_activations: tuple[str, ...] = ("int16",)  # the formats that are symmetric by default
+    symmetric_only: bool = False
+    block_sizes: tuple[int, ...] = (64, 16, 32, 128, 256)  # the first is the default
+    per_tensor_weights: frozenset[str] = frozenset()  # operators that take one scale for their whole weight
+    min_scales: Mapping[str, float] = field(default_factory=dict)  # by number format
+
+    # Kernels.
+    missing_kernel: Callable[[Layer], str | None] = has_every_kernel  # names what has no integer kernel
+    saturates: bool = False  # pairs of uint8 x int8 products overflow on x86 without VNNI
+    quantizes_conv_outputs: bool = False  # an integer convolution must round its output too
+    needs_every_range: bool = False  # a tensor gets a quantizer even if it was always zero
+    gathers_integers: bool = False  # so that embedding tables can be quantized
+
+    # Biases. `bias_type` gives the integer type, or None for a float bias.
+    bias_type: Callable[[Network, Layer, Scheme], type[np.integer] | None] = float_bias
+    largest_bias_code: float | None = None  # weight scales are raised until every bias is within it
+
+    # The grids of operators between layers.
+    integer_ops: frozenset[str] = frozenset()  # run on integers, each tensor on a grid of its own
+    keeps_grid: frozenset[str] = MOVERS  # the output takes the input's grid
+    passes_grid_back: frozenset[str] = frozenset()  # the inputs take the output's grid
+    fixed_grids: Mapping[tuple[str, str], FixedGrid] = field(default_factory=dict)  # by operator and number format
+    adjust_grid: Callable[[Op | None, Grid], Grid] = any_grid  # the last word on the grid of an operator's output
+    encode_operand: Callable[[Op, Settings, np.ndarray, Grid], tuple[Grid, np.ndarray]] = nearest_codes
+
+    # What "auto" may do.
+    rescales_channels: bool = True
+    scales_rows: bool = False  # a scale for each row, found at run time, costs little
+
+    # On ONNX Runtime, the model is written in the forms that it fuses, and kernels and latency are observed. For any
+    # other runtime they are predicted, and the model is held against this table and `checks`.
+    runs_on_onnxruntime: bool = False
+    checks: tuple[Check, ...] = ()
+
+    def min_scale(self, scheme: Scheme) -> float:
+        return self.min_scales.get(scheme.dtype, 0.0)

@@ -1,1 +1,0 @@
-"""Running models on ONNX Runtime."""

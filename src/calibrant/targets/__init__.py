@@ -1,0 +1,18 @@
+"""What each runtime accepts and fuses: one file for each."""
+
+from calibrant.errors import choose
+from calibrant.planning.target import Target
+from calibrant.targets.onnxruntime import ONNXRUNTIME
+from calibrant.targets.openvino import OPENVINO
+from calibrant.targets.qnn import QNN
+from calibrant.targets.tensorrt import TENSORRT
+
+# Those that `--target` can name. ONE and PyTorch have entry points of their own.
+TARGETS = {target.name: target for target in (ONNXRUNTIME, TENSORRT, OPENVINO, QNN)}
+
+
+def as_target(target: Target | str) -> Target:
+    """The target itself, or the one of this name."""
+    if isinstance(target, Target):
+        return target
+    return TARGETS[choose("target", target, TARGETS)]

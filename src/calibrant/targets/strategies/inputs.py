@@ -1,0 +1,34 @@
+"""For runtimes that move quantizers through the graph themselves: quantize only what the layers read."""
+
+from calibrant.planning.entries import Mode
+from calibrant.planning.placement import PlacedLayer, Placement, Quantizers
+from calibrant.planning.schemes import activation_scheme
+from calibrant.planning.target import Target
+from calibrant.targets.strategies.draft import Draft
+
+
+def quantize_inputs(placement: Placement, target: Target) -> Quantizers:
+    """The skip input of a residual Add is quantized too, so that the Add fuses with the convolution before it."""
+    network = placement.network
+    draft = Draft()
+    draft.add_layer_inputs(placement, target)
+    for op in network.ops:
+        if op.kind != "Add" or len(network.activations(op)) != 2 or placement.settings[op.name].exclude:
+            continue
+        for main, skip in (op.inputs, op.inputs[::-1]):
+            convolution = _static_convolution_behind(placement, main)
+            if convolution and skip not in placement.defects:
+                scheme = activation_scheme(convolution.settings, target)
+                assert scheme
+                draft.add(skip, scheme, convolution.settings, op)
+                break
+    return draft.finished()
+
+
+def _static_convolution_behind(placement: Placement, tensor: str) -> PlacedLayer | None:
+    """The integer convolution that makes this tensor for a single consumer."""
+    producer = placement.network.producer.get(tensor)
+    if producer is None or producer.kind != "Conv" or not placement.network.only_consumer(tensor):
+        return None
+    placed = placement.layers.get(producer.name)
+    return placed if placed and placed.mode is Mode.STATIC else None

@@ -1,1 +1,0 @@
-"""The evidence: errors, kernels, goldens and the report."""

@@ -1,0 +1,131 @@
+import json
+import shlex
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import QuantType, quantize_static
+from tests.test_auto import fragile
+
+import calibrant
+from tests.support import cnn, feeds, token_feeds, transformer, write_case
+
+HOSTILE = "<img src=x onerror=document.title='run'>\x1b[31m</script>[a]"
+
+
+class Reader:
+    def __init__(self, batches):
+        self.batches = iter(batches)
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+
+
+@pytest.fixture
+def open_page(browser):
+    problems = []
+
+    def opened(path, width=1200):
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield opened
+    assert problems == []
+
+
+@pytest.mark.parametrize("width", [1200, 375])
+def test_the_page_opens_with_the_verdict_and_fits(open_page, tmp_path, width):
+    result = calibrant.quantize(cnn(), feeds(8, 3, 12, 12))
+    result.report(tmp_path / "r.html")
+    page = open_page(tmp_path / "r.html", width)
+    assert page.inner_text("h1").startswith("Close to float")
+    assert f"{result.comparison.sqnr_db:.1f} dB" in page.inner_text(".cards")
+    assert "held-out" in page.inner_text("header")
+    assert page.locator("#tensors .histogram").count() == len(result.plan.activations)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_the_table_sorts_and_searches(open_page, tmp_path):
+    calibrant.quantize(cnn(), feeds(8, 3, 12, 12)).report(tmp_path / "r.html")
+    page = open_page(tmp_path / "r.html")
+    page.click("#tensors th >> text=SQNR")
+    figures = [float(text) for text in page.locator("#tensors td:nth-child(3)").all_inner_texts()]
+    assert figures == sorted(figures, reverse=True) != sorted(figures)
+    page.fill("#tensors input", "R2")
+    assert page.locator("#tensors td.name:visible").all_inner_texts() == ["r2"]
+
+
+def test_own_error_is_apart_from_accumulated_error():
+    steps = {
+        step.node: step
+        for step in calibrant.quantize(fragile(), feeds(64, 32), method="minmax").comparison._analyse().steps
+    }
+    assert steps["m_node"].own.sqnr_db < 10 < 30 < steps["n_node"].own.sqnr_db
+    assert steps["n_node"].accumulated.sqnr_db < 10 < 30 < steps["a_node"].accumulated.sqnr_db
+
+
+def test_rescaled_tensors_are_compared_in_their_own_scale():
+    result = calibrant.quantize(cnn(), feeds(8, 3, 12, 12))
+    assert result.plan.rescalings
+    assert min(step.accumulated.sqnr_db for step in result.comparison._analyse().steps) > 22
+
+
+def test_the_clipped_share_matches_numpy():
+    data = feeds(64, 32, count=2)
+    result = calibrant.quantize(fragile(), data, method=calibrant.Percentile(95))
+    tensor = next(tensor for tensor in result.comparison._analyse().tensors if tensor.name == "x")
+    codes = np.rint(np.array([feed["x"] for feed in data]) / tensor.grid.scale) + tensor.grid.zero_point
+    assert tensor.clipped == np.sum((codes < 0) | (codes > 255)) > 300
+
+
+def test_remedies_can_be_pasted_and_names_stay_text(open_page, cli, tmp_path):
+    model = fragile()
+    model.graph.node[2].name = HOSTILE
+    case = write_case(tmp_path, model, feeds(64, 32))
+    command = ["quantize", case.model, "--data", case.data, "-o", case.out, "--method", "minmax"]
+    cli(*command, "--report", tmp_path / "r.html")
+    page = open_page(tmp_path / "r.html")
+    assert (page.inner_text("h1"), page.locator("img").count()) == ("Accuracy collapsed", 0)
+    assert page.locator(".worst .name").first.inner_text() == HOSTILE.replace("\x1b", "\\x1b")
+    flag, rule = page.locator(".worst code").all_inner_texts()[:2]
+    (tmp_path / "r.json").write_text(json.dumps({"rules": [json.loads(rule)]}))
+    assert cli(*command, "--recipe", tmp_path / "r.json").status == 0
+    excluded = cli(*command, *shlex.split(flag))
+    assert "onerror" in excluded.out
+    assert "\x1b" not in excluded.out + cli("inspect", case.model).out
+
+
+def test_it_explains_another_tools_collapse(open_page, cli, tmp_path):
+    case = write_case(tmp_path, transformer(), token_feeds())
+    quantize_static(case.model, case.out, Reader(token_feeds()), activation_type=QuantType.QUInt8)
+    assert cli("compare", case.model, case.out, "--data", case.data, "--report", tmp_path / "r.html").status == 0
+    page = open_page(tmp_path / "r.html")
+    assert "Masks were quantized" in page.inner_text("#masks")
+    assert "reads mask values" in page.locator(".worst").first.inner_text()
+
+
+def test_without_verification_the_page_says_so(open_page, tmp_path):
+    calibrant.quantize(cnn(), activations="none", verify=False).report(tmp_path / "r.html")
+    assert open_page(tmp_path / "r.html").inner_text("h1") == "Accuracy was not measured"
+
+
+def test_the_notebook_view_escapes_names():
+    model = onnx.compose.add_prefix(cnn(), "<b>", rename_inputs=False)
+    view = calibrant.quantize(model, feeds(8, 3, 12, 12))._repr_html_()
+    assert ("&lt;b&gt;logits" in view, "<b>" in view) == (True, False)
