@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from calibrant.errors import CalibrantError
 
 PathLike = str | os.PathLike[str]
@@ -88,10 +90,12 @@ def encoding_of(start: bytes) -> str:
 
 
 def decode_text(content: bytes, origin: object) -> str:
+    """The text of UTF-8 bytes, or of UTF-16 ones that begin with a byte order mark. `origin` names them in errors."""
     try:
-        return content.decode(encoding_of(content))
+        text, _ = webencodings.decode(content, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise CalibrantError(f"{origin} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    return text
 
 
 def read_text(path: PathLike, limit: int = MAX_TEXT_BYTES) -> str:

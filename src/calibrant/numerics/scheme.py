@@ -1,4 +1,6 @@
-"""How a tensor is to be quantized, and the grid that this gives for a range."""
+"""`Scheme`, which says how a tensor is to be quantized, and `Grid`, which is a scheme with its scales chosen."""
+
+from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -7,21 +9,24 @@ from numpy.typing import ArrayLike
 
 from calibrant.errors import CalibrantError, choose
 from calibrant.numerics.formats import FORMATS, NumberFormat, number_format
-from calibrant.numerics.grid import Grid
+from calibrant.numerics.scales import scale_and_zero_point
 
 GRANULARITIES = ("tensor", "channel", "block")
-
-# Some kernels flush smaller scales to zero, and then divide by them.
-_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 @dataclass(frozen=True)
 class Scheme:
     """A number format, and which values share a scale.
 
-    `axis` holds the channels, or is cut into blocks of `block_size`. It defaults to the first axis for channels and
-    the last for blocks. `narrow` leaves the lowest code unused, so that int8 spans -127 to 127. `reduce_range` gives
-    up one bit, for CPUs whose 8-bit products saturate.
+    Args:
+        dtype: The number format: "int4", "int8", "uint8", "int16", "uint16", "int32" or "fp8".
+        symmetric: Put zero at the middle code, so that the range is the same on both sides. Float formats always do.
+        granularity: What shares a scale: the whole "tensor", each "channel", or each "block".
+        axis: The axis that holds the channels, or that is cut into blocks. By default it is the first for channels
+            and the last for blocks.
+        block_size: How many neighbouring values make a block. The last block may be shorter.
+        narrow: Leave the lowest code unused, so that int8 spans -127 to 127.
+        reduce_range: Give up one bit, for CPUs whose sums of 8-bit products saturate.
     """
 
     dtype: str = "int8"
@@ -45,20 +50,22 @@ class Scheme:
 
     @property
     def format(self) -> NumberFormat:
+        """The number format that `dtype` names."""
         return FORMATS[self.dtype]
 
     @property
     def bounds(self) -> tuple[int, int]:
         """The lowest and highest code in use."""
-        lowest, highest = self.format.lowest, self.format.highest
-        if self.format.is_float:
-            return lowest, highest
-        if self.reduce_range:
-            lowest, highest = lowest // 2, highest // 2
-        return lowest + self.narrow, highest
+        return self.format.bounds(narrow=self.narrow, reduce_range=self.reduce_range)
 
     def extremes(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The minimum and maximum of each group of values that shares a scale."""
+        """The minimum and maximum of each group of values that shares a scale.
+
+        Those of a tensor or a channel are widened to hold zero, so that an empty one has them too.
+
+        Args:
+            values: The tensor to quantize.
+        """
         if self.granularity == "tensor":
             return np.asarray(values.min(initial=0)), np.asarray(values.max(initial=0))
         if not -values.ndim <= self.axis < values.ndim:
@@ -71,31 +78,102 @@ class Scheme:
         return np.minimum.reduceat(values, starts, axis), np.maximum.reduceat(values, starts, axis)
 
     def grid(self, low: ArrayLike, high: ArrayLike, min_scale: ArrayLike = 0.0) -> Grid:
-        """The grid that spans these ranges, each first widened to hold zero exactly."""
+        """The grid that spans these ranges, each first widened to hold zero exactly.
+
+        Args:
+            low: The lowest value to represent: one number, or one for each channel or block.
+            high: The highest value to represent, shaped like `low`.
+            min_scale: No scale is smaller than this.
+        """
         scale, zero_point = scale_and_zero_point(low, high, self.bounds, self.symmetric, min_scale)
         return Grid(self, scale, zero_point)
 
     def fit(self, values: np.ndarray, min_scale: ArrayLike = 0.0) -> Grid:
-        """The grid that spans these values."""
+        """The grid that spans these values, so that none is clipped.
+
+        Args:
+            values: The tensor to quantize.
+            min_scale: No scale is smaller than this.
+        """
         return self.grid(*self.extremes(values), min_scale)
 
     def __str__(self) -> str:
         groups = f"blocks of {self.block_size}" if self.granularity == "block" else f"per {self.granularity}"
         kind = "symmetric" if self.symmetric else "affine"
-        return f"{self.dtype} {kind} {groups}" + (", reduced range" if self.reduce_range else "")
+        text = f"{self.dtype} {kind} {groups}"
+        return f"{text}, reduced range" if self.reduce_range else text
 
 
-def scale_and_zero_point(
-    low: ArrayLike, high: ArrayLike, bounds: tuple[int, int], symmetric: bool, min_scale: ArrayLike = 0.0
-) -> tuple[np.ndarray, np.ndarray]:
-    """A float32 scale and an int32 zero point that map [low, high] onto the codes within `bounds`."""
-    below, above = -np.minimum(np.asarray(low, np.float64), 0), np.maximum(np.asarray(high, np.float64), 0)
-    if not (np.isfinite(below).all() and np.isfinite(above).all()):
-        raise CalibrantError("A range to quantize holds NaN or infinity. Check the values that it came from.")
-    lowest, highest = bounds
-    middle = 0 if lowest < 0 else highest // 2 + 1
-    step = np.maximum(below, above) / (highest - middle) if symmetric else (below + above) / (highest - lowest)
-    step = np.maximum(step, min_scale)
-    step = np.where(step > 0, np.maximum(step, _SMALLEST_SCALE), 1.0)
-    zero_point = np.full(step.shape, middle) if symmetric else np.clip(np.rint(below / step) + lowest, lowest, highest)
-    return np.asarray(step, np.float32), np.asarray(zero_point, np.int32)
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The values `(code - zero_point) * scale`, and rounding onto them exactly as ONNX's QuantizeLinear does.
+
+    Args:
+        scheme: The number format, and which values share a scale.
+        scale: float32, shaped as DequantizeLinear takes it: a scalar for a tensor, a vector for channels, and for
+            blocks the tensor's shape with one entry for each block along the scheme's axis.
+        zero_point: int32, shaped like `scale`.
+    """
+
+    scheme: Scheme
+    scale: np.ndarray
+    zero_point: np.ndarray
+
+    def quantize(self, values: ArrayLike) -> np.ndarray:
+        """The nearest codes. Ties go to even, and values beyond the grid saturate.
+
+        Args:
+            values: A tensor of the shape that the grid was made for.
+        """
+        number = self.scheme.format
+        real: np.ndarray = np.asarray(values, number.working_type)
+        with np.errstate(over="ignore"):
+            steps = np.asarray(real / self.spread(self.scale, real.shape))
+        zero_point = self.spread(self.zero_point.astype(steps.dtype), real.shape)
+        return number.round(steps, zero_point, self.scheme.bounds)
+
+    def dequantize(self, codes: np.ndarray) -> np.ndarray:
+        """The float32 values that codes stand for.
+
+        Args:
+            codes: As `quantize` returns them.
+        """
+        values = codes.astype(np.float32)
+        values -= self.spread(self.zero_point.astype(np.float32), codes.shape)
+        values *= self.spread(self.scale, codes.shape)
+        return values
+
+    def snap(self, values: ArrayLike) -> np.ndarray:
+        """The nearest values on the grid.
+
+        Args:
+            values: A tensor of the shape that the grid was made for.
+        """
+        return self.dequantize(self.quantize(values))
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The lowest and highest value on the grid."""
+        lowest, highest = self.scheme.bounds
+        zero_point = self.zero_point.astype(np.float64)
+        low = np.min((lowest - zero_point) * self.scale)
+        high = np.max((highest - zero_point) * self.scale)
+        return float(low), float(high)
+
+    def spread(self, parameter: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """A scale or zero point, made to broadcast against a tensor.
+
+        Args:
+            parameter: An array shaped like `scale`.
+            shape: The tensor's shape.
+        """
+        if self.scheme.granularity == "tensor":
+            return parameter
+        axis = self.scheme.axis % len(shape)
+        if self.scheme.granularity == "channel":
+            return parameter.reshape([-1 if i == axis else 1 for i in range(len(shape))])
+        length = shape[axis]
+        repeated = parameter.repeat(min(self.scheme.block_size, length), axis)
+        without_overhang = [slice(None)] * len(shape)
+        without_overhang[axis] = slice(length)
+        return repeated[tuple(without_overhang)]

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from enum import IntEnum
 
+import webencodings
+
 from calibrant.errors import CalibrantError
-from calibrant.files import MAX_TEXT_BYTES, PathLike, atomic_write, decode_text, encoding_of, existing_file, read_bytes
+from calibrant.files import MAX_TEXT_BYTES, PathLike, atomic_write, decode_text, existing_file, read_bytes
 from calibrant.stats.activation import ActivationStats
 from calibrant.stats.statistics import Statistics
 from calibrant.stats.summary import summarize
@@ -143,7 +145,8 @@ class CalibrationCache(Mapping[str, float]):
 def looks_like_cache(path: PathLike) -> bool:
     with existing_file(path).open("rb") as file:
         start = file.read(256)
-    first, _, _ = start.decode(encoding_of(start), "ignore").strip().replace("\r", "\n").partition("\n")
+    text, _ = webencodings.decode(start, "utf-8", errors="ignore")
+    first, _, _ = text.strip().replace("\r", "\n").partition("\n")
     return first.upper().startswith("TRT-") or _HEADER.fullmatch(first.strip()) is not None
 
 
