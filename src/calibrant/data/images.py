@@ -13,6 +13,7 @@ import numpy as np
 from calibrant.data.hub import companion_file
 from calibrant.data.item import Item, Lazy
 from calibrant.data.options import Data
+from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
 from calibrant.errors import CalibrantError, warn
 from calibrant.files import read_json
@@ -59,6 +60,23 @@ class Preprocessing:
             raise
         except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
             raise CalibrantError(f"{file} is not an image preprocessor's config ({error}). Check the file.") from error
+
+    def crop(self, file: Path) -> tuple[float, float, float, float]:
+        from PIL import Image
+
+        assert self.size
+        if self.kept is None:
+            return (0.0, 0.0, 1.0, 1.0)
+        try:
+            with Image.open(file) as image:
+                turned = image.format != "TIFF" and image.getexif().get(0x0112) in (5, 6, 7, 8)
+                width, height = image.size[::-1] if turned else image.size
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise CalibrantError(f"{file} cannot be read as an image ({error}). Repair or remove it.") from error
+        zoom = min(width / self.size[1], height / self.size[0]) * self.kept
+        left = (1 - self.size[1] * zoom / width) / 2
+        top = (1 - self.size[0] * zoom / height) / 2
+        return (left, top, 1 - left, 1 - top)
 
     def apply(self, file: Path, channels: int) -> np.ndarray:
         """The image as (height, width, channels), with pixels from 0 to 255."""
@@ -113,7 +131,8 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
     for start in range(0, len(files), size):
         part = files[start : start + size]
         origin = str(part[0]) + (f" to {part[-1].name}" if len(part) > 1 else "")
-        yield Item(origin, {spec.name: lazy(part) if len(spec.shape) == 4 else lazy(part).entry(0)})
+        samples = [Sample(str(file), image=file, crop=steps.crop(file)) for file in part]
+        yield Item(origin, {spec.name: lazy(part) if len(spec.shape) == 4 else lazy(part).entry(0)}, samples)
 
 
 def _preprocessing(data: Data, spec: InputSpec, sides: list[int | None], channels: int) -> Preprocessing:
