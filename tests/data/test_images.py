@@ -9,6 +9,7 @@ from PIL import Image
 
 from calibrant import CalibrantError, CalibrantWarning, Data
 from calibrant.data import InputSpec, batches
+from calibrant.data.images import read_files
 from calibrant.data.images.families import FAMILIES
 
 UNSCALED = {"mean": [0], "std": [1]}
@@ -31,8 +32,9 @@ def pixels(source, specs, **options):
     return [image for batch in load(source, specs, **options) for image in batch.feed[specs[0].name]]
 
 
-def crops(source, specs, **options):
-    return [sample.crop for batch in load(source, specs, **options) for sample in batch.samples]
+def crops(folder, specs):
+    items = read_files(sorted(folder.glob("*.png")), Data(folder), specs)
+    return [sample.crop for item in items for sample in item.samples]
 
 
 def save(path, array, **options):
@@ -150,15 +152,15 @@ def test_without_a_config_the_centre_is_cropped_and_normalized_as_for_imagenet(t
         (batch,) = load(file, takes(8, 8, 3))
     expected = (flat(8, 8) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     np.testing.assert_allclose(batch.feed["x"][0], expected, atol=1e-6)
-    assert (batch.samples[0].image, batch.samples[0].crop) == (file, (0.375, 0, 0.625, 1))
+    assert crops(tmp_path, takes(8, 8, 3)) == [(0.375, 0, 0.625, 1)]
 
 
-@pytest.mark.parametrize("settings", [None, {"image_processor_type": "ViTImageProcessor", "size": 4}])
+@pytest.mark.parametrize("settings", [None, {"image_processor_type": "ViTImageProcessor", "size": 5}])
 def test_bgr_puts_blue_first_before_the_mean(tmp_path, settings):
     save(tmp_path / "a.png", flat(4, 4))
     if settings:
         config(tmp_path, settings)
-    (image,) = pixels(tmp_path, takes(4, 4, 3), bgr=True, mean=[0, 0, 1], std=[1])
+    (image,) = pixels(tmp_path, takes(5, 5, 3), bgr=True, mean=[0, 0, 1], std=[1])
     np.testing.assert_allclose(image[0, 0], [10 / 255, 120 / 255, 250 / 255 - 1], atol=1e-6)
 
 
@@ -171,8 +173,8 @@ def test_an_integer_input_gets_plain_pixels(tmp_path):
 @pytest.mark.parametrize(("mean", "std"), [([104, 117, 123], None), ([127.5], [128]), ([0], [255])])
 def test_figures_for_pixels_of_0_to_255_are_applied_to_those(tmp_path, mean, std):
     with pytest.warns(CalibrantWarning, match="mean and std are too large"):
-        (image,) = pixels(save(tmp_path / "a.png", flat(4, 4)), takes(4, 4, 3), mean=mean, std=std)
-    np.testing.assert_allclose(image, (flat(4, 4) - np.array(mean)) / (std or 1), rtol=1e-6)
+        (image,) = pixels(save(tmp_path / "a.png", flat(4, 4)), takes(5, 5, 3), mean=mean, std=std)
+    np.testing.assert_allclose(image, (flat(5, 5) - np.array(mean)) / (std or 1), rtol=1e-6)
 
 
 @pytest.mark.parametrize("named", [{}, {"image_processor_type": "ViTImageProcessor"}])
@@ -203,6 +205,8 @@ def variants(name):
     yield {}
     if name == "Sam":
         yield {"size": {"longest_edge": 50}, "pad_size": {"height": 50, "width": 64}}
+    elif name == "RTDetr":
+        yield {"size": {"height": 30, "width": 41}}
     elif name == "Detr":
         yield {"size": 40, "max_size": 100}
     elif "crop_size" in FAMILIES[name].keys:
@@ -319,7 +323,7 @@ def test_padding_shows_in_the_mask_and_the_crop(tmp_path, transformers, mask_sha
     for batch in (called, followed):
         upper, lower = np.split(batch.feed["pixel_mask"][0], 2)
         assert upper.all() and not lower.any()
-        np.testing.assert_allclose(batch.samples[0].crop, (0, 0, 1, 2), atol=0.01)
+    np.testing.assert_allclose(crops(tmp_path, specs), [(0, 0, 1, 2)], atol=0.01)
 
 
 def test_a_processors_other_outputs_feed_the_inputs_of_their_names(tmp_path, photos, transformers):

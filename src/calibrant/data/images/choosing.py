@@ -40,13 +40,13 @@ def choose_processor(data: Data, layout: ImageInput) -> Choice:
         return Choice(_with_options(timm_steps(file, size), data, layout), size)
 
     common_keys(file, file.settings)  # refuses absurd sizes before any processor acts on them
+    _given_size(data)  # likewise
     leaves_values_alone = data.mean is None and data.std is None and not data.bgr
     if leaves_values_alone and layout.channels == 3 and not layout.takes_integers:
         try:
             if choice := _through_transformers(file, data, layout):
                 return choice
         except CalibrantError as error:
-            _given_size(data)
             warn(f"{file.path} is followed without its own processor: {error}")
     return _through_own_steps(file, data, layout)
 

@@ -55,7 +55,7 @@ def _opened(file: Path) -> Iterator[Image.Image]:
 
 
 def _as_8_bit(pixels: np.ndarray, file: Path) -> np.ndarray:
-    """White is 1 in floats and 65535 in integers. A file does not say so, and other scales are noticed by its values."""
+    """White is 1 in floats and 65535 in integers, unless the values show another scale. No file says which."""
     is_float = pixels.dtype.kind == "f"
     darkest = pixels.min()
     brightest = pixels.max()

@@ -109,5 +109,7 @@ def _centres(length: int) -> np.ndarray:
 
 def _ends_of_ramp(line: np.ndarray, inside: np.ndarray) -> tuple[float, float]:
     """The values at both ends of the line, of the straight ramp through its pixels that lie `inside` the image."""
+    if len(inside) > 3:
+        inside = inside[1:-1]  # resampling bends the ramp at the image's edges
     slope, start = np.polyfit(_centres(len(line))[inside], line[inside], deg=1)
     return float(start), float(start + slope)

@@ -149,7 +149,7 @@ def followed_config(file: ConfigFile) -> ProcessorConfig:
         left += [f"size.{key}" for key in size if key not in Edges.model_fields]
     if family is None:
         left += _switches_without_values(file)
-    remedy = "For the processor's exact pixels, install transformers and give no --mean or --std, or give arrays."
+    remedy = "For the processor's exact pixels, install transformers and give no --mean, --std or --bgr."
     if left:
         warn(f"These keys of {file.path} are not followed: {some_names(left)}. {remedy}")
     elif name and family is None:

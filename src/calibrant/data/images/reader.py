@@ -41,7 +41,7 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
         return feeder.shapes(choice.size or image_size(file))
 
     for shapes, alike in groupby(files, shapes_of):
-        while batch := list(islice(alike, batch_size)):  # noqa: B031
+        while batch := list(islice(alike, batch_size)):
             yield _item(batch, shapes, feeder)
 
 
