@@ -60,16 +60,16 @@ class Recording(ThreadPoolExecutor):
         super().__init__(1)
         self.sent = []
 
-    def submit(self, function, *arguments):
-        self.sent.append([type(argument.value) for argument in arguments[2:]])
-        return super().submit(function, *arguments)
+    def submit(self, function, task):
+        self.sent.append(task)
+        return super().submit(function, task)
 
 
 def test_workers_read_their_own_shards_and_get_the_model_once(case, expected):
     with Recording() as pool:
         assert model_from(calibrant.calibrate(case.model, case.data, executor=pool)) == expected
-    assert {sent[0] for sent in pool.sent} == {workers.Shard}
-    assert sum(len(sent) == 2 for sent in pool.sent) == 1
+    assert {type(task.batches) for task in pool.sent} == {workers.Shard}
+    assert sum(task.pickled_observer is not None for task in pool.sent) == 1
 
 
 def test_holding_out_does_not_depend_on_the_executor(case):

@@ -6,6 +6,7 @@ from pathlib import Path
 import calibrant
 from calibrant.cli.options import Output
 from calibrant.cli.terminal import say
+from calibrant.files import check_outputs
 
 _MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -22,6 +23,7 @@ def demo(*, output: Output | None = None, report: Path | None = None) -> None:
     """
     from calibrant.data.hub import companion_file
 
+    check_outputs([output, report], [])
     say("note", f"Fetching {_MODEL} from Hugging Face.")
     model = companion_file(_MODEL, "onnx/model.onnx")
     sentences = files("calibrant.cli").joinpath("demo_sentences.txt").read_text(encoding="utf-8").splitlines()

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from calibrant.cli.commands import CHECK_FAILED
 from calibrant.cli.options import Output
+from calibrant.cli.status import CHECK_FAILED, SUCCESS
 from calibrant.errors import printable
 from calibrant.files import check_outputs
 
@@ -109,8 +109,11 @@ def compare(*, test_param: str, bin_dir: Path, source_dir: Path, mode: str) -> i
     from calibrant.interop import one
 
     failures = one.compare(test_param, bin_dir, source_dir, mode)
-    if failures:
-        print("FAILED")
+    if not failures:
+        return SUCCESS
+    print("FAILED")
     for case, problems in failures.items():
-        print("\n  ".join(map(printable, [f"- {case}", *problems])))
-    return CHECK_FAILED if failures else 0
+        print(f"- {printable(case)}")
+        for problem in problems:
+            print(f"  {printable(problem)}")
+    return CHECK_FAILED

@@ -4,18 +4,24 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from calibrant.errors import CalibrantWarning, printable
 from calibrant.progress import listening
 
-_COLOURS = {"error": "1;31", "warning": "1;33"}
+_BOLD = "\x1b[1m"
+_RESET = "\x1b[0m"
+_STYLES = {"error": "\x1b[1;31m", "warning": "\x1b[1;33m"}  # bold red, and bold yellow
+_WIDEST_COLUMN = 60  # a longer cell pushes only its own row aside
 
 
 def say(kind: str, message: str) -> None:
-    label = f"\x1b[{_COLOURS.get(kind, '1')}m{kind}:\x1b[0m" if sys.stderr.isatty() else f"{kind}:"
+    """One line on standard error, such as "warning: ..."."""
+    label = f"{kind}:"
+    if sys.stderr.isatty():
+        label = _STYLES.get(kind, _BOLD) + label + _RESET
     print(label, printable(" ".join(message.splitlines())), file=sys.stderr)
 
 
@@ -73,29 +79,43 @@ def print_json(document: Any) -> None:
 
 
 def print_document(document: Mapping[str, Any]) -> None:
-    """Plain values line by line, and lists of records as tables."""
+    """Plain values line by line, and then lists of records as tables."""
     tables = {key: value for key, value in document.items() if isinstance(value, list)}
     for key, value in document.items():
         if key not in tables:
             print(f"{key.replace('_', ' ')}: {_cell(value)}")
     for key, records in tables.items():
         if records:
-            rows = [list(records[0]), *([_cell(value) for value in record.values()] for record in records)]
-            widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
             print(f"\n{key} ({len(records)}):")
-            for row in rows:
-                print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+            _print_table(records)
+
+
+def _print_table(records: Sequence[Mapping[str, Any]]) -> None:
+    rows = [list(records[0].keys())]
+    for record in records:
+        rows.append([_cell(value) for value in record.values()])
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print("  " + "  ".join(cells).rstrip())
 
 
 def _cell(value: Any) -> str:
+    if value is None:
+        return "?"
     if isinstance(value, tuple):
         return f"[{', '.join(map(_cell, value))}]"
-    return f"{value:.5g}" if isinstance(value, float) else "?" if value is None else printable(str(value))
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return printable(str(value))
 
 
 def _finite(value: Any) -> Any:
+    """With null for NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

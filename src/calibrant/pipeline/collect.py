@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -65,10 +66,8 @@ def collect(
         workers = compute.workers or worker_count(executor)
         tasks = work.shards(_SHARDS_PER_WORKER * workers) if data.is_path else work.chunks()
         empty = Statistics(fingerprint=collector.statistics().fingerprint, rows=rows)
-        for part in track(spread(executor, observer, empty, tasks), "Observing shards"):
-            collector.absorb(part)
-            if checkpoint.due:
-                checkpoint.save(collector.statistics())
+        with closing(spread(executor, observer, empty, tasks)) as parts:
+            _absorb(track(parts, "Observing shards"), collector, checkpoint)
     return collector.statistics()
 
 
@@ -115,6 +114,21 @@ class _Work:
 
     def _read(self, wanted: Callable[[int], bool]) -> Iterator[Batch]:
         return self.splitter.sift(self.checkpoint.remaining(batches(self.data, self.model.inputs, wanted), self.done))
+
+
+def _absorb(parts: Iterable[Statistics], collector: Collector, checkpoint: Checkpoint) -> None:
+    half_absorbed = False  # the statistics must then not be saved
+    try:
+        for part in parts:
+            half_absorbed = True
+            collector.absorb(part)
+            half_absorbed = False
+            if checkpoint.due:
+                checkpoint.save(collector.statistics())
+    except KeyboardInterrupt:
+        if not half_absorbed:
+            checkpoint.save(collector.statistics())
+        raise
 
 
 def _observe_here(

@@ -1,0 +1,92 @@
+"""`calibrant compare` and `check`: the commands that judge a quantized model from any tool."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import calibrant
+from calibrant.cli.options import Reading, Switch
+from calibrant.cli.status import CHECK_FAILED, SUCCESS
+from calibrant.cli.terminal import print_json
+from calibrant.errors import printable
+from calibrant.files import check_outputs
+
+
+def compare(
+    float_model: Path,
+    quantized_model: Path,
+    /,
+    *,
+    data: Path,
+    target: str = "onnxruntime",
+    report: Path | None = None,
+    provider: Annotated[list[str] | None, Parameter(negative=())] = None,
+    json: Switch = False,
+    reading: Reading = Reading(),
+) -> None:
+    """Measure any tool's quantized model against the float one.
+
+    Parameters
+    ----------
+    float_model
+        The reference.
+    quantized_model
+        The model to judge.
+    data
+        Samples to run both on.
+    target
+        The runtime that the quantized model is meant for.
+    report
+        Also write an HTML page that shows where the error comes from.
+    provider
+        An ONNX Runtime execution provider; may be repeated.
+    json
+        Print the result as JSON.
+    """
+    from calibrant.backends.onnx.load import load
+    from calibrant.pipeline.overwriting import protect_inputs
+
+    reference = load(float_model)
+    quantized = load(quantized_model)
+    samples = reading.data(data)
+    check_outputs([report], [*reference.files, *quantized.files])
+    protect_inputs([report], [samples])
+    comparison = calibrant.compare(reference, quantized, samples, target=target, providers=provider)
+    if report:
+        comparison.report(report)
+    if json:
+        print_json(comparison.to_dict())
+    else:
+        print(comparison)
+
+
+def check(quantized_model: Path, /, *, expected: Path, update: Switch = False) -> int:
+    """Hold the scales, zero points and weights of any Q/DQ model against goldens.
+
+    Parameters
+    ----------
+    quantized_model
+        The model.
+    expected
+        The folder of goldens.
+    update
+        Write the goldens from this model.
+    """
+    from calibrant.backends.onnx.describe import describe
+    from calibrant.backends.onnx.load import load
+    from calibrant.backends.onnx.normalize import flattened
+    from calibrant.measure.goldens import check_model, update_goldens
+
+    network = describe(flattened(load(quantized_model).model))
+    if update:
+        print(f"{update_goldens(network, str(quantized_model), expected)} goldens written")
+        return SUCCESS
+    count, failures = check_model(network, str(quantized_model), expected)
+    if not failures:
+        print(f"{count} tensors match")
+        return SUCCESS
+    print("FAILED")
+    for failure in failures:
+        print(f"- {printable(failure)}")
+    return CHECK_FAILED

@@ -1,0 +1,127 @@
+"""`calibrant quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import calibrant
+from calibrant.cli.options import Output, Reading, Running, Switch, as_method
+from calibrant.cli.status import CHECK_FAILED, SUCCESS
+from calibrant.cli.terminal import print_json, say
+from calibrant.files import check_outputs
+
+
+def quantize(
+    model: Path,
+    /,
+    *,
+    output: Output,
+    data: Path | None = None,
+    stats: Path | None = None,
+    plan: Path | None = None,
+    target: str | None = None,
+    method: str | None = None,
+    weights: str | None = None,
+    activations: str | None = None,
+    granularity: str | None = None,
+    block_size: int | None = None,
+    symmetric_weights: Annotated[bool | None, Parameter(negative="--affine-weights")] = None,
+    reduce_range: bool | None = None,
+    exclude: Annotated[list[str] | None, Parameter(negative=())] = None,
+    recipe: Path | None = None,
+    eval_data: Path | None = None,
+    min_sqnr: float | None = None,
+    verify: bool = True,
+    report: Path | None = None,
+    save_plan: Path | None = None,
+    json: Switch = False,
+    reading: Reading = Reading(),
+    running: Running = Running(),
+) -> int:
+    """Quantize a float ONNX model, and verify the result.
+
+    Parameters
+    ----------
+    model
+        The float model. It is never changed.
+    output
+        The quantized model to write.
+    data
+        Samples: a file or folder of arrays, images or text.
+    stats
+        A .calib file or a TensorRT cache, in place of observing data.
+    plan
+        Replay a saved plan.
+    target
+        onnxruntime (the default), tensorrt, openvino or qnn.
+    method
+        auto (the default), minmax, percentile, percentile:99.99, batch-percentile, moving-average, entropy or mse.
+    weights
+        int8 (the default), uint8, int16, int4 or fp8.
+    activations
+        auto (the default), uint8, int8, uint16, int16, fp8, dynamic or none.
+    granularity
+        Of weight scales: channel, tensor or block.
+    block_size
+        Weights that share a scale; 64 for int4 by default.
+    symmetric_weights
+        By default only uint8 and int4 weights are affine.
+    reduce_range
+        7-bit weights, or the full 8 bits. The default is nearly as fine as 8 bits, and safe on every CPU.
+    exclude
+        Leave in float what this name, glob or operator matches; may be repeated.
+    recipe
+        A JSON or TOML file of settings and rules.
+    eval_data
+        Samples to verify on. By default a few batches of --data are held out.
+    min_sqnr
+        Widen the fewest layers that reach this many dB; exit 1 if that cannot be done.
+    verify
+        Measure accuracy, latency and kernels.
+    report
+        Also write an HTML page that explains the result.
+    save_plan
+        Also write the plan, for --plan.
+    json
+        Print the result as JSON.
+    """
+    from calibrant.pipeline.overwriting import protect_inputs
+
+    outputs = [output, save_plan, report]
+    samples = reading.data(data)
+    eval_samples = reading.data(eval_data)
+    check_outputs(outputs, [model])
+    protect_inputs(outputs, [samples, eval_samples, stats, plan, recipe])
+    result = calibrant.quantize(
+        model,
+        samples,
+        stats=stats,
+        plan=plan,
+        target=target,
+        recipe=recipe,
+        method=as_method(method),
+        weights=weights,
+        activations=activations,
+        granularity=granularity,
+        block_size=block_size,
+        symmetric_weights=symmetric_weights,
+        reduce_range=reduce_range,
+        exclude=exclude or (),
+        eval_data=eval_samples,
+        min_sqnr=min_sqnr,
+        verify=verify,
+        **running.arguments(),
+    )
+    check_outputs([report, save_plan], result._inputs)
+    result.save(output)
+    if save_plan:
+        result.plan.save(save_plan)
+    if report:
+        result.report(report)
+    if json:
+        print_json(result.to_dict() | {"output": str(output)})
+    else:
+        print(result)
+    say("wrote", ", ".join(str(path) for path in outputs if path))
+    return CHECK_FAILED if result.budget_met is False else SUCCESS
