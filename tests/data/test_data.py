@@ -152,8 +152,7 @@ def test_a_decoder_gets_windows_positions_and_an_empty_cache(tokenizer):
 
 def test_a_title_is_not_taken_for_the_header(tmp_path, tokenizer):
     (tmp_path / "t.csv").write_text("Reviews\nid,text\n1,a\n")
-    with pytest.raises(CalibrantError, match="--text-column"):
-        read(tmp_path / "t.csv", TEXT, tokenizer=tokenizer)
+    assert values(tmp_path / "t.csv", TEXT, tokenizer=tokenizer) == [[[1]]]
 
 
 def test_an_unclear_text_column_lists_the_choices(tmp_path, tokenizer):

@@ -22,10 +22,12 @@ class Reading:
         Cut or join the data into batches of this many samples.
     max_batches
         Read no more batches than this.
+    labels
+        The right answers: a table by file name, COCO JSON, one label a sample, a column of the data, or "folders".
     tokenizer
         For text: a tokenizer.json, its folder, or a Hugging Face model name.
     text_column
-        The column or key that holds the text.
+        The column or key that holds the text, or A,B for a pair of texts.
     max_length
         Tokens for each text, or each window of a decoder.
     preprocessor
@@ -42,6 +44,7 @@ class Reading:
 
     batch_size: int | None = None
     max_batches: int | None = None
+    labels: str | None = None
     tokenizer: str | None = None
     text_column: str | None = None
     max_length: int | None = None
@@ -51,11 +54,16 @@ class Reading:
     image_size: str | None = None
     bgr: Switch = False
 
-    def data(self, path: Path | None) -> Any:
+    def data(self, path: Path | None, labelled: bool = True) -> Any:
+        """The `Data` at this path, if there is one. Without `labelled`, --labels is meant for other data."""
         from calibrant.data import Data
 
-        lists: dict[str, Any] = {name: _numbers(name, getattr(self, name)) for name in ("mean", "std", "image_size")}
-        return None if path is None else Data(path, **(asdict(self) | lists))
+        options = asdict(self)
+        for name in ("mean", "std", "image_size"):
+            options[name] = _numbers(name, options[name])
+        if not labelled:
+            options["labels"] = None
+        return None if path is None else Data(path, **options)
 
 
 @Parameter(name="*", group="Where it runs")
@@ -99,6 +107,7 @@ def as_method(text: str | None) -> Any:
 
 
 def as_shard(text: str) -> tuple[int, int]:
+    """The two numbers of "2/8"."""
     index, _, count = text.partition("/")
     if not (index.strip().isdecimal() and count.strip().isdecimal()):
         raise CalibrantError(f"--shard is I/N with I from 1 to N, such as 2/8, not {text!r}.")
@@ -106,11 +115,11 @@ def as_shard(text: str) -> tuple[int, int]:
 
 
 def _numbers(name: str, text: str | None) -> list[float] | None:
+    """The numbers in "0.5,0.5,0.5" or "480x640"."""
+    if text is None:
+        return None
+    parts = text.lower().replace("x", " ").replace(",", " ").split()
     try:
-        return (
-            None
-            if text is None
-            else [float(part) for part in text.lower().replace("x", " ").replace(",", " ").split()] or None
-        )
+        return [float(part) for part in parts] or None
     except ValueError:
         raise CalibrantError(f"--{name.replace('_', '-')} takes numbers separated by commas, not {text!r}.") from None

@@ -1,8 +1,24 @@
-"""From the data that people have to checked batches, streamed."""
+"""From the data that people have to checked batches, streamed.
+
+`sources` finds the files and gives each to its reader, which yields items. `matching` pairs an item's arrays with the
+model's inputs, `cutting` divides the items into batches, and `batches` loads, checks and labels them.
+"""
 
 from calibrant.data.batches import Batch, batches
-from calibrant.data.options import Data
+from calibrant.data.options import Data, with_absolute_paths
 from calibrant.data.sample import Boxes, Sample
 from calibrant.data.spec import Feed, InputSpec
+from calibrant.data.summary import ReadingSummary, describe_reading
 
-__all__ = ["Batch", "Boxes", "Data", "Feed", "InputSpec", "Sample", "batches"]
+__all__ = [
+    "Batch",
+    "Boxes",
+    "Data",
+    "Feed",
+    "InputSpec",
+    "ReadingSummary",
+    "Sample",
+    "batches",
+    "describe_reading",
+    "with_absolute_paths",
+]

@@ -1,20 +1,25 @@
-"""Cuts a source's items into the inputs of single model calls. Cutting needs only shapes, so a shard reads its own."""
+"""Loads, checks and labels the inputs of single model calls."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
 import xxhash
 
-from calibrant.data.decoder import derived_inputs, is_derived
-from calibrant.data.item import MAX_BATCH_BYTES, Lazy, named
-from calibrant.data.options import Data
+from calibrant.data.cutting import Rows, cut_whole_set, in_batches, rows_of
+from calibrant.data.decoder import derived_inputs, derived_names
+from calibrant.data.item import MAX_BATCH_BYTES
+from calibrant.data.label_values import class_names, plain_label
+from calibrant.data.labels import LabelsInOrder, open_labels
+from calibrant.data.matching import labels_of
+from calibrant.data.options import Data, LabelSource, label_source
 from calibrant.data.sample import Sample
-from calibrant.data.sources import items
+from calibrant.data.sources import can_be_read_again, items
 from calibrant.data.spec import Feed, InputSpec
 from calibrant.errors import CalibrantError, warn
 from calibrant.stats import BatchRecord
@@ -22,121 +27,156 @@ from calibrant.stats import BatchRecord
 
 @dataclass(frozen=True)
 class Batch:
+    """The input of one model call."""
+
     record: BatchRecord
     feed: Feed
-    samples: tuple[Sample, ...] = ()  # one for each real entry along the first axis
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """Some samples of one item. Arrays that are not `batched`, such as a sample rate, go with every cut whole."""
-
-    origin: str
-    arrays: dict[str, Lazy]
-    batched: frozenset[str]
-    count: int
-
-    def cut(self, start: int, stop: int) -> _Rows:
-        if (start, stop) == (0, self.count):
-            return self
-        arrays = {name: a.rows(start, stop) if name in self.batched else a for name, a in self.arrays.items()}
-        return _Rows(f"{self.origin}, rows {start}-{stop - 1}", arrays, self.batched, stop - start)
-
-    @property
-    def layout(self) -> list[object]:
-        return [(name, array.shape[name in self.batched :]) for name, array in self.arrays.items()]
+    samples: tuple[Sample, ...] = ()  # one for each real entry along the first axis; filler rows come after those
 
 
 def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool] | None = None) -> Iterator[Batch]:
     """The checked batches, or only those at the positions that are `wanted`."""
-    fixed = next((spec.fixed(0) for spec in specs if spec.shape and not is_derived(spec)), None)
-    if fixed and data.batch_size not in (None, fixed):
-        raise CalibrantError(f"The model fixes its batch size at {fixed}. Leave out the batch size {data.batch_size}.")
-    parts = (
-        part for item in items(data, specs) for part in _unstack(item.origin, named(item, specs, is_derived), specs)
-    )
-    groups = _regroup(parts, data.batch_size or fixed, join=data.batch_size is not None)
-    position = -1
+    fixed_size = _fixed_batch_size(specs)
+    if fixed_size and data.batch_size not in (None, fixed_size):
+        raise CalibrantError(
+            f"The model fixes its batch size at {fixed_size}. Leave out the batch size {data.batch_size}."
+        )
+    labeller = _Labeller(data, specs)
+    groups = in_batches(_parts(data, specs), data.batch_size or fixed_size, join=data.batch_size is not None)
+    batch_count = 0
+    sample_count = 0
     for position, group in enumerate(islice(groups, data.max_batches)):
         if wanted is None or wanted(position):
-            yield _load(position, group, specs, fixed)
-    if position < 0:
+            record, feed = _load(position, group, specs, fixed_size)
+            yield Batch(record, feed, labeller.samples(group, first_index=sample_count))
+        batch_count += 1
+        sample_count += sum(rows.count for rows in group)
+    if batch_count == 0:
         raise CalibrantError(f"There are no samples in {data}. Give at least one batch, and about a hundred samples.")
+    if batch_count != data.max_batches:
+        labeller.check_count(sample_count)
 
 
-def _unstack(origin: str, arrays: dict[str, Lazy], specs: Sequence[InputSpec]) -> Iterator[_Rows]:
-    wanted = {spec.name: spec for spec in specs if spec.name in arrays}
-    extra = {name: len(arrays[name].shape) - len(spec.shape) for name, spec in wanted.items() if spec.shape is not None}
-    for name, axes in extra.items():
-        shape = arrays[name].shape
-        if wanted[name].shape == () and shape == (1,) and 0 in extra.values():
-            arrays[name], extra[name] = arrays[name].entry(0), 0
-        elif abs(axes) > 1:
-            raise wanted[name].wrong_shape(shape, origin)
-        elif axes == -1:
-            if not wanted[name].accepts((wanted[name].fixed(0) or 1, *shape)):
-                raise wanted[name].wrong_shape(shape, origin)
-            arrays[name] = arrays[name].with_batch_axis()
-    stacked = {name: arrays[name].shape[0] for name, axes in extra.items() if axes == 1}
-    if len(set(stacked.values())) > 1:
-        raise CalibrantError(f"{origin}: the inputs hold different numbers of batches, {stacked}. Make them agree.")
-    for index in range(max(stacked.values(), default=1)):
-        part = {name: array.entry(index) if name in stacked else array for name, array in arrays.items()}
-        count = next((array.shape[0] for array in part.values() if array.shape), 1)
-        batched = frozenset(name for name, array in part.items() if array.shape[:1] == (count,))
-        if count:
-            yield _Rows(f"{origin}, batch {index}" if stacked else origin, part, batched, count)
+def _fixed_batch_size(specs: Sequence[InputSpec]) -> int | None:
+    derived = derived_names(specs)
+    return next((spec.fixed(0) for spec in specs if spec.shape and spec.name not in derived), None)
 
 
-def _regroup(parts: Iterable[_Rows], size: int | None, join: bool) -> Iterator[list[_Rows]]:
-    group: list[_Rows] = []
-    for part in parts:
-        # Inputs without a batch axis may differ between items, so such items are never joined.
-        if group and not (join and part.layout == group[0].layout and part.batched == set(part.arrays)):
-            yield group
-            group = []
-        start = 0
-        while start < part.count:
-            room = (size or part.count) - sum(rows.count for rows in group)
-            group.append(part.cut(start, min(start + room, part.count)))
-            start += group[-1].count
-            if group[-1].count == room:
-                yield group
-                group = []
-    if group:
-        yield group
+def _parts(data: Data, specs: Sequence[InputSpec]) -> Iterator[Rows]:
+    """The batches as the data holds them, before a batch size is applied."""
+    source = label_source(data)
+    column = data.labels if source is LabelSource.COLUMN else None
+    for item in items(data, specs):
+        labels = None
+        if source in (LabelSource.CARRIED, LabelSource.COLUMN) and not item.is_labelled:
+            labels = labels_of(item, specs, column)
+        for rows in rows_of(item, specs, labels):
+            if rows.count == 0:
+                continue
+            if column and labels and not rows.labels:
+                raise CalibrantError(
+                    f"{rows.origin} has {rows.count} samples, but {column!r} has the shape {labels.shape}. "
+                    "Give one label for each sample."
+                )
+            is_stack = rows.origin != item.origin
+            if item.is_whole_set and not is_stack and data.batch_size is None:
+                yield from cut_whole_set(rows, specs)
+            else:
+                yield rows
 
 
-def _load(position: int, group: list[_Rows], specs: Sequence[InputSpec], fixed: int | None) -> Batch:
-    first, count = group[0], sum(rows.count for rows in group)
-    origin = first.origin + (f" to {group[-1].origin}" if len(group) > 1 else "")
-    if fixed and count < fixed:
-        warn(f"A batch had fewer than the {fixed} samples that the model fixes; its own were repeated to fill it.")
+class _Labeller:
+    """Gives the samples of a batch their labels, from `Data.labels` or from the data itself."""
+
+    def __init__(self, data: Data, specs: Sequence[InputSpec]) -> None:
+        self._data = data
+        self._specs = specs
+        self._given = open_labels(data, specs)
+        if isinstance(self._given, LabelsInOrder) and can_be_read_again(data):
+            # Labels that are out of step are better found before the work, which may not read to the end.
+            self.check_count(sum(rows.count for rows in _parts(data, specs)))
+
+    def samples(self, group: Sequence[Rows], first_index: int) -> tuple[Sample, ...]:
+        samples = [sample for rows in group for sample in self._with_own_labels(rows)]
+        if self._given is not None:
+            return tuple(self._given.attach(sample, index) for index, sample in enumerate(samples, first_index))
+        return tuple(self._with_classes(sample) for sample in samples)
+
+    def check_count(self, sample_count: int) -> None:
+        if isinstance(self._given, LabelsInOrder):
+            self._given.check_count(sample_count)
+
+    def _with_own_labels(self, rows: Rows) -> list[Sample]:
+        samples = [rows.sample(row) for row in range(rows.count)]
+        if rows.labels is None:
+            return samples
+        is_guessed = self._data.labels is None
+        try:
+            labels = [plain_label(label) for label in rows.labels.whole()]
+        except CalibrantError:
+            if is_guessed:
+                return samples  # pickled, for instance, and nobody asked for them
+            raise
+        return [
+            replace(sample, label=label, label_is_guessed=is_guessed)
+            for sample, label in zip(samples, labels, strict=True)
+        ]
+
+    def _with_classes(self, sample: Sample) -> Sample:
+        if isinstance(sample.label, str) and not sample.classes:
+            return replace(sample, classes=self._own_classes)
+        return sample
+
+    @cached_property
+    def _own_classes(self) -> tuple[str, ...]:
+        if not can_be_read_again(self._data):
+            return ()
+        parts = _parts(self._data, self._specs)
+        return class_names(sample.label for rows in parts for sample in self._with_own_labels(rows))
+
+
+def _load(
+    position: int, group: Sequence[Rows], specs: Sequence[InputSpec], fixed_size: int | None
+) -> tuple[BatchRecord, Feed]:
+    first = group[0]
+    count = sum(rows.count for rows in group)
+    origin = first.origin if len(group) == 1 else f"{first.origin} to {group[-1].origin}"
+    size = fixed_size or count
+    if count < size:
+        warn(f"A batch had fewer than the {size} samples that the model fixes; its own were repeated to fill it.")
     feed = {}
     for spec in specs:
         if spec.name not in first.arrays:
             continue
-        parts = []
-        for rows in group:
-            lazy = rows.arrays[spec.name]
-            if math.prod(lazy.shape) * spec.dtype.itemsize > MAX_BATCH_BYTES:
-                raise CalibrantError(
-                    f"{rows.origin}: input {spec.name!r} is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB for "
-                    "one batch. Give a batch size."
-                )
-            parts.append(lazy.whole())
-        array = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        if fixed and count < fixed and spec.name in first.batched and spec.fixed(0) != count:
-            array = array[np.arange(fixed) % count]
+        array = _read_input(group, spec)
+        if count < size and spec.name in first.batched and spec.fixed(0) != count:
+            array = array[np.arange(size) % count]
         feed[spec.name] = spec.checked(array, origin)
-    silent = not any(array.any() for array in feed.values())
+    is_silent = not any(array.any() for array in feed.values())
     feed |= derived_inputs(specs, feed)
-    return Batch(BatchRecord(position, _digest(feed), count, origin, silent), feed)
+    return BatchRecord(position, _digest(feed), count, origin, is_silent), feed
+
+
+def _read_input(group: Sequence[Rows], spec: InputSpec) -> np.ndarray:
+    parts = []
+    for rows in group:
+        array = rows.arrays[spec.name]
+        if math.prod(array.shape) * spec.dtype.itemsize > MAX_BATCH_BYTES:
+            raise CalibrantError(
+                f"{rows.origin}: input {spec.name!r} is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB for "
+                "one batch. Give a batch size."
+            )
+        parts.append(array.whole())
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _digest(feed: Feed) -> int:
+    """Stored statistics and checkpoints know their batches by this, so it must never change."""
     digest = xxhash.xxh3_64()
     for name, array in feed.items():
         digest.update(f"{name} {array.shape}".encode())
-        digest.update(repr(array.tolist()).encode() if array.dtype == object else array.reshape(-1).view(np.uint8).data)
+        if array.dtype == object:
+            digest.update(repr(array.tolist()).encode())
+        else:
+            digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.intdigest()

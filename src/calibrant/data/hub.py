@@ -7,11 +7,16 @@ from pathlib import Path
 from calibrant.errors import CalibrantError, import_extra
 from calibrant.files import PathLike, existing_file
 
+_MODEL_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # "gpt2" or "owner/model"
+
 
 def companion_file(given: PathLike, name: str) -> Path:
+    """The local path of the file called `name`, such as "tokenizer.json". A model name is downloaded."""
     path = Path(given)
-    if path.exists() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(given)):
-        return existing_file(path / name if path.is_dir() else path)
+    if path.is_dir():
+        return existing_file(path / name)
+    if path.exists() or path.suffix.lower() == ".json" or not _MODEL_NAME.fullmatch(os.fspath(given)):
+        return existing_file(path)
     hub = import_extra("huggingface_hub", "text")
     try:
         return Path(hub.hf_hub_download(os.fspath(given), name))

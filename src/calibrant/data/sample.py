@@ -29,3 +29,8 @@ class Sample:
     # The part of the image file that the model's input spans: left, top, right and bottom, as shares of its width and
     # height. Padding takes it beyond 0 to 1.
     crop: tuple[float, float, float, float] = (0.0, 0.0, 1.0, 1.0)
+    second_text: str | None = None  # of a pair
+    file: Path | None = None  # the data file that it was read from
+    # Where labels are text: the names of all the set's classes, sorted. Empty for data that can be read only once.
+    classes: tuple[str, ...] = ()
+    label_is_guessed: bool = False  # the data carried it unasked, so it may not be meant for this model

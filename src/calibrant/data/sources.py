@@ -1,39 +1,38 @@
 """Tells what kind of source the data is, and yields its items."""
 
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from calibrant.data import arrays, images, text
+from calibrant.data import text
+from calibrant.data.folders import Listing, Reason, list_folder, natural_order
 from calibrant.data.item import Item, Lazy
+from calibrant.data.kinds import KIND_BY_SUFFIX, READERS, kind_of
 from calibrant.data.options import Data
+from calibrant.data.records import SUFFIXES as RECORD_SUFFIXES
+from calibrant.data.records import Record
 from calibrant.data.spec import InputSpec
-from calibrant.errors import CalibrantError
+from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.files import existing_file
 
-Reader = Callable[[Sequence[Path], Data, Sequence[InputSpec]], Iterator[Item]]
-
-READERS: dict[str, Reader] = {
-    **dict.fromkeys(arrays.OPENERS, arrays.read_files),
-    **dict.fromkeys(images.SUFFIXES, images.read_files),
-    **dict.fromkeys(text.PARSERS, text.read_files),
-}
+__all__ = ["can_be_read_again", "items", "listing_of", "natural_order"]
 
 
 def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     source = data.source
     if data.is_path:
-        return _from_paths([Path(source)], data, specs)
+        return _from_paths([source], data, specs)
     if isinstance(source, np.ndarray):
-        return iter([Item("the data", [Lazy.of(source)])])
-    if isinstance(source, Mapping) or hasattr(source, "detach"):
-        return iter([_item("the data", source)])
-    if hasattr(source, "get_next"):
+        return iter([Item(str(data), [Lazy.of(source)], is_whole_set=True)])
+    if isinstance(source, Mapping):
+        return iter([Item(str(data), source, is_whole_set=True)])
+    if hasattr(source, "detach"):  # a PyTorch tensor
+        return iter([Item(str(data), [source], is_whole_set=True)])
+    if hasattr(source, "get_next"):  # ONNX Runtime's CalibrationDataReader
         return _from_iterable(_drain(source), data, specs)
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         raise CalibrantError(
@@ -42,10 +41,19 @@ def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     return _from_iterable(source, data, specs)
 
 
-def natural_order(path: Path) -> list[Any]:
-    """A sort key that puts batch_2 before batch_10."""
-    parts = re.split(r"(\d+)", path.as_posix().lower())
-    return [[int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)]
+def can_be_read_again(data: Data) -> bool:
+    """Whether one more pass is sure to end and to give the same. A loader may shuffle, and a generator runs out."""
+    return data.is_path or isinstance(data.source, np.ndarray | Mapping | list | tuple)
+
+
+def listing_of(data: Data, specs: Sequence[InputSpec]) -> Listing | None:
+    """The files of a source that is a path or a list of paths."""
+    source = data.source
+    if data.is_path:
+        return _listing([source], data, specs)
+    if isinstance(source, list | tuple) and source and _names_a_file(source[0], data):
+        return _listing(source, data, specs)
+    return None
 
 
 def _drain(reader: Any) -> Iterator[Any]:
@@ -54,50 +62,81 @@ def _drain(reader: Any) -> Iterator[Any]:
 
 
 def _from_iterable(source: Iterable[Any], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
-    values = iter(source)
-    for first in values:
-        values = chain([first], values)
-        if isinstance(first, str) and data.tokenizer is not None:
-            yield from text.tokenized(values, data, specs)
-        elif isinstance(first, os.PathLike) or (isinstance(first, str) and Path(first).suffix.lower() in READERS):
-            yield from _from_paths([Path(value) for value in values], data, specs)
-        elif isinstance(first, str) and not any(spec.dtype == object for spec in specs):
-            raise CalibrantError("Text needs a tokenizer. Pass calibrant.Data(texts, tokenizer=...).")
-        else:
-            yield from (_item(f"batch {index}", value) for index, value in enumerate(values))
+    """The first element tells whether these are paths, texts or batches."""
+    rest = iter(source)
+    try:
+        first = next(rest)
+    except StopIteration:
         return
+    values = chain([first], rest)
+    if _names_a_file(first, data):
+        yield from _from_paths(values, data, specs)
+    elif data.tokenizer is not None and _holds_text(first, specs):
+        texts = (Record(f"text {index}", value) for index, value in enumerate(values))
+        yield from text.read_texts(texts, data, specs)
+    elif isinstance(first, str) and not any(spec.dtype == object for spec in specs):
+        raise CalibrantError("Text needs a tokenizer. Pass calibrant.Data(texts, tokenizer=...).")
+    else:
+        yield from (_batch_item(f"batch {index}", value) for index, value in enumerate(values))
 
 
-def _item(origin: str, value: Any) -> Item:
-    plain_numbers = isinstance(value, list) and value and isinstance(value[0], int | float | str | list)
-    return Item(origin, value if isinstance(value, Mapping | tuple | list) and not plain_numbers else [value])
+def _names_a_file(value: Any, data: Data) -> bool:
+    if isinstance(value, str):
+        return data.tokenizer is None and Path(value).suffix.lower() in KIND_BY_SUFFIX
+    return isinstance(value, os.PathLike)
 
 
-def _from_paths(paths: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
-    files = [file for path in paths for file in (_listed(path, data) if path.is_dir() else [existing_file(path)])]
-    for reader, run in groupby(files, lambda file: _reader(file, data)):
-        yield from reader(list(run), data, specs)
+def _holds_text(value: Any, specs: Sequence[InputSpec]) -> bool:
+    """A text, or a record with one, as a Hugging Face data set yields before it is tokenized."""
+    if isinstance(value, Mapping) and not any(spec.name in value for spec in specs):
+        return any(isinstance(field, str) for field in value.values())
+    return isinstance(value, str)
 
 
-def _reader(file: Path, data: Data) -> Reader:
-    reader = READERS.get(file.suffix.lower(), text.read_files if data.tokenizer is not None else None)
-    if reader is None:
-        raise CalibrantError(f"{file} is not a kind of data that Calibrant reads. Use one of: {' '.join(READERS)}.")
-    return reader
+def _batch_item(origin: str, value: Any) -> Item:
+    if isinstance(value, Item):
+        return value
+    if isinstance(value, Mapping | tuple | list) and not _is_array_as_lists(value):
+        return Item(origin, value)
+    return Item(origin, [value])
 
 
-def _listed(folder: Path, data: Data) -> list[Path]:
-    """The folder's data files, all of one kind, so that labels and notes beside them do no harm."""
-    visible = (
-        file
-        for file in folder.rglob("*")
-        if file.is_file() and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    )
-    kinds: dict[Reader | None, list[Path]] = {}
-    for file in sorted(visible, key=natural_order):
-        kinds.setdefault(READERS.get(file.suffix.lower()), []).append(file)
-    kinds.pop(None, None)
-    if not kinds:
-        raise CalibrantError(f"The folder {folder} holds no batches. Put files in it, such as .npz, .npy or .jpg.")
-    prose = kinds.pop(text.read_files, [])
-    return prose if prose and (data.tokenizer is not None or not kinds) else max(kinds.values(), key=len)
+def _is_array_as_lists(value: Any) -> bool:
+    """[[1, 2], [3, 4]] is one array, whereas a loader's [tensor, tensor] is two."""
+    innermost = value
+    while isinstance(innermost, list) and innermost:
+        innermost = innermost[0]
+    return innermost is not value and isinstance(innermost, int | float | str | list | np.generic)
+
+
+def _from_paths(paths: Iterable[Any], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
+    listing = _listing(paths, data, specs)
+    _warn_about(listing, data)
+    for kind, files in groupby(listing.files, lambda file: kind_of(file, data)):
+        yield from READERS[kind](list(files), data, specs)
+
+
+def _listing(paths: Iterable[Any], data: Data, specs: Sequence[InputSpec]) -> Listing:
+    files: list[Path] = []
+    passed_over: dict[Path, Reason] = {}
+    for path in map(Path, paths):
+        if path.is_dir():
+            inside = list_folder(path, data, specs)
+            files += inside.files
+            passed_over |= inside.passed_over
+        else:
+            files.append(existing_file(path))
+    return Listing(tuple(files), passed_over)
+
+
+def _warn_about(listing: Listing, data: Data) -> None:
+    for reason in Reason:
+        names = [str(file) for file, why in listing.passed_over.items() if why is reason]
+        if names and reason.looks_like_data:
+            warn(
+                f"Passed over in {data}, as {reason.value}: {some_names(names, 3)}. "
+                "If that is data for this model, give it by itself, in a format that Calibrant reads."
+            )
+    plain = [str(file) for file in listing.files if file.suffix.lower() in text.PLAIN_SUFFIXES]
+    if data.is_path and plain and any(file.suffix.lower() in RECORD_SUFFIXES for file in listing.files):
+        warn(f"Beside the tables in {data}, each line of {some_names(plain, 3)} is read as a text. Move notes away.")

@@ -1,112 +1,197 @@
-"""Text files: plain lines, JSON Lines, and tables with a text column."""
+"""The reader of text files: plain lines, and records with a column of text. Records may also hold arrays."""
 
-import csv
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from calibrant.data import records
 from calibrant.data.item import Item
-from calibrant.data.options import Data
+from calibrant.data.label_values import class_names_in_cells, find_key, label_in_cell, label_key
+from calibrant.data.lines import read_lines
+from calibrant.data.options import Data, LabelSource, label_source
+from calibrant.data.records import Record, read_records
+from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
-from calibrant.data.tokens import tokenized
-from calibrant.errors import CalibrantError
-from calibrant.files import encoding_of, parse_json
+from calibrant.data.tokens import TokenInputs, tokenized
+from calibrant.errors import CalibrantError, warn
 
-MAX_LINE = 16 << 20
+PLAIN_SUFFIXES = (".txt", ".raw")
+SUFFIXES = (*PLAIN_SUFFIXES, *records.SUFFIXES)
+
 _USUAL_COLUMNS = ("text", "sentence", "sentence1", "content", "prompt", "question", "review")
+_USUAL_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("sentence_1", "sentence_2"),
+    ("sentence_a", "sentence_b"),
+    ("text1", "text2"),
+    ("text_1", "text_2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("question", "context"),
+    ("query", "passage"),
+    ("query", "document"),
+)
 
 
 def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
-    if data.tokenizer is not None:
-        texts = (text for file in files for text in PARSERS.get(file.suffix.lower(), _plain)(file, data.text_column))
-        yield from tokenized(texts, data, specs)
+    if data.tokenizer is None:
+        for file in files:
+            yield from _arrays_in_records(file, specs)
         return
+    cells = _label_cells(_records(files, data), data)
+    yield from read_texts(_records(files, data), data, specs, class_names_in_cells(cells))
+
+
+def read_texts(
+    source: Iterable[Record], data: Data, specs: Sequence[InputSpec], classes: tuple[str, ...] = ()
+) -> Iterator[Item]:
+    """The token inputs for records that are texts, or that have a column of text."""
+    inputs = TokenInputs.of(specs, data)
+    return tokenized(_samples(source, data, inputs.types is not None, classes), data, inputs)
+
+
+def _arrays_in_records(file: Path, specs: Sequence[InputSpec]) -> Iterator[Item]:
+    if file.suffix.lower() in (*PLAIN_SUFFIXES, *records.TABLE_SUFFIXES):
+        raise CalibrantError(f"{file} is text, which needs a tokenizer. Give --tokenizer.")
+    for record in read_records(file, is_header=lambda cells: True):
+        if not isinstance(record.value, dict) or not any(spec.name in record.value for spec in specs):
+            raise CalibrantError(f"{record.origin} has no key {specs[0].name!r}. If it holds text, give --tokenizer.")
+        yield Item(record.origin, record.value, file=file)
+
+
+def _records(files: Sequence[Path], data: Data) -> Iterator[Record]:
     for file in files:
-        if PARSERS[file.suffix.lower()] is not _json_texts:
-            raise CalibrantError(f"{file} is text, which needs a tokenizer. Give --tokenizer.")
-        for origin, record in _json_records(file):
-            if not isinstance(record, dict) or not any(spec.name in record for spec in specs):
-                raise CalibrantError(f"{origin} has no key {specs[0].name!r}. If it holds text, give --tokenizer.")
-            yield Item(origin, record)
+        if file.suffix.lower() in records.SUFFIXES:
+            yield from read_records(file, partial(_names_a_text, wanted=data.text_column))
+        else:
+            yield from _plain_lines(file)
 
 
-def _lines(file: Path) -> Iterator[str]:
-    with file.open("rb") as start:
-        encoding = encoding_of(start.read(2))
-    try:
-        with file.open(encoding=encoding) as stream:
-            while line := stream.readline(MAX_LINE + 1):
-                if len(line) > MAX_LINE:
-                    raise CalibrantError(f"{file} has a line longer than the limit of {MAX_LINE >> 20} MiB. Split it.")
-                if "\0" in line:
-                    raise CalibrantError(f"{file} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-                yield line
-    except UnicodeError as error:
-        raise CalibrantError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+def _plain_lines(file: Path) -> Iterator[Record]:
+    for number, line in enumerate(read_lines(file), 1):
+        text = line.removesuffix("\n")
+        if number == 1 and _looks_structured(text):
+            warn(
+                f"{file} is read as one text a line, but begins like JSON or a table. If it is one, rename it to match."
+            )
+        yield Record(f"{file}, line {number}", text, file)
 
 
-def _plain(file: Path, column: str | None) -> Iterator[str]:
-    return (line.rstrip("\n") for line in _lines(file))
+def _looks_structured(first_line: str) -> bool:
+    is_json = first_line.strip() in ("[", "{") or first_line.startswith(('{"', '[{"', '["'))
+    cells = first_line.replace("\t", ",").split(",")
+    return is_json or (len(cells) > 1 and _names_a_text(cells, None))
 
 
-def _json_records(file: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(_lines(file), 1):
-        if line.strip():
-            yield f"{file}, line {number}", parse_json(line, f"{file}, line {number}")
+def _samples(source: Iterable[Record], data: Data, takes_pairs: bool, classes: tuple[str, ...]) -> Iterator[Sample]:
+    """A sample for each record whose text is not blank."""
+    labels_from = label_source(data)
+    columns_by_keys: dict[tuple[Any, ...], list[Any]] = {}
+    for record in source:
+        cells = [record.value]
+        if isinstance(record.value, Mapping):
+            keys = tuple(record.value)
+            if keys not in columns_by_keys:
+                columns_by_keys[keys] = _text_columns(record, data.text_column, takes_pairs)
+            cells = [record.value[column] for column in columns_by_keys[keys]]
+        texts = [_as_text(cell, record) for cell in cells]
+        if not any(text.strip() for text in texts):
+            continue
+        label = label_in_cell(_label_cell(record, data, labels_from), classes)
+        yield Sample(
+            record.origin,
+            label=label,
+            text=texts[0],
+            second_text=texts[1] if len(texts) == 2 else None,
+            file=record.file,
+            classes=classes,
+            label_is_guessed=label is not None and labels_from is LabelSource.CARRIED,
+        )
 
 
-def _json_texts(file: Path, column: str | None) -> Iterator[str]:
-    for origin, record in _json_records(file):
-        if isinstance(record, dict):
-            keys = list(record)
-            record = record[keys[0 if len(keys) == 1 and not column else _column(keys, column, origin)]]
-        if not isinstance(record, str | None):
-            raise CalibrantError(f"{origin} holds {type(record).__name__}, not text. Name the key with --text-column.")
-        yield record or ""
+def _as_text(cell: Any, record: Record) -> str:
+    if cell is None and record.is_table_row:
+        raise CalibrantError(f"{record.origin} has fewer fields than the header. Correct its separators or quotes.")
+    if not isinstance(cell, str | None):
+        raise CalibrantError(f"{record.origin} holds {type(cell).__name__}, not text. Name the key with --text-column.")
+    # A text that was cut short may end in half of a surrogate pair, which tokenizers refuse.
+    return (cell or "").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _table(file: Path, column: str | None) -> Iterator[str]:
-    lines = _lines(file)
-    header = next((line for line in lines if line.strip() and not line.startswith("# ")), None)
-    if header is None:
-        return
-    if header.lower().startswith("sep=") and len(header.rstrip("\n")) == 5:  # as spreadsheets write it
-        separator, header = header[4], next(lines, "")
+def _label_cells(source: Iterable[Record], data: Data) -> Iterator[Any]:
+    """The labels as the records hold them. It stops at once where there is no column of labels."""
+    labels_from = label_source(data)
+    for index, record in enumerate(source):
+        cell = _label_cell(record, data, labels_from)
+        if index == 0 and cell is None and labels_from is not LabelSource.COLUMN:
+            return
+        yield cell
+
+
+def _label_cell(record: Record, data: Data, labels_from: LabelSource) -> Any:
+    fields = record.value if isinstance(record.value, Mapping) else {}
+    if labels_from is LabelSource.CARRIED:
+        return fields.get(label_key(list(fields), None, record.origin))
+    if labels_from is LabelSource.COLUMN and record.value != "":
+        return fields[label_key(list(fields), data.labels, record.origin)]
+    return None
+
+
+def _text_columns(record: Record, wanted: str | None, takes_pairs: bool) -> list[Any]:
+    """The one column that holds the text, or the two that hold a pair."""
+    keys = list(record.value)
+    if wanted:
+        columns = _named_columns(keys, wanted)
+    elif len(keys) == 1 and not record.is_table_row:  # a table's only column name may be its first text
+        columns = keys
     else:
-        separator = max("\t,;|" if file.suffix.lower() == ".tsv" else ",\t;|", key=header.count)
-    # In tab-separated files a quotation mark is text, unless the header shows otherwise.
-    quoting = csv.QUOTE_NONE if separator == "\t" and not header.startswith('"') else csv.QUOTE_MINIMAL
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    rows = csv.reader(chain([header], lines), delimiter=separator, quoting=quoting, strict=True)  # type: ignore[arg-type]
-    try:
-        names = next(rows, [])
-        index = _column(names, column, file)
-        for row in rows:
-            if len(names) == 1:
-                yield separator.join(row)
-            elif any(cell.strip() for cell in row):
-                if len(row) <= index or any(cell.strip() for cell in row[len(names) :]):
-                    raise csv.Error(f"{len(row)} fields under a header of {len(names)}")
-                yield row[index]
-    except csv.Error as error:
-        raise CalibrantError(f"{file}, line {rows.line_num}: {error}. Correct its separators or quotes.") from error
+        columns = _usual_columns(keys, takes_pairs, record)
+    if not columns:
+        missing = f"no column {wanted!r}" if wanted else "no column that is plainly the text"
+        choices = ", ".join(str(key).strip().lower() for key in keys)[:300]
+        where = record.file if record.is_table_row else record.origin
+        raise CalibrantError(f"{where} has {missing}. Give --text-column, one of: {choices}.")
+    return columns
 
 
-def _column(names: Iterable[str], wanted: str | None, origin: object) -> int:
-    plain = [name.strip().lower() for name in names]
-    for name in [wanted.strip().lower()] if wanted else _USUAL_COLUMNS:
-        if name in plain:
-            return plain.index(name)
-    missing = f"no column {wanted!r}" if wanted else "no column that is plainly the text"
-    raise CalibrantError(f"{origin} has {missing}. Give --text-column, one of: {', '.join(plain)[:300]}.")
+def _usual_columns(keys: Sequence[Any], takes_pairs: bool, record: Record) -> list[Any]:
+    single = find_key(keys, _USUAL_COLUMNS)
+    pair = _usual_pair(keys)
+    if not pair or (single is not None and single not in pair):
+        return [] if single is None else [single]
+    if takes_pairs:
+        return pair
+    used = pair[0] if single is None else single
+    warn(
+        f"{record.file or 'The data'} holds pairs of texts, {pair[0]!r} and {pair[1]!r}, but the model takes no token "
+        f"types, so only {used!r} is read. Give --text-column {pair[0]},{pair[1]} for pairs, or name one column."
+    )
+    return [used]
 
 
-PARSERS: dict[str, Callable[[Path, str | None], Iterator[str]]] = {
-    ".txt": _plain,
-    ".raw": _plain,
-    ".jsonl": _json_texts,
-    ".ndjson": _json_texts,
-    ".csv": _table,
-    ".tsv": _table,
-}
+def _usual_pair(keys: Sequence[Any]) -> list[Any]:
+    for names in _USUAL_PAIRS:
+        if columns := _all_of(keys, names):
+            return columns
+    return []
+
+
+def _named_columns(keys: Sequence[Any], wanted: str) -> list[Any]:
+    """A column may itself have a comma in its name."""
+    return _all_of(keys, [wanted]) or _all_of(keys, wanted.split(",", 1))
+
+
+def _all_of(keys: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    columns = [find_key(keys, [name]) for name in names]
+    return [] if None in columns else columns
+
+
+def _names_a_text(cells: Sequence[str], wanted: str | None) -> bool:
+    if wanted:
+        return bool(_named_columns(cells, wanted))
+    return find_key(cells, _USUAL_COLUMNS) is not None or bool(_usual_pair(cells))

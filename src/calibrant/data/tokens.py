@@ -1,78 +1,128 @@
 """Turns texts into a model's token inputs."""
 
-import os
+from __future__ import annotations
+
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass
+from itertools import cycle, islice
 
 import numpy as np
 
-from calibrant.data.decoder import is_derived
-from calibrant.data.hub import companion_file
+from calibrant.data.decoder import cache_names
 from calibrant.data.item import Item
 from calibrant.data.options import Data
+from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
-from calibrant.errors import CalibrantError, import_extra
-from calibrant.files import read_text
+from calibrant.data.tokenizer import Tokenizer
+from calibrant.errors import CalibrantError
 
-_BATCH_SIZE = 8
-_MAX_LENGTH = 512
-_MAX_TOKENIZER_BYTES = 256 << 20
+_TEXTS_PER_BATCH = 8  # more mean fewer model calls, but more padding
+_MAX_LENGTH = 512  # as many positions as BERT has
+
+# As transformers, the original BERT and TensorFlow Hub name them. Converters add prefixes and endings such as ":0".
+_IDS = re.compile(r"input_ids|input_word_ids")
+_MASK = re.compile(r"attention_mask|attn_mask|input_mask|^masks?$")
+_TYPES = re.compile(r"token_type|segment_ids|type_ids")
 
 
-def tokenized(texts: Iterable[str], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
+@dataclass(frozen=True)
+class TokenInputs:
+    """Which of a model's inputs take what a tokenizer gives."""
+
+    ids: InputSpec
+    mask: InputSpec | None
+    types: InputSpec | None
+    has_cache: bool
+
+    @classmethod
+    def of(cls, specs: Sequence[InputSpec], data: Data) -> TokenInputs:
+        mask = _named(specs, _MASK)
+        types = _named(specs, _TYPES)
+        integers = [spec for spec in specs if spec.dtype.kind in "iu" and spec not in (mask, types)]
+        ids = _named(specs, _IDS) or next(iter(integers), None)
+        if ids is None:
+            raise CalibrantError(f"{data} is text, but the model has no integer input for tokens. Give arrays instead.")
+        return cls(ids, mask, types, has_cache=bool(cache_names(specs)))
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    sample: Sample
+    ids: list[int]
+    types: Sequence[int] = ()  # all zero, except in a pair
+
+
+def tokenized(samples: Iterable[Sample], data: Data, inputs: TokenInputs) -> Iterator[Item]:
     """Padded batches of texts. A decoder, or a model with no mask, gets the texts joined and cut into windows."""
-    by_name = {spec.name: spec for spec in specs}
-    ids = by_name.get("input_ids") or next((spec for spec in specs if spec.dtype.kind in "iu"), None)
-    if ids is None:
-        raise CalibrantError(f"{data} is text, but the model has no integer input for tokens. Give arrays instead.")
-    tokenizer = _load(data.tokenizer)
-    length = ids.fixed(1) or data.max_length or min((tokenizer.truncation or {}).get("max_length", 1e9), _MAX_LENGTH)
-    padding = (tokenizer.padding or {}).get("pad_id") or tokenizer.token_to_id("<pad>") or 0
-    tokenizer.no_padding()
-    texts = (text for text in texts if text.strip())
-    if "attention_mask" not in by_name or any(is_derived(spec) and spec.name != "position_ids" for spec in specs):
-        tokenizer.no_truncation()
-        rows, unit, size = _windows(texts, tokenizer, length, ids.fixed(1) is not None), "window", 1
+    tokenizer = Tokenizer(data.tokenizer)
+    length = inputs.ids.fixed(1) or data.max_length or min(tokenizer.max_length or _MAX_LENGTH, _MAX_LENGTH)
+    batch_size = inputs.ids.fixed(0) or data.batch_size
+    if inputs.mask is None or inputs.has_cache:
+        if data.labels is not None:
+            raise CalibrantError(
+                "This model has a cache or no attention mask, so texts are joined into windows, which have no labels. "
+                "Leave out --labels, or give arrays of tokens."
+            )
+        rows = _windows(samples, tokenizer, length, inputs.ids.fixed(1) is not None, str(data))
+        unit = "windows"
+        batch_size = batch_size or 1
     else:
-        tokenizer.enable_truncation(length)
-        rows, unit, size = (tokenizer.encode(text).ids for text in texts), "text", _BATCH_SIZE
-    size, done = ids.fixed(0) or data.batch_size or size, 0
-    while part := list(islice(rows, size)):
-        if unit == "window" and len(part[-1]) < len(part[0]):
-            part.pop()
-        width = ids.fixed(1) or max(map(len, part))
-        tokens = np.array([row + [padding] * (width - len(row)) for row in part], np.int64)
-        mask = np.arange(width) < np.array([len(row) for row in part])[:, None]
-        arrays = {"attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(tokens), ids.name: tokens}
-        yield Item(f"{data}, {unit}s {done + 1}-{done + len(part)}", arrays)
-        done += len(part)
+        tokenizer.truncate_to(length)
+        rows = (_encoded(sample, tokenizer) for sample in samples)
+        unit = "texts"
+        batch_size = batch_size or _TEXTS_PER_BATCH
+
+    done = 0
+    while batch := list(islice(rows, batch_size)):
+        origin = f"{data}, {unit} {done + 1}-{done + len(batch)}"
+        yield Item(origin, _arrays(batch, inputs, tokenizer.pad_id), [row.sample for row in batch], is_labelled=True)
+        done += len(batch)
 
 
-def _windows(texts: Iterable[str], tokenizer: Any, length: int, fixed: bool) -> Iterator[list[int]]:
+def _named(specs: Sequence[InputSpec], pattern: re.Pattern[str]) -> InputSpec | None:
+    """The input whose name is one of the pattern's, or else the first that contains one."""
+    exact = [spec for spec in specs if pattern.fullmatch(spec.name)]
+    containing = [spec for spec in specs if pattern.search(spec.name.lower())]
+    return next(iter(exact or containing), None)
+
+
+def _encoded(sample: Sample, tokenizer: Tokenizer) -> _Encoded:
+    encoding = tokenizer.encode(sample.text or "", sample.second_text)
+    if sample.second_text is None:
+        return _Encoded(sample, encoding.ids)
+    return _Encoded(sample, encoding.ids, encoding.type_ids)
+
+
+def _windows(
+    samples: Iterable[Sample], tokenizer: Tokenizer, length: int, is_fixed: bool, origin: str
+) -> Iterator[_Encoded]:
+    """Full windows only, unless all the texts together are shorter than one."""
+
+    def window(number: int, ids: list[int]) -> _Encoded:
+        return _Encoded(Sample(f"{origin}, window {number}", text=tokenizer.decode(ids)), ids)
+
     tokens: list[int] = []
-    full = 0
-    for text in texts:
-        tokens += tokenizer.encode(text + "\n").ids
+    count = 0
+    for sample in samples:
+        for text in filter(None, (sample.text, sample.second_text)):
+            tokens += tokenizer.encode(text + "\n").ids
         while len(tokens) >= length:
-            yield tokens[:length]
-            tokens, full = tokens[length:], full + 1
-    if len(tokens) > 1 and not full:
-        yield (tokens * length)[:length] if fixed else tokens
+            count += 1
+            yield window(count, tokens[:length])
+            del tokens[:length]
+    if count == 0 and len(tokens) > 1:
+        yield window(1, list(islice(cycle(tokens), length)) if is_fixed else tokens)
 
 
-def _load(given: Any) -> Any:
-    """A tokenizer of our own, whose padding and truncation we may change."""
-    tokenizers = import_extra("tokenizers", "text")
-    if not hasattr(tokenizers.Tokenizer, "encode_batch"):
-        raise CalibrantError("This needs a version of tokenizers below 1.0. Run: pip install 'tokenizers<1'")
-    if isinstance(given, str | os.PathLike):
-        definition = read_text(companion_file(given, "tokenizer.json"), _MAX_TOKENIZER_BYTES)
-    elif hasattr(backend := getattr(given, "backend_tokenizer", given), "to_str"):
-        definition = backend.to_str()
-    else:
-        raise CalibrantError(f"{type(given).__name__} is not a fast tokenizer. Give the path of a tokenizer.json.")
-    try:
-        return tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # the library raises nothing narrower
-        raise CalibrantError(f"{given} is not a tokenizer.json ({error}). Check the path.") from error
+def _arrays(batch: Sequence[_Encoded], inputs: TokenInputs, pad_id: int) -> dict[str, np.ndarray]:
+    width = inputs.ids.fixed(1) or max(len(row.ids) for row in batch)
+    ids = np.full((len(batch), width), pad_id, np.int64)
+    mask = np.zeros_like(ids)
+    types = np.zeros_like(ids)
+    for index, row in enumerate(batch):
+        ids[index, : len(row.ids)] = row.ids
+        mask[index, : len(row.ids)] = 1
+        types[index, : len(row.types)] = row.types
+    filled = ((inputs.ids, ids), (inputs.mask, mask), (inputs.types, types))
+    return {spec.name: array for spec, array in filled if spec is not None}

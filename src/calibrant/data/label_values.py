@@ -1,0 +1,82 @@
+"""What labels are called, and how they are turned from cells and arrays into plain values."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from calibrant.errors import CalibrantError, some_names
+
+_USUAL_KEYS = ("label", "labels", "target", "targets", "y")
+_INTEGER = re.compile(r"[+-]?\d{1,18}")
+_DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+# If this many labels are numbers, all are taken to be. More would delay the first batch of a long file.
+_LABELS_INSPECTED = 10_000
+
+
+def find_key(keys: Iterable[Any], wanted: Iterable[str]) -> Any:
+    """The key that is the earliest of `wanted`, whatever its letter case and surrounding spaces, or None."""
+    by_plain_name: dict[str, Any] = {}
+    for key in keys:
+        by_plain_name.setdefault(str(key).strip().lower(), key)
+    for name in wanted:
+        if name.strip().lower() in by_plain_name:
+            return by_plain_name[name.strip().lower()]
+    return None
+
+
+def label_key(keys: Sequence[Any], column: str | None, origin: str) -> Any:
+    """The key that `column` names. Without `column`, one that is named as labels usually are, or None."""
+    if column is None:
+        return find_key(keys, _USUAL_KEYS)
+    key = find_key(keys, [column])
+    if key is None:
+        raise CalibrantError(
+            f"--labels {column!r} is neither a file, the data's folder, nor a column or key of {origin}, "
+            f"which has {some_names(keys)}. Check the name."
+        )
+    return key
+
+
+def plain_label(value: Any) -> Any:
+    """A Python number or text for a single value, and an array of its own for several."""
+    if isinstance(value, list | tuple):
+        try:
+            value = np.array(value)
+        except ValueError:
+            return value  # ragged, so it stays as given
+    if isinstance(value, np.ndarray) and value.ndim > 0:
+        return value.copy()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.item()
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value
+
+
+def class_names(labels: Iterable[Any]) -> tuple[str, ...]:
+    """The labels that are text, sorted and each once."""
+    return tuple(sorted({label for label in labels if isinstance(label, str)}))
+
+
+def class_names_in_cells(cells: Iterable[Any]) -> tuple[str, ...]:
+    """The class names in a file's column of labels. There are none if it holds numbers, even written as text."""
+    unread = iter(cells)
+    first = list(islice(unread, _LABELS_INSPECTED))
+    if not any(isinstance(label_in_cell(cell, ()), str) for cell in first):
+        return ()
+    return class_names(cell.strip() or None for cell in chain(first, unread) if isinstance(cell, str))
+
+
+def label_in_cell(cell: Any, classes: Sequence[str]) -> Any:
+    """The label in one cell of a column with these class names. An empty cell holds none."""
+    if not isinstance(cell, str):
+        return plain_label(cell)
+    text = cell.strip()
+    if not classes and _INTEGER.fullmatch(text):
+        return int(text)
+    if not classes and _DECIMAL.fullmatch(text):
+        return float(text)
+    return text or None

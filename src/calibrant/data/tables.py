@@ -1,0 +1,136 @@
+"""CSV and TSV files with a header, as programs and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from pathlib import Path
+
+from calibrant.data.lines import MAX_LINE, read_lines
+from calibrant.errors import CalibrantError
+
+HeaderTest = Callable[[Sequence[str]], bool]  # whether these cells name a column that the caller is looking for
+
+_SEPARATOR_LINE = re.compile(r"sep=(.)\n", re.IGNORECASE)  # as spreadsheets write it above the header
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|"")*+)"(?=[\t\n])')
+_MOST_TITLE_LINES = 10
+# Whether a TSV is quoted is told from this many lines. More are surer, and delay the first batch.
+_LINES_INSPECTED = 2000
+
+
+@dataclass(frozen=True)
+class _Header:
+    number: int  # of its line, from 1
+    line: str
+    separator: str
+
+    @property
+    def cells(self) -> list[str]:
+        return next(csv.reader([self.line], delimiter=self.separator))
+
+    @property
+    def width(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+
+def read_table(file: Path, is_header: HeaderTest) -> Iterator[tuple[int, dict[str, str | None]]]:
+    """The line number and the cells of each row that is not blank. A short row has None for those that it lacks."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    header = _find_header(file, is_header)
+    if header is None:
+        return
+    is_quoted = header.separator != "\t" or header.line.startswith('"') or _tsv_is_quoted(file, header)
+    rows = csv.reader(
+        islice(read_lines(file), header.number - 1, None),
+        delimiter=header.separator,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    number = header.number
+    try:
+        names = next(rows)
+        number = header.number + rows.line_num
+        for row in rows:
+            if any(cell.strip() for cell in row):
+                yield number, _by_name(names, row, header.separator)
+            number = header.number + rows.line_num
+    except csv.Error as error:
+        raise CalibrantError(f"{file}, line {number}: {error}. Correct its separators or quotes.") from error
+
+
+def _by_name(names: Sequence[str], row: Sequence[str], separator: str) -> dict[str, str | None]:
+    if len(names) == 1:
+        return {names[0]: separator.join(row)}
+    if any(cell.strip() for cell in row[len(names) :]):
+        raise csv.Error(f"{len(row)} fields under a header of {len(names)}")
+    cells: dict[str, str | None] = {}
+    for index, name in enumerate(names):
+        cells.setdefault(name, row[index] if index < len(row) else None)
+    return cells
+
+
+def _find_header(file: Path, is_header: HeaderTest) -> _Header | None:
+    """The first line, or a later one that passes the test and has more cells than the titles above it."""
+    first = None
+    widest_title = 0
+    for candidate in islice(_header_candidates(file), _MOST_TITLE_LINES):
+        if candidate.width > widest_title and is_header(candidate.cells):
+            return candidate
+        first = first or candidate
+        widest_title = max(widest_title, candidate.width)
+    return first
+
+
+def _header_candidates(file: Path) -> Iterator[_Header]:
+    declared = None
+    for number, line in enumerate(read_lines(file), 1):
+        if match := _SEPARATOR_LINE.fullmatch(line):
+            declared = match[1]
+        elif line.strip() and not line.startswith("# "):
+            candidate = _Header(number, line, declared or _separator(file, line))
+            if candidate.width:
+                yield candidate
+
+
+def _separator(file: Path, header: str) -> str:
+    """Only the header is sniffed, since the commas and quotation marks of sentences mislead the sniffer."""
+    possible = ",\t;|" if file.suffix.lower() == ".csv" else "\t,;|"
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(possible, key=header.count, reverse=True)
+    try:
+        return sniffer.sniff(header[:4096], delimiters=possible).delimiter
+    except csv.Error:
+        return possible[0]  # a single column has no separator to find
+
+
+def _tsv_is_quoted(file: Path, header: _Header) -> bool:
+    """Whether quotation marks enclose cells, as csv.writer and spreadsheets have it, or are text, as in GLUE.
+
+    A program that quotes leaves no mark outside a quoted cell, and quotes only cells that need it.
+    """
+    text = _from_first_quotation_mark(file, header)
+    quoted = _QUOTED_CELL.findall(text)
+    unquoted = _QUOTED_CELL.sub("", text)
+    if not quoted or '"' in unquoted:
+        return False
+    tabs = header.line.count("\t")
+    every_line_is_a_row = tabs > 0 and all(line.count("\t") == tabs for line in text.split("\n") if line)
+    inside = "".join(quoted)
+    if "\n" in inside:
+        return not every_line_is_a_row  # otherwise a quotation merely runs over several rows
+    quotes_commas = "," in inside and "," not in unquoted  # as Excel does
+    return '"' in inside or "\t" in inside or quotes_commas
+
+
+def _from_first_quotation_mark(file: Path, header: _Header) -> str:
+    """Some lines from the first that has such a mark, ending where none is left open if that can be done."""
+    rows = islice(read_lines(file), header.number, None)
+    lines = []
+    marks = 0
+    for line in islice(dropwhile(lambda line: '"' not in line, rows), 2 * _LINES_INSPECTED):
+        lines.append(line)
+        marks += line.count('"')
+        if len(lines) >= _LINES_INSPECTED and marks % 2 == 0:
+            break
+    return "".join(lines)

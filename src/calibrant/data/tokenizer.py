@@ -1,0 +1,68 @@
+"""Loads a Hugging Face tokenizer, with version 0.2x or 1 of the `tokenizers` library."""
+
+import os
+from typing import Any
+
+from calibrant.data.hub import companion_file
+from calibrant.errors import CalibrantError, import_extra
+from calibrant.files import read_text
+
+_MAX_TOKENIZER_BYTES = 256 << 20
+
+
+class Tokenizer:
+    """A private copy of the user's tokenizer, so that its padding and truncation can be changed."""
+
+    def __init__(self, given: Any) -> None:
+        self._library = import_extra("tokenizers", "text")
+        self._is_version_1 = hasattr(self._library, "CompiledTokenizer")
+        definition = _definition(given)
+        try:
+            self._editable = self._library.Tokenizer.from_str(definition)
+            whole_texts = self._compiled()
+        except Exception as error:  # the library raises nothing narrower
+            raise CalibrantError(f"{given} is not a tokenizer.json ({error}). Check the path.") from error
+        self.max_length: int | None = self._setting(self._editable.truncation, "max_length")
+        self.pad_id: int = self._setting(self._editable.padding, "pad_id") or whole_texts.token_to_id("<pad>") or 0
+        self.truncate_to(None)
+
+    def truncate_to(self, length: int | None) -> None:
+        """From now on, cut encodings to this many tokens, or not at all. They are never padded."""
+        editable = self._editable
+        if self._is_version_1:
+            editable.padding = None
+            editable.truncation = self._library.Truncation(length) if length else None
+        else:
+            editable.no_padding()
+            editable.no_truncation()
+            if length:
+                editable.enable_truncation(length)
+        self._encoder = self._compiled()
+
+    def encode(self, text: str, second_text: str | None = None) -> Any:
+        """The encoding of a text or a pair, which has `ids` and `type_ids`."""
+        if second_text is None:
+            return self._encoder.encode(text)
+        if self._is_version_1:
+            return self._encoder.encode((text, second_text))
+        return self._encoder.encode(text, second_text)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._encoder.decode(ids)
+
+    def _compiled(self) -> Any:
+        return self._editable.compile() if self._is_version_1 else self._editable
+
+    def _setting(self, settings: Any, name: str) -> int | None:
+        if settings is None:
+            return None
+        return getattr(settings, name) if self._is_version_1 else settings[name]
+
+
+def _definition(given: Any) -> str:
+    if isinstance(given, str | os.PathLike):
+        return read_text(companion_file(given, "tokenizer.json"), _MAX_TOKENIZER_BYTES)
+    backend = getattr(given, "backend_tokenizer", given)  # transformers wraps the library's tokenizer
+    if not hasattr(backend, "to_str"):
+        raise CalibrantError(f"{type(given).__name__} is not a fast tokenizer. Give the path of a tokenizer.json.")
+    return backend.to_str()
