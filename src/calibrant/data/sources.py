@@ -103,10 +103,14 @@ def _batch_item(origin: str, value: Any) -> Item:
 
 def _is_array_as_lists(value: Any) -> bool:
     """[[1, 2], [3, 4]] is one array, whereas a loader's [tensor, tensor] is two."""
-    innermost = value
+    if not isinstance(value, list) or not value:
+        return False
+    if not isinstance(value[0], list):
+        return isinstance(value[0], int | float | str)
+    innermost = value[0]
     while isinstance(innermost, list) and innermost:
         innermost = innermost[0]
-    return innermost is not value and isinstance(innermost, int | float | str | list | np.generic)
+    return isinstance(innermost, int | float | str | list | np.generic)
 
 
 def _from_paths(paths: Iterable[Any], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
