@@ -6,25 +6,48 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
-Listener = Callable[[str, int, int | None], None]  # step, items done, total if known
+Listener = Callable[[str, int, int | None], None]
+"""Called with a step's name, the items done, and their total if it is known. A step ends when the two are equal."""
 
 _listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
+_all_listeners: list[Listener] = []
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Send `listener` the steps that this thread tracks, and whatever any thread broadcasts."""
     token = _listener.set(listener)
+    _all_listeners.append(listener)
     try:
         yield
     finally:
+        _all_listeners.remove(listener)
         _listener.reset(token)
 
 
 def track(items: Iterable[T], step: str, total: int | None = None) -> Iterator[T]:
-    report = _listener.get() or (lambda *_: None)
+    """Yield the items, and report each as done when the next is asked for.
+
+    Args:
+        items: What the step works through.
+        step: Its name, as the user is to read it.
+        total: How many items there are, if that is known.
+    """
+    listener = _listener.get()
+    if listener is None:
+        yield from items
+        return
     done = 0
-    report(step, done, total)
-    for done, item in enumerate(items, 1):
+    listener(step, done, total)
+    for item in items:
         yield item
-        report(step, done, total)
-    report(step, done, done)
+        done += 1
+        listener(step, done, total)
+    if done != total:
+        listener(step, done, done)
+
+
+def broadcast(step: str, done: int, total: int | None) -> None:
+    """Report a step that holds up the whole process, from whichever thread it happens on."""
+    for listener in list(_all_listeners):
+        listener(step, done, total)

@@ -4,30 +4,39 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant.calibrators.protocol import real_values
 from calibrant.errors import CalibrantError
 from calibrant.numerics import Scheme
 from calibrant.stats import ActivationStats
 from calibrant.stats.activation import check_clipping_level
 
 
-def real_values(stats: ActivationStats) -> ActivationStats:
-    """The statistics that a range is chosen from."""
-    stats._require_values()
-    return stats.without_masks()
-
-
 @dataclass(frozen=True)
 class MinMax:
-    """The lowest and highest value seen."""
+    """The lowest and highest value seen. Nothing is clipped, so one outlier makes the steps coarse for all."""
 
     def compute_range(self, stats: ActivationStats, scheme: Scheme) -> tuple[float, float]:
+        """The lowest and highest value to represent.
+
+        Args:
+            stats: The tensor's statistics.
+            scheme: How it is to be quantized, which makes no difference here.
+        """
         real = real_values(stats)
         return real.min_val, real.max_val
 
 
 @dataclass(frozen=True)
 class MovingAverage:
-    """An exponential average of the extremes of each `group` of batches; `decay` is the weight of the newest."""
+    """An exponential average of the batches' extremes, in the order of the data (Jacob et al. 2018).
+
+    The first extreme starts the average, and each later one moves it: `average += decay * (extreme - average)`.
+
+    Args:
+        decay: The weight of the newest extreme, from 0 to 1. The default is PyTorch's; with it, the first of a few
+            dozen batches still outweighs all the others.
+        group: How many batches in a row count as one.
+    """
 
     decay: float = 0.01
     group: int = 1
@@ -39,17 +48,31 @@ class MovingAverage:
             raise CalibrantError(f"group is a number of batches, at least 1, not {self.group!r}.")
 
     def compute_range(self, stats: ActivationStats, scheme: Scheme) -> tuple[float, float]:
+        """The lowest and highest value to represent.
+
+        Args:
+            stats: The tensor's statistics.
+            scheme: How it is to be quantized, which makes no difference here.
+        """
         lows, highs = np.array(real_values(stats).batch_extremes).T
         starts = np.arange(0, len(lows), self.group)
-        average, *later = np.c_[np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)]
-        for extremes in later:
-            average = average + self.decay * (extremes - average)
-        return float(average[0]), float(average[1])
+        return self._average(np.minimum.reduceat(lows, starts)), self._average(np.maximum.reduceat(highs, starts))
+
+    def _average(self, extremes: np.ndarray) -> float:
+        average, *later = extremes.tolist()
+        for extreme in later:
+            average += self.decay * (extreme - average)
+        return average
 
 
 @dataclass(frozen=True)
 class BatchPercentile:
-    """The `upper` percentile of the batches' maxima and the `lower` one of their minima (by default 100 - upper)."""
+    """Percentiles of the batches' extremes, as Samsung ONE's record-minmax takes them. A few odd batches do not count.
+
+    Args:
+        upper: The percentile of the batches' maxima, in percent.
+        lower: The percentile of the batches' minima; by default, 100 minus `upper`.
+    """
 
     upper: float = 99.0
     lower: float | None = None
@@ -63,6 +86,12 @@ class BatchPercentile:
             )
 
     def compute_range(self, stats: ActivationStats, scheme: Scheme) -> tuple[float, float]:
+        """The lowest and highest value to represent.
+
+        Args:
+            stats: The tensor's statistics.
+            scheme: How it is to be quantized, which makes no difference here.
+        """
         lows, highs = np.array(real_values(stats).batch_extremes).T
         lower = 100 - self.upper if self.lower is None else self.lower
         return float(np.percentile(lows, lower)), float(np.percentile(highs, self.upper))

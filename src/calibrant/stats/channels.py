@@ -1,4 +1,9 @@
-"""`ChannelStats`: each channel's extremes, and a sample of rows that merges exactly."""
+"""`ChannelStats`: each channel's extremes, and a sample of rows that merges exactly.
+
+Every row gets a random key, and the rows with the smallest keys are kept (bottom-k sampling; Cohen and Kaplan 2007).
+A key is a hash of where the row came from, so the sample is the same for any order and any sharding. It is never a
+hash of the row's content, which would keep either all copies of a repeated row or none.
+"""
 
 from __future__ import annotations
 
@@ -10,67 +15,102 @@ import numpy as np
 from calibrant.stats import kernels
 from calibrant.stats.views import View
 
-DEFAULT_ROWS = 1024
-_ANY_KEY = np.uint64(2**64 - 1)
+DEFAULT_ROWS = 1024  # more rows steady the choices made from them, and cost two bytes for each value
+_LARGEST_KEY = np.uint64(2**64 - 1)
 
 
 class ChannelStats:
-    """Keeps the `capacity` rows with the smallest keys. A key hashes where a row came from, never its content.
+    """What is kept of one view of a tensor. Several threads may add to it at once.
 
-    Rows are held as bfloat16, which halves the memory and keeps the range.
+    Args:
+        capacity: The most rows to keep. They are held as bfloat16, which halves the memory and keeps the range.
+
+    Attributes:
+        seen: The number of rows that the sample was drawn from.
+        low: Each channel's lowest finite value, over all rows seen.
+        high: Each channel's highest.
     """
 
     def __init__(self, capacity: int = DEFAULT_ROWS) -> None:
         self.capacity = capacity
         self.seen = 0
-        self.low = self.high = np.empty(0, np.float32)
+        self.low = np.empty(0, np.float32)
+        self.high = np.empty(0, np.float32)
         self._keys = np.empty(0, np.uint64)
         self._rows = np.empty((0, 0), ml_dtypes.bfloat16)
-        self._threshold = _ANY_KEY
+        self._largest_useful_key = _LARGEST_KEY
+        self._shares_sample = False
         self._lock = threading.Lock()
 
     def update(self, view: View, array: np.ndarray, seed: int) -> None:
-        """Add a contiguous float32 tensor. Several threads may do so at once."""
+        """Add a tensor. Rows that hold NaN or infinity are never sampled.
+
+        Args:
+            view: How to cut it into rows.
+            array: The tensor, as contiguous float32.
+            seed: A 64-bit hash of where it came from, which gives its rows their keys.
+        """
         if not array.size:
             return
         cube = view.by_channel(array)
-        low, high = kernels.channel_extremes(cube)
-        finite = np.isfinite(low).all() and np.isfinite(high).all()
-        if not finite:
-            usable = np.isfinite(cube)
-            low, high = cube.min((0, 2), where=usable, initial=np.inf), cube.max((0, 2), where=usable, initial=-np.inf)
         count = view.row_count(array)
-        numbers, keys = kernels.row_keys(np.uint64(seed), count, self._threshold)
-        if not finite:
-            whole = np.isfinite(view.rows(array, numbers)).all(axis=1)
-            numbers, keys = numbers[whole], keys[whole]
-        best = np.sort(np.argsort(keys)[: self.capacity]) if len(keys) > self.capacity else slice(None)
-        self._add(count, low + 0, high + 0, keys[best], view.rows(array, numbers[best]).astype(ml_dtypes.bfloat16))
+        keys = np.empty(count, np.uint64)
+        kernels.row_keys(np.uint64(seed), keys)
+        numbers = np.flatnonzero(keys <= self._largest_useful_key)
+
+        low, high = kernels.channel_extremes(cube)
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            is_finite = np.isfinite(cube)
+            low = cube.min((0, 2), where=is_finite, initial=np.inf)
+            high = cube.max((0, 2), where=is_finite, initial=-np.inf)
+            numbers = numbers[np.isfinite(view.rows(array, numbers)).all(axis=1)]
+
+        if len(numbers) > self.capacity:
+            numbers = np.sort(numbers[np.argsort(keys[numbers])[: self.capacity]])
+        rows = view.rows(array, numbers).astype(ml_dtypes.bfloat16)
+        # Adding zero turns -0.0 into 0.0, so that the order of the batches cannot show.
+        self._add(count, low + 0, high + 0, keys[numbers], rows)
 
     def absorb(self, other: ChannelStats) -> None:
+        """Add what another kept of other batches."""
         if other.seen:
             self._add(other.seen, other.low, other.high, other._keys, other._rows)
 
+    def copy(self) -> ChannelStats:
+        """Equal statistics that change apart from these. The two share their rows until one of them does change."""
+        twin = ChannelStats(self.capacity)
+        with self._lock:
+            self._shares_sample = True
+            vars(twin).update(vars(self), _lock=threading.Lock())
+        return twin
+
     def rows(self, channels: int | None = None) -> np.ndarray:
-        """The sample in an order that does not depend on how it was collected. `channels` keeps a patch's centre."""
-        order, taps = np.argsort(self._keys), self._rows.shape[1] // (channels or self._rows.shape[1])
-        return self._rows[order, taps // 2 :: taps].astype(np.float32)
+        """The sampled rows as float32, in an order that does not depend on how they were collected.
+
+        Args:
+            channels: The number of channels. If it is given, only the centre tap of each patch is returned.
+        """
+        taps = self._rows.shape[1] // channels if channels else 1
+        return self._rows[np.argsort(self._keys), taps // 2 :: taps].astype(np.float32)
 
     @property
     def sampled(self) -> int:
+        """The number of rows kept."""
         return len(self._keys)
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """The arrays that files hold, which do not depend on how the rows were collected."""
         order = np.argsort(self._keys)
         return {"low": self.low, "high": self.high, "keys": self._keys[order], "rows": self._rows[order]}
 
     @classmethod
     def restore(cls, capacity: int, seen: int, arrays: dict[str, np.ndarray]) -> ChannelStats:
-        stats = cls(capacity)
+        """The statistics with this `capacity`, `seen` and `arrays()`."""
         if len(arrays["keys"]) != len(arrays["rows"]):
             raise ValueError("a row sample is malformed")
+        stats = cls(capacity)
         if seen:
-            stats._add(seen, *(arrays[name] for name in ("low", "high", "keys", "rows")))
+            stats._add(seen, arrays["low"], arrays["high"], arrays["keys"], arrays["rows"])
         return stats
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -79,17 +119,30 @@ class ChannelStats:
     def _add(self, seen: int, low: np.ndarray, high: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
         with self._lock:
             if not self.seen:
-                self.low, self.high, self._rows = low, high, rows[:0]
+                self.low = low
+                self.high = high
+                self._rows = np.empty((0, rows.shape[1]), ml_dtypes.bfloat16)
             self.seen += seen
-            self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-            held = len(self._keys)
-            kept = np.zeros(held + len(keys), bool)
-            kept[np.argsort(np.concatenate([self._keys, keys]), kind="stable")[: self.capacity]] = True
-            # New rows take the places of those that drop out, so that a full sample is never copied.
-            freed, new = np.flatnonzero(~kept[:held]), np.flatnonzero(kept[held:])
-            for name, values in (("_keys", keys), ("_rows", rows)):
-                getattr(self, name)[freed] = values[new[: len(freed)]]
-                if len(new) > len(freed):
-                    setattr(self, name, np.concatenate([getattr(self, name), values[new[len(freed) :]]]))
-            if len(self._keys) == self.capacity:
-                self._threshold = self._keys.max(initial=0)
+            self.low = np.minimum(self.low, low)
+            self.high = np.maximum(self.high, high)
+            self._keep_smallest_keys(keys, rows)
+
+    def _keep_smallest_keys(self, keys: np.ndarray, rows: np.ndarray) -> None:
+        if self._shares_sample:
+            self._keys = self._keys.copy()
+            self._rows = self._rows.copy()
+            self._shares_sample = False
+        held = len(self._keys)
+        is_kept = np.zeros(held + len(keys), bool)
+        is_kept[np.argsort(np.concatenate([self._keys, keys]), kind="stable")[: self.capacity]] = True
+
+        # New rows take the places of those that drop out, so that a full sample is not copied for every batch.
+        free_places = np.flatnonzero(~is_kept[:held])
+        replacing, appended = np.split(np.flatnonzero(is_kept[held:]), [len(free_places)])
+        self._keys[free_places] = keys[replacing]
+        self._rows[free_places] = rows[replacing]
+        if len(appended):
+            self._keys = np.concatenate([self._keys, keys[appended]])
+            self._rows = np.concatenate([self._rows, rows[appended]])
+        if len(self._keys) == self.capacity:
+            self._largest_useful_key = self._keys.max(initial=0)

@@ -9,10 +9,13 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class GramStats:
-    """Sums over rows; adding two merges them.
+    """Sums over the rows X of a layer's input. Adding two merges them.
 
-    `gram` is X'X. Where earlier layers are already quantized, `drift` is X'E for the error E that they leave in X, and
-    `output_drift` the same for any further error that is added to the layer's output. The weights can undo some.
+    Args:
+        count: The number of rows.
+        gram: X'X, of shape (inputs, inputs).
+        drift: X'E, where E is the error that the layers already quantized leave in X. The weights can undo some of it.
+        output_drift: The same for any further error that is added to the layer's output, of shape (inputs, outputs).
     """
 
     count: int
@@ -22,13 +25,29 @@ class GramStats:
 
     @classmethod
     def of(cls, rows: np.ndarray, error: np.ndarray | None = None, output_error: np.ndarray | None = None) -> GramStats:
-        parts = [rows, error, output_error]
-        usable = np.all([np.isfinite(part.sum(axis=1)) for part in parts if part is not None], axis=0)
-        if not usable.all():
-            return cls.of(rows[usable], *(None if part is None else part[usable] for part in parts[1:]))
-        return cls(len(rows), rows.T @ rows, *(None if part is None else rows.T @ part for part in parts[1:]))
+        """The sums over some rows. A row is left out if it, or an error of it, holds NaN or infinity.
+
+        Args:
+            rows: X, of shape (rows, inputs).
+            error: The error in X, of the same shape.
+            output_error: The error added to the output, of shape (rows, outputs).
+        """
+        given = [part for part in (rows, error, output_error) if part is not None]
+        is_finite = np.all([np.isfinite(part.sum(axis=1)) for part in given], axis=0)
+        kept = slice(None) if is_finite.all() else is_finite  # a slice copies nothing
+        rows = rows[kept]
+        drift = None if error is None else rows.T @ error[kept]
+        output_drift = None if output_error is None else rows.T @ output_error[kept]
+        return cls(len(rows), rows.T @ rows, drift, output_drift)
 
     def __add__(self, other: GramStats) -> GramStats:
-        pairs = (self.drift, other.drift), (self.output_drift, other.output_drift)
-        drifts = (None if ours is None or theirs is None else ours + theirs for ours, theirs in pairs)
-        return GramStats(self.count + other.count, self.gram + other.gram, *drifts)
+        return GramStats(
+            self.count + other.count,
+            self.gram + other.gram,
+            _sum_if_both(self.drift, other.drift),
+            _sum_if_both(self.output_drift, other.output_drift),
+        )
+
+
+def _sum_if_both(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    return None if first is None or second is None else first + second

@@ -13,7 +13,7 @@ import webencodings
 
 from calibrant.errors import CalibrantError
 from calibrant.files import MAX_TEXT_BYTES, PathLike, atomic_write, decode_text, existing_file, read_bytes
-from calibrant.stats.activation import ActivationStats
+from calibrant.stats.activation import ActivationStats, add_summary
 from calibrant.stats.statistics import Statistics
 from calibrant.stats.summary import summarize
 
@@ -110,7 +110,7 @@ class CalibrationCache(Mapping[str, float]):
         for name, scale in self.items():
             if 0 < (peak := scale * LARGEST_CODE) < math.inf:
                 tensors[name] = ActivationStats()
-                tensors[name]._add(replace(summarize([-peak, peak]), low=-peak, high=peak))
+                add_summary(tensors[name], replace(summarize([-peak, peak]), low=-peak, high=peak))
         return Statistics(tensors, rows=0)
 
     @classmethod

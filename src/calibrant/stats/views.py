@@ -12,31 +12,69 @@ from calibrant.stats import kernels
 
 @dataclass(frozen=True)
 class Window:
-    """The geometry of a convolution. `pads` is ONNX's list, or its name for padding that keeps the size."""
+    """The geometry of a convolution, as ONNX's Conv gives it.
+
+    Args:
+        kernel: The number of taps along each spatial axis.
+        strides: The step between two outputs along each.
+        dilations: The step between two taps along each.
+        pads: The padding before each axis and then after each, or "SAME_UPPER" or "SAME_LOWER".
+    """
 
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: tuple[int, ...] | str
 
-    def placement(self, size: tuple[int, ...]) -> tuple[list[int], list[int]]:
-        """For an input of this spatial size: the output's size, and the padding before each axis."""
-        outputs, before = [], []
-        for axis, (length, stride) in enumerate(zip(size, self.strides, strict=True)):
-            span = (self.kernel[axis] - 1) * self.dilations[axis] + 1
-            if isinstance(self.pads, str):
-                padding = max((math.ceil(length / stride) - 1) * stride + span - length, 0)
-                before.append((padding + (self.pads == "SAME_LOWER")) // 2)
-            else:
-                padding = self.pads[axis] + self.pads[axis + len(size)]
-                before.append(self.pads[axis])
-            outputs.append(max((length + padding - span) // stride + 1, 0))
-        return outputs, before
+    def output_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        """The spatial size of the output, for an input of this spatial size."""
+        lengths = []
+        for axis, length in enumerate(size):
+            before, after = self.padding(size, axis)
+            room = before + length + after - self._span(axis)
+            lengths.append(max(room // self.strides[axis] + 1, 0))
+        return tuple(lengths)
+
+    def padding(self, size: tuple[int, ...], axis: int) -> tuple[int, int]:
+        """The padding before and after one spatial axis, for an input of this spatial size."""
+        if not isinstance(self.pads, str):
+            return self.pads[axis], self.pads[axis + len(size)]
+        outputs = math.ceil(size[axis] / self.strides[axis])
+        total = max((outputs - 1) * self.strides[axis] + self._span(axis) - size[axis], 0)
+        smaller_half = total // 2
+        if self.pads == "SAME_LOWER":
+            return total - smaller_half, smaller_half
+        return smaller_half, total - smaller_half
+
+    def tap_positions(self, size: tuple[int, ...], outputs: list[np.ndarray]) -> np.ndarray:
+        """Where in a flattened channel each tap of some outputs lies, as (outputs, taps); -1 stands for padding.
+
+        Args:
+            size: The spatial size of the input.
+            outputs: For each spatial axis, the outputs' indices along it.
+        """
+        taps = np.indices(self.kernel).reshape(len(size), -1)
+        indices = []
+        for axis in range(len(size)):
+            before, _ = self.padding(size, axis)
+            first_tap = outputs[axis] * self.strides[axis] - before
+            indices.append(first_tap[:, None] + taps[axis] * self.dilations[axis])
+        within_axes = [(index >= 0) & (index < length) for index, length in zip(indices, size, strict=True)]
+        return np.where(np.all(within_axes, axis=0), np.ravel_multi_index(indices, size, mode="clip"), -1)
+
+    def _span(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.dilations[axis] + 1
 
 
 @dataclass(frozen=True)
 class View:
-    """The rows of `tensor` along its channel axis (1 or -1), or the patches that a window cuts from it."""
+    """One way to cut a tensor into rows.
+
+    Args:
+        tensor: The tensor's name.
+        axis: Its channel axis, 1 or -1. Without a window, a row is the channels at one position.
+        window: If given, a row is the patch that a convolution multiplies for one output.
+    """
 
     tensor: str
     axis: int
@@ -50,25 +88,17 @@ class View:
         return cube
 
     def row_count(self, array: np.ndarray) -> int:
+        """How many rows the array has."""
         if self.window is None:
             return array.size // array.shape[self.axis]
-        return len(array) * math.prod(self.window.placement(array.shape[2:])[0])
+        return len(array) * math.prod(self.window.output_size(array.shape[2:]))
 
     def rows(self, array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """The rows with these numbers. A patch lists all taps of its first channel, then of the next."""
+        """The array's rows with these numbers. A patch lists all taps of its first channel, then of the next."""
         cube = self.by_channel(array)
         if self.window is None:
             before, after = np.divmod(numbers, cube.shape[2])
             return cube[before, :, after]
         size = array.shape[2:]
-        outputs, padding = self.window.placement(size)
-        sample, *corner = np.unravel_index(numbers, (len(array), *outputs))
-        taps = np.indices(self.window.kernel).reshape(len(size), -1)
-        at = [
-            corner[axis][:, None] * self.window.strides[axis] - padding[axis] + taps[axis] * self.window.dilations[axis]
-            for axis in range(len(size))
-        ]
-        inside = np.all([(index >= 0) & (index < length) for index, length in zip(at, size, strict=True)], axis=0)
-        return kernels.patches(
-            cube, np.ascontiguousarray(sample), np.where(inside, np.ravel_multi_index(at, size, mode="clip"), -1)
-        )
+        samples, *outputs = np.unravel_index(numbers, (len(array), *self.window.output_size(size)))
+        return kernels.patches(cube, np.ascontiguousarray(samples), self.window.tap_positions(size, outputs))
