@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any
 
@@ -36,6 +36,7 @@ class IInt8Calibrator:
     """Subclass one of the four kinds below, as with TensorRT, and hand it to `calibrate`."""
 
     def get_algorithm(self) -> CalibrationAlgoType:
+        """How ranges are chosen, which the cache's header records."""
         raise CalibrantError(
             f"{type(self).__name__} must define get_algorithm(), or derive from one of the four kinds."
         )
@@ -45,32 +46,49 @@ class IInt8Calibrator:
         return 1
 
     def get_batch(self, names: list[str]) -> Sequence[Any] | None:
-        """One array or tensor for each name, in that order; None or [] at the end of the data."""
+        """One array or tensor for each name, in that order; None or [] at the end of the data.
+
+        Args:
+            names: The model's inputs.
+        """
         raise CalibrantError(f"There is no usable cache, so {type(self).__name__} must define get_batch(names).")
 
     def read_calibration_cache(self) -> bytes | memoryview | None:
+        """The content of an earlier cache, or None to calibrate."""
         return None
 
     def write_calibration_cache(self, cache: memoryview) -> None:
-        """Receives a newly computed cache."""
+        """Receives a newly computed cache.
+
+        Args:
+            cache: The bytes of its file.
+        """
 
 
 class IInt8EntropyCalibrator(IInt8Calibrator):
+    """Chooses ranges as `calibrant.Entropy` does, under the header EntropyCalibration."""
+
     def get_algorithm(self) -> CalibrationAlgoType:
         return CalibrationAlgoType.ENTROPY_CALIBRATION
 
 
 class IInt8EntropyCalibrator2(IInt8Calibrator):
+    """Chooses ranges as `calibrant.Entropy` does, under the header EntropyCalibration2."""
+
     def get_algorithm(self) -> CalibrationAlgoType:
         return CalibrationAlgoType.ENTROPY_CALIBRATION_2
 
 
 class IInt8MinMaxCalibrator(IInt8Calibrator):
+    """Each range reaches the tensor's largest magnitude."""
+
     def get_algorithm(self) -> CalibrationAlgoType:
         return CalibrationAlgoType.MINMAX_CALIBRATION
 
 
 class IInt8LegacyCalibrator(IInt8Calibrator):
+    """Each range reaches a quantile of the tensor's magnitudes, or a share of the largest if that is less."""
+
     def get_algorithm(self) -> CalibrationAlgoType:
         return CalibrationAlgoType.LEGACY_CALIBRATION
 
@@ -85,6 +103,8 @@ class IInt8LegacyCalibrator(IInt8Calibrator):
 
 @dataclass(frozen=True)
 class _Legacy:
+    """threshold = min(that quantile of |x|, regression_cutoff * max |x|), or max |x| where that is 0."""
+
     quantile: float
     regression_cutoff: float
 
@@ -104,19 +124,24 @@ def calibrate(
 ) -> CalibrationCache:
     """Drive a calibrator as TensorRT's builder does. If its cache suits it, no batch is asked for.
 
-    With `version`, a cache of another TensorRT version does not suit. `options` go to `calibrant.calibrate`.
+    Args:
+        model: The float ONNX model: a path, ModelProto or onnx_ir.Model.
+        calibrator: Gives the batches and any earlier cache, and receives the new one.
+        version: The TensorRT version for the cache's header, such as "10.3.0" or 100300. A cache of another version
+            then does not suit.
+        **options: Further arguments of `calibrant.calibrate`, such as `workers`.
     """
     algorithm = CalibrationAlgoType(int(calibrator.get_algorithm()))
-    method: Calibrator = MinMax() if algorithm == CalibrationAlgoType.MINMAX_CALIBRATION else Entropy()
-    settings = {}
-    if algorithm == CalibrationAlgoType.LEGACY_CALIBRATION:
-        method = _Legacy(float(calibrator.get_quantile()), float(calibrator.get_regression_cutoff()))  # type: ignore[attr-defined]
-        settings = vars(method)
+    method = _method(algorithm, calibrator)
+    settings = asdict(method) if isinstance(method, _Legacy) else {}
     wanted = CalibrationCache({}, algorithm, version=version, **settings)
-    if (cached := _suitable(calibrator.read_calibration_cache(), wanted)) is not None:
+    cached = _suitable_cache(calibrator.read_calibration_cache(), wanted)
+    if cached is not None:
         return cached
-    source = load(model)
-    stats = collect_statistics(source, _batches(calibrator, [spec.name for spec in source.specs]), rows=0, **options)
+
+    loaded = load(model)
+    names = [spec.name for spec in loaded.specs]
+    stats = collect_statistics(loaded, _batches(calibrator, names), rows=0, **options)
     cache = CalibrationCache(to_cache(stats, method), algorithm, version=version or DEFAULT_VERSION, **settings)
     calibrator.write_calibration_cache(memoryview(cache.to_bytes()))
     return cache
@@ -129,7 +154,14 @@ def to_cache(
     algorithm: CalibrationAlgoType | None = None,
     version: str | int = DEFAULT_VERSION,
 ) -> CalibrationCache:
-    """A cache from statistics. Unless `algorithm` is given, its header is MinMax's for that method, else Entropy2's."""
+    """A cache of symmetric int8 scales, from statistics.
+
+    Args:
+        stats: What `calibrant.calibrate` gave, or its .calib file.
+        method: A calibrator, or a calibrator's name.
+        algorithm: The calibrator that the header names. By default MinMax for that method, otherwise Entropy2.
+        version: The TensorRT version for the header, such as "10.3.0" or 100300.
+    """
     scales = {name: float(_INT8.grid(*ends).scale) for name, ends in tensor_ranges(stats, method, _INT8).items()}
     if algorithm is None:
         is_minmax = isinstance(as_calibrator(method), MinMax)
@@ -141,7 +173,15 @@ def to_cache(
     return CalibrationCache(scales, algorithm, version=version)
 
 
-def _suitable(content: bytes | memoryview | None, wanted: CalibrationCache) -> CalibrationCache | None:
+def _method(algorithm: CalibrationAlgoType, calibrator: Any) -> Calibrator:
+    if algorithm == CalibrationAlgoType.LEGACY_CALIBRATION:
+        return _Legacy(float(calibrator.get_quantile()), float(calibrator.get_regression_cutoff()))
+    if algorithm == CalibrationAlgoType.MINMAX_CALIBRATION:
+        return MinMax()
+    return Entropy()
+
+
+def _suitable_cache(content: bytes | memoryview | None, wanted: CalibrationCache) -> CalibrationCache | None:
     if content is None or not len(content):
         return None
     try:
@@ -149,26 +189,33 @@ def _suitable(content: bytes | memoryview | None, wanted: CalibrationCache) -> C
     except CalibrantError as error:
         warn(f"{error} Calibrating again.")
         return None
-    same = all(getattr(cache, name) == getattr(wanted, name) for name in ("algorithm", "quantile", "regression_cutoff"))
-    if same and len(cache) and (None in (cache.version, wanted.version) or cache.version == wanted.version):
+    settings = ("algorithm", "quantile", "regression_cutoff")
+    same_settings = all(getattr(cache, name) == getattr(wanted, name) for name in settings)
+    same_version = cache.version is None or wanted.version is None or cache.version == wanted.version
+    if same_settings and same_version and len(cache):
         return cache
     warn(f"The cache ({cache.header}) is empty or does not suit {wanted.header}. Calibrating again.")
     return None
 
 
 def _batches(calibrator: IInt8Calibrator, names: list[str]) -> Iterator[Any]:
-    while (batch := calibrator.get_batch(list(names))) is not None and (not isinstance(batch, list | tuple) or batch):
+    while True:
+        batch = calibrator.get_batch(list(names))
+        is_sequence = isinstance(batch, list | tuple)
+        if batch is None or (is_sequence and len(batch) == 0):
+            return
         if hasattr(batch, "keys"):
             yield batch
-            continue
-        arrays = batch if isinstance(batch, list | tuple) else [batch]
-        if any(isinstance(array, Integral) or not hasattr(array, "shape") for array in arrays):
-            raise CalibrantError(
-                "get_batch returned a device address, which Calibrant cannot read. Return the data itself: one NumPy "
-                f"array or PyTorch tensor for each of {names}."
-            )
-        if len(arrays) != len(names):
-            raise CalibrantError(
-                f"get_batch returned {len(arrays)} arrays. Return one for each of {names}, in that order."
-            )
-        yield dict(zip(names, arrays, strict=True))
+        else:
+            yield _by_name(batch if is_sequence else [batch], names)
+
+
+def _by_name(arrays: Sequence[Any], names: list[str]) -> dict[str, Any]:
+    if any(isinstance(array, Integral) or not hasattr(array, "shape") for array in arrays):
+        raise CalibrantError(
+            "get_batch returned a device address, which Calibrant cannot read. Return the data itself: one NumPy "
+            f"array or PyTorch tensor for each of {names}."
+        )
+    if len(arrays) != len(names):
+        raise CalibrantError(f"get_batch returned {len(arrays)} arrays. Return one for each of {names}, in that order.")
+    return dict(zip(names, arrays, strict=True))

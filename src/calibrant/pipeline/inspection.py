@@ -15,44 +15,48 @@ from calibrant.stats.tensorrt_cache import LARGEST_CODE, CalibrationCache, looks
 
 
 def inspect_file(path: PathLike) -> dict[str, Any]:
-    """Plain values, and lists of records."""
+    """Describe a file as plain values and lists of records. A damaged one is reported as the kind its suffix says."""
     kind = archive_kind(path)
     if kind == "plan":
         return {"kind": kind, **Plan.load(path).to_dict()}
     if kind or str(path).lower().endswith(".calib"):
         return _statistics(Statistics.load(path))
     if looks_like_cache(path) or str(path).lower().endswith(".cache"):
-        cache = CalibrationCache.load(path)
-        tensors = [{"name": name, "scale": scale, "max": scale * LARGEST_CODE} for name, scale in cache.items()]
-        return {"kind": "tensorrt cache", "header": cache.header, "algorithm": cache.algorithm.name, "tensors": tensors}
+        return _cache(CalibrationCache.load(path))
     return _model(path)
 
 
-def _statistics(stats: Statistics) -> dict[str, Any]:
-    def figures(seen: ActivationStats) -> dict[str, Any]:
-        values = {"min": seen.min_val, "max": seen.max_val, "mean": seen.mean(), "std": seen.variance() ** 0.5}
-        finite = values if seen.count else dict.fromkeys(values)
-        return {"count": seen.count, **finite, "nan": seen.nan_count, "inf": seen.inf_count}
+def _cache(cache: CalibrationCache) -> dict[str, Any]:
+    tensors = [{"name": name, "scale": scale, "max": scale * LARGEST_CODE} for name, scale in cache.items()]
+    return {"kind": "tensorrt cache", "header": cache.header, "algorithm": cache.algorithm.name, "tensors": tensors}
 
+
+def _statistics(stats: Statistics) -> dict[str, Any]:
     return {
         "kind": "statistics",
         "fingerprint": stats.fingerprint,
         "batches": len(stats.batches),
         "samples": sum(batch.samples for batch in stats.batches),
         "rows_of_data_kept": sum(channels.sampled for channels in row_samples(stats).values()),
-        "tensors": [{"name": name, **figures(seen)} for name, seen in stats.items()],
+        "tensors": [{"name": name, **_figures(seen)} for name, seen in stats.items()],
     }
 
 
+def _figures(seen: ActivationStats) -> dict[str, Any]:
+    values = {"min": seen.min_val, "max": seen.max_val, "mean": seen.mean(), "std": seen.variance() ** 0.5}
+    finite = values if seen.count else dict.fromkeys(values, None)
+    return {"count": seen.count, **finite, "nan": seen.nan_count, "inf": seen.inf_count}
+
+
 def _model(path: PathLike) -> dict[str, Any]:
-    source = load(path)
-    network = describe(flattened(source.model))
+    loaded = load(path)
+    network = describe(flattened(loaded.model))
     return {
         "kind": "model",
-        "bytes": source.size,
-        "opset": source.model.opset_imports.get(""),
+        "bytes": loaded.size,
+        "opset": loaded.model.opset_imports.get(""),
         "operators": dict(Counter(op.kind for op in network.ops).most_common()),
-        "inputs": [{"name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape} for spec in source.specs],
+        "inputs": [{"name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape} for spec in loaded.specs],
         "outputs": [{"name": name, "shape": network.shapes.get(name)} for name in network.outputs],
         "layers": [
             {

@@ -14,7 +14,7 @@ def merge_files(paths: Sequence[PathLike]) -> Statistics:
     first = Statistics.load(paths[0])
     merged = Collector(first.fingerprint, first.rows)
     merged.absorb(first)
-    del first
+    del first  # the collector has its own copy
     for path in track(paths[1:], "Merging", len(paths) - 1):
         merged.absorb(Statistics.load(path), f"the statistics in {path}")
     return merged.statistics()

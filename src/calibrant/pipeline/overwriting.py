@@ -22,7 +22,7 @@ def protect_inputs(outputs: Iterable[PathLike | None], inputs: Iterable[Any]) ->
     existing = [Path(output) for output in outputs if output and Path(output).is_file()]
     if not existing:
         return
-    paths = [path for given in inputs for path in _paths_in(given)]
+    paths = input_paths(inputs)
     for output in existing:
         refuse_overwrite(output, paths)
         if output.suffix.lower() in _OUTPUT_SUFFIXES:
@@ -32,6 +32,11 @@ def protect_inputs(outputs: Iterable[PathLike | None], inputs: Iterable[Any]) ->
                 raise CalibrantError(
                     f"Writing {output} would overwrite a file of the input {folder}. Choose another output path."
                 )
+
+
+def input_paths(inputs: Iterable[Any]) -> list[Path]:
+    """The files and folders that these inputs name."""
+    return [path for given in inputs for path in _paths_in(given)]
 
 
 def _paths_in(given: Any) -> Iterator[Path]:

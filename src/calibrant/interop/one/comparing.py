@@ -11,45 +11,75 @@ from calibrant.files import PathLike
 from calibrant.interop.one.modes import Mode, as_mode
 from calibrant.measure.goldens import MAX_GOLDEN_BYTES, QUANTIZED_FIELDS, mismatches
 
+# What is compared, by stage. The other stages have QUANTIZED_FIELDS.
 _FIELDS = {"fake_quantization": ("weights",), "record_minmax": ("min", "max")}
 
 
 def compare(
     test_param: str | Sequence[str], bin_dir: PathLike, source_dir: PathLike, mode: str
 ) -> dict[str, list[str]]:
-    """For triples of model, granularity and dtype: each case that fails, and all that is wrong with it."""
-    chosen, words = as_mode(mode), (test_param if isinstance(test_param, str) else " ".join(test_param)).split()
+    """Compare dumps with their goldens. Gives each case that fails, and all that is wrong with it.
+
+    Args:
+        test_param: Triples of model, granularity and dtype, such as "Conv2D_004 channel uint8".
+        bin_dir: The folder of the dumps.
+        source_dir: The folder that holds expected_outputs.
+        mode: One of the seven modes that `run` takes as its stage.
+    """
+    chosen = as_mode(mode)
+    text = test_param if isinstance(test_param, str) else " ".join(test_param)
+    words = text.split()
     if not words or len(words) % 3:
         raise CalibrantError(f"test_param needs triples of model, granularity and dtype, not {len(words)} words.")
     failures = {}
     for model, granularity, dtype in zip(words[::3], words[1::3], words[2::3], strict=True):
         case = f"{model}.{granularity}.{dtype}"
-        goldens = Path(
-            source_dir, "expected_outputs", model + "_config" * chosen.mixed, granularity, dtype, chosen.stage
-        )
+        model_folder = f"{model}_config" if chosen.mixed else model
+        goldens = Path(source_dir, "expected_outputs", model_folder, granularity, dtype, chosen.stage)
         if found := _compare_dump(Path(bin_dir, f"{case}.{chosen.suffix}"), goldens, chosen):
             failures[case] = found
     return failures
 
 
 def compare_fake_quantization(tensor: Mapping[str, Any], tensor_name: str, expect_dir: PathLike) -> bool:
-    """Whether a dump's tensor has its golden's `weights`. Differences are printed."""
+    """Whether a dump's tensor has its golden's `weights`. Differences are printed.
+
+    Args:
+        tensor: One tensor's fields: a group of an HDF5 dump, or an entry of what `run` gives.
+        tensor_name: Its name, which is also that of its golden.
+        expect_dir: The folder of goldens.
+    """
     return _agrees(tensor, tensor_name, expect_dir, _FIELDS["fake_quantization"])
 
 
 def compare_record_minmax(tensor: Mapping[str, Any], tensor_name: str, expect_dir: PathLike) -> bool:
-    """Whether a dump's tensor has its golden's `min` and `max`. Differences are printed."""
+    """Whether a dump's tensor has its golden's `min` and `max`. Differences are printed.
+
+    Args:
+        tensor: One tensor's fields: a group of an HDF5 dump, or an entry of what `run` gives.
+        tensor_name: Its name, which is also that of its golden.
+        expect_dir: The folder of goldens.
+    """
     return _agrees(tensor, tensor_name, expect_dir, _FIELDS["record_minmax"])
 
 
 def compare_quantization(tensor: Mapping[str, Any], tensor_name: str, expect_dir: PathLike) -> bool:
-    """Whether a dump's tensor has its golden's `weights`, `scale` and `zero_point`. Differences are printed."""
+    """Whether a dump's tensor has its golden's `weights`, `scale` and `zero_point`. Differences are printed.
+
+    Args:
+        tensor: One tensor's fields: a group of an HDF5 dump, or an entry of what `run` gives.
+        tensor_name: Its name, which is also that of its golden.
+        expect_dir: The folder of goldens.
+    """
     return _agrees(tensor, tensor_name, expect_dir, QUANTIZED_FIELDS)
 
 
 def _agrees(tensor: Mapping[str, Any], name: str, folder: PathLike, fields: Sequence[str]) -> bool:
     file = Path(folder, name.replace("/", "_") + ".json")
-    found = mismatches(name, tensor, file, fields) if file.is_file() else [f"{name}: there is no golden {file}"]
+    if not file.is_file():
+        print(printable(f"{name}: there is no golden {file}"))
+        return False
+    found = mismatches(name, tensor, file, fields)
     for line in found:
         print(printable(line))
     return not found
@@ -67,7 +97,8 @@ def _compare_dump(path: Path, folder: Path, mode: Mode) -> list[str]:
     try:
         with h5py.File(path, "r") as dump:
             for file in goldens:
-                if not isinstance(tensor := dump.get(file.stem), h5py.Group):
+                tensor = dump.get(file.stem)
+                if not isinstance(tensor, h5py.Group):
                     found.append(f"{file.stem}: is missing from the dump")
                 elif any(getattr(field, "nbytes", 0) > MAX_GOLDEN_BYTES for field in tensor.values()):
                     raise OSError(f"{file.stem} is larger than the limit of {MAX_GOLDEN_BYTES >> 20} MiB")

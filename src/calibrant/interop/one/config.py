@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from calibrant.errors import CalibrantError, choose, suggestion
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from calibrant.errors import CalibrantError, choose, some_names, suggestion, warn
 from calibrant.files import PathLike, read_json
 from calibrant.network.graph import Network
 from calibrant.network.layers import find_layers
 from calibrant.planning.recipe import MAX_FILE_BYTES
+from calibrant.validation import validated
 
 
 class Precision(NamedTuple):
+    """A number format and a granularity, in ONE's words."""
+
     dtype: str
     granularity: str
 
     @classmethod
     def checked(cls, dtype: str, granularity: str, weights_only: bool = False) -> Precision:
         dtypes = ("int8", "int16", "int4") if weights_only else ("uint8", "int16")
-        precision = cls(
-            choose("dtype for this stage:", dtype, dtypes), choose("granularity", granularity, ("layer", "channel"))
-        )
-        if precision.granularity == "layer" and precision.dtype != "uint8":
-            raise CalibrantError(f"ONE quantizes {precision.dtype} per channel only. Give the granularity 'channel'.")
-        return precision
+        dtype = choose("dtype for this stage:", dtype, dtypes)
+        granularity = choose("granularity", granularity, ("layer", "channel"))
+        if granularity == "layer" and dtype != "uint8":
+            raise CalibrantError(f"ONE quantizes {dtype} per channel only. Give the granularity 'channel'.")
+        return cls(dtype, granularity)
 
     def settings(self, with_activations: bool) -> dict[str, Any]:
+        """The same in the words of a recipe."""
         return {
             "weights": self.dtype,
             "activations": self.dtype if with_activations else "none",
@@ -34,54 +40,98 @@ class Precision(NamedTuple):
         }
 
 
+class _Table(BaseModel):
+    """A JSON object, with keys in any letter case. ONE's tools add keys of their own, which are kept to be named."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_plain_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise CalibrantError(f"expected an object, but found {type(given).__name__}.")
+        return {key.strip().lower(): value for key, value in given.items()}
+
+
+class _Entry(_Table):
+    dtype: str
+    granularity: str
+    name: str | None = None
+    names: list[str] | None = None
+    alternate: dict[str, list[str]] = {}  # the same layers' names in other versions of the model
+
+    @model_validator(mode="after")
+    def _has_names(self) -> _Entry:
+        if self.name is None and self.names is None:
+            raise CalibrantError("each layer needs a 'name', or a list of 'names'.")
+        return self
+
+    @property
+    def alternatives(self) -> list[list[str]]:
+        first = [self.name] if self.name is not None else self.names or []
+        return [first, *self.alternate.values()]
+
+
+class _Document(_Table):
+    layers: list[_Entry]
+    default_quantization_dtype: str | None = None
+    default_granularity: str | None = None
+    model_path: Any = None  # written by ONE's circle-mpqsolver, and of no effect
+
+
 class Config:
+    """A qconf.json, or without a path an empty one. `dtype` and `granularity` are its defaults, if it has any."""
+
     def __init__(self, path: PathLike | None) -> None:
         self._path = path
-        self._document = self._table(read_json(path, MAX_FILE_BYTES)) if path else {"layers": []}
-        self.dtype = self._document.get("default_quantization_dtype")
-        self.granularity = self._document.get("default_granularity")
+        content = read_json(path, MAX_FILE_BYTES) if path else {"layers": []}
+        try:
+            document = validated(_Document, content)
+        except CalibrantError as error:
+            raise self._invalid(str(error)) from None
+        unknown = {key for table in (document, *document.layers) for key in table.model_extra or ()}
+        if unknown:
+            warn(f"These keys of {path} have no effect: {some_names(sorted(unknown))}. Check their spelling.")
+        self._entries = document.layers
+        self.dtype = document.default_quantization_dtype
+        self.granularity = document.default_granularity
 
     def by_operator(self, network: Network) -> dict[str, Precision]:
-        """A layer is named by its output tensor, after its bias and a fused activation."""
-        makers = {name: op.name for name, op in network.producer.items()}
-        for op in network.ops:
-            if op.kind in ("Add", "Mul"):
-                makers[network.after_activation(op.outputs[0])] = op.name
-        for layer in find_layers(network):
-            makers |= dict.fromkeys((layer.output, network.after_activation(layer.output)), layer.name)
+        """The precision of each operator that the config lists."""
+        producers = _producers(network)
         chosen: dict[str, Precision] = {}
-        seen: set[str] = set()
-        for entry in map(self._table, self._list(self._document.get("layers"), "'layers'")):
-            if not {"dtype", "granularity"} <= entry.keys():
-                raise self._invalid("each layer needs a dtype and a granularity.")
-            precision = Precision.checked(entry["dtype"], entry["granularity"])
-            for name in self._names(entry, makers):
-                if name in seen or chosen.setdefault(makers[name], precision) != precision:
-                    raise self._invalid(f"the layer of {name!r} is listed twice. Keep one entry.")
-                seen.add(name)
+        listed: set[str] = set()
+        for entry in self._entries:
+            precision = Precision.checked(entry.dtype, entry.granularity)
+            for tensor in self._fitting_names(entry, producers):
+                operator = producers[tensor]
+                if tensor in listed or chosen.get(operator, precision) != precision:
+                    raise self._invalid(f"the layer of {tensor!r} is listed twice. Keep one entry.")
+                listed.add(tensor)
+                chosen[operator] = precision
         return chosen
 
-    def _names(self, entry: dict[str, Any], known: dict[str, str]) -> list[str]:
-        listed = [entry["name"]] if "name" in entry else entry.get("names")
-        options = (listed, *self._table(entry.get("alternate", {})).values())
-        candidates = [[str(name) for name in self._list(names, "'names'")] for names in options]
-        fitting = [names for names in candidates if known.keys() >= set(names)]
+    def _fitting_names(self, entry: _Entry, producers: Mapping[str, str]) -> list[str]:
+        """The one of the entry's alternatives whose names are all in the model."""
+        fitting = [names for names in entry.alternatives if all(name in producers for name in names)]
         if not fitting:
-            name = next(name for name in candidates[0] if name not in known)
-            raise self._invalid(f"no layer has the output {name!r}.{suggestion(name, known)}")
+            missing = next(name for name in entry.alternatives[0] if name not in producers)
+            raise self._invalid(f"no layer has the output {missing!r}.{suggestion(missing, producers)}")
         if len(fitting) > 1:
-            raise self._invalid(f"several alternatives for {candidates[0]} fit the model. Keep one.")
+            raise self._invalid(f"several alternatives for {entry.alternatives[0]} fit the model. Keep one.")
         return fitting[0]
-
-    def _table(self, value: Any) -> dict[str, Any]:
-        if not isinstance(value, dict):
-            raise self._invalid(f"expected an object, but found {type(value).__name__}.")
-        return {key.strip().lower(): item for key, item in value.items()}
-
-    def _list(self, value: Any, what: str) -> list[Any]:
-        if not isinstance(value, list):
-            raise self._invalid(f"{what} must be a list.")
-        return value
 
     def _invalid(self, problem: str) -> CalibrantError:
         return CalibrantError(f"The config {self._path} is not valid: {problem}")
+
+
+def _producers(network: Network) -> dict[str, str]:
+    """The operator that each tensor stands for. ONE names a layer by its output after its bias and fused activation."""
+    producers = {tensor: op.name for tensor, op in network.producer.items()}
+    for op in network.ops:
+        if op.kind in ("Add", "Mul"):
+            producers[network.after_activation(op.outputs[0])] = op.name
+    for layer in find_layers(network):
+        producers[layer.output] = layer.name
+        producers[network.after_activation(layer.output)] = layer.name
+    return producers

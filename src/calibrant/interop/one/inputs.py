@@ -7,40 +7,56 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.data import Data, InputSpec
+from calibrant.data import Data, Feed, InputSpec
 from calibrant.data.item import MAX_BATCH_BYTES
 from calibrant.data.sources import natural_order
 from calibrant.errors import CalibrantError, choose, warn
 from calibrant.files import read_bytes, read_text
 
+_LIST_FORMATS = ("list", "filelist")
+_FOLDER_FORMATS = ("dir", "directory")
+_FORMATS = ("h5", "hdf5", *_LIST_FORMATS, *_FOLDER_FORMATS)
 _RANDOM_SAMPLES = 3
 
 
 def samples(data: Any, data_format: str | None, specs: Sequence[InputSpec]) -> Data:
-    kind = choose("data format", data_format or "h5", ("h5", "hdf5", "list", "filelist", "dir", "directory"))
+    files = raw_files(data, data_format)
     if data is None:
         warn(f"No data was given, so ranges come from {_RANDOM_SAMPLES} random samples, as in ONE. Give --data.")
         random = np.random.default_rng(0)
-        data = [{spec.name: _random(random, spec) for spec in specs} for _ in range(_RANDOM_SAMPLES)]
-    elif kind.endswith("list"):
-        data = _raw([Path(line.strip()) for line in read_text(data).splitlines() if line.strip()], specs)
-    elif kind.startswith("dir"):
-        data = _raw(sorted((file for file in Path(data).glob("[!.]*") if file.is_file()), key=natural_order), specs)
+        data = [{spec.name: _random_array(random, spec) for spec in specs} for _ in range(_RANDOM_SAMPLES)]
+    elif files is not None:
+        data = _raw_feeds(files, specs)
     given = Data.of(data)
-    return given if given.batch_size or any(spec.fixed(0) for spec in specs) else Data.of(given, 1)
+    if given.batch_size or any(spec.fixed(0) for spec in specs):
+        return given
+    return Data.of(given, batch_size=1)
+
+
+def raw_files(data: Any, data_format: str | None) -> list[Path] | None:
+    """The files of raw bytes that a list or a folder holds. None for any other data."""
+    kind = choose("data format", data_format or "h5", _FORMATS)
+    if data is None:
+        return None
+    if kind in _LIST_FORMATS:
+        return [Path(line.strip()) for line in read_text(data).splitlines() if line.strip()]
+    if kind in _FOLDER_FORMATS:
+        return sorted((file for file in Path(data).glob("[!.]*") if file.is_file()), key=natural_order)
+    return None
 
 
 def _shape(spec: InputSpec) -> list[int]:
+    """With 1 for each axis that the model leaves open."""
     return [spec.fixed(axis) or 1 for axis in range(len(spec.shape or ()))]
 
 
-def _random(random: np.random.Generator, spec: InputSpec) -> np.ndarray:
-    return (
-        random.uniform(-5, 5, _shape(spec)) if spec.dtype.kind == "f" else random.integers(0, 2, _shape(spec))
-    ).astype(spec.dtype)
+def _random_array(random: np.random.Generator, spec: InputSpec) -> np.ndarray:
+    if spec.dtype.kind == "f":
+        return random.uniform(-5, 5, _shape(spec)).astype(spec.dtype)
+    return random.integers(0, 2, _shape(spec)).astype(spec.dtype)
 
 
-def _raw(files: Sequence[Path], specs: Sequence[InputSpec]) -> Iterator[dict[str, np.ndarray]]:
+def _raw_feeds(files: Sequence[Path], specs: Sequence[InputSpec]) -> Iterator[Feed]:
     """Each file holds the bytes of all inputs, in order."""
     sizes = [math.prod(_shape(spec)) * spec.dtype.itemsize for spec in specs]
     for file in files:
