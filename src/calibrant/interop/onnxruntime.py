@@ -15,7 +15,15 @@ __all__ = ["write_calibration_table"]
 
 
 def write_calibration_table(stats: Any, folder: PathLike, method: Calibrator | str = "minmax") -> None:
-    """Write calibration.json with each tensor's range, and calibration.cache and .flatbuffers with its magnitude."""
+    """Write calibration.json with each tensor's range, and calibration.cache and .flatbuffers with its magnitude.
+
+    The first is for `quantize_static`, and the other two for the TensorRT execution provider.
+
+    Args:
+        stats: `Statistics`, a TensorRT `CalibrationCache`, or the path of either.
+        folder: Where the three files go.
+        method: The calibrator that chooses the ranges, or its name. It cannot be "auto", which changes weights too.
+    """
     ranges = tensor_ranges(stats, method, Scheme("uint8"))
     data = {
         name: {"lowest": _array(low), "highest": _array(high), "CLS": "TensorData"}
@@ -37,6 +45,7 @@ def _array(value: float) -> dict[str, Any]:
 
 
 def _flatbuffer(entries: dict[str, str]) -> bytes:
+    """ONNX Runtime's `TrtTable`: a table that holds a vector of key and value tables."""
     builder = flatbuffers.Builder()
 
     def table(*fields: int) -> int:

@@ -9,9 +9,11 @@ from calibrant.pipeline.opening import open_statistics
 
 
 def tensor_ranges(stats: Any, method: Calibrator | str, scheme: Scheme) -> dict[str, tuple[float, float]]:
+    """The range that a method chooses for each tensor that was seen, when it is quantized with `scheme`."""
     if isinstance(method, str) and method.lower() == "auto":
         raise CalibrantError(
             "'auto' changes weights too, which a table cannot hold. Choose another method, or quantize."
         )
-    calibrator, statistics = as_calibrator(method), open_statistics(stats)
+    calibrator = as_calibrator(method)
+    statistics = open_statistics(stats)
     return {name: checked_range(calibrator, seen, scheme, name) for name, seen in statistics.items() if seen.count}

@@ -9,15 +9,23 @@ from typing import Any
 from calibrant.archive import archive_kind
 from calibrant.backends.model import Model, Run
 from calibrant.backends.onnx.load import LoadedModel, load
+from calibrant.backends.onnx.model import OnnxModel
+from calibrant.backends.onnx.prepare import prepare
+from calibrant.backends.onnx.session import Providers
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, warn
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
 from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
 
+_LISTED_NAMES = 10
+
 
 def open_model(model: Any, data: Data | None) -> tuple[LoadedModel, Data | None, Run | None]:
-    """A PyTorch module is exported; it then comes with data that can still be read whole, and a way to run it."""
+    """The model, the data to use with it, and a way to run the original if that is not the model itself.
+
+    A PyTorch module is exported, which reads some of the data. The data that is returned can still be read whole.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         return load(model), data, None
@@ -28,7 +36,16 @@ def open_model(model: Any, data: Data | None) -> tuple[LoadedModel, Data | None,
     return export(model, data)
 
 
+def prepare_for(loaded: LoadedModel, providers: Providers, fingerprint: str | None) -> OnnxModel:
+    """Prepare a model for the statistics, checkpoint or plan that has this fingerprint, if there is one.
+
+    A fingerprint of another model is ignored here. `check_statistics` and `check_plan` refuse it.
+    """
+    return prepare(loaded, providers, fingerprint)
+
+
 def open_statistics(stats: Any) -> Statistics:
+    """Statistics from themselves, a TensorRT cache, or the path of either."""
     if isinstance(stats, str | os.PathLike):
         if archive_kind(stats) is None and looks_like_cache(stats):
             return CalibrationCache.load(stats).to_statistics()
@@ -41,27 +58,32 @@ def open_statistics(stats: Any) -> Statistics:
 
 
 def check_statistics(stats: Statistics, prepared: Model[Any]) -> None:
-    """Those without a fingerprint, such as a TensorRT cache's, are matched by tensor name."""
-    network, name = prepared.network, prepared.name
-    if stats.fingerprint and stats.fingerprint != network.fingerprint:
+    """Refuse another model's statistics. Those without a fingerprint, such as a cache's, are matched by tensor name."""
+    if not stats.fingerprint:
+        _check_names(stats, prepared)
+    elif stats.fingerprint != prepared.network.fingerprint:
         raise CalibrantError(
-            f"The statistics come from another model or other weights than {name}. Calibrate it again."
+            f"The statistics come from another model or other weights than {prepared.name}. Calibrate it again."
         )
-    unknown = [
-        tensor
-        for tensor in stats
-        if not (tensor in network.producer or tensor in network.inputs or tensor in network.constants)
-    ]
-    if stats.fingerprint or not unknown:
+
+
+def _check_names(stats: Statistics, model: Model[Any]) -> None:
+    network = model.network
+    known = {*network.inputs, *network.producer, *network.constants}
+    unknown = [tensor for tensor in stats if tensor not in known]
+    if not unknown:
         return
-    listed = ", ".join(map(repr, unknown[:10])) + (f" and {len(unknown) - 10} more" if unknown[10:] else "")
+    listed = ", ".join(map(repr, unknown[:_LISTED_NAMES]))
+    if len(unknown) > _LISTED_NAMES:
+        listed += f" and {len(unknown) - _LISTED_NAMES} more"
     if len(unknown) == len(stats):
         raise CalibrantError(
-            f"No name in the statistics is a tensor of {name}: {listed}. Check that they belong together."
+            f"No name in the statistics is a tensor of {model.name}: {listed}. Check that they belong together."
         )
-    warn(f"{len(unknown)} of {len(stats)} names in the statistics match no tensor of {name}: {listed}.")
+    warn(f"{len(unknown)} of {len(stats)} names in the statistics match no tensor of {model.name}: {listed}.")
 
 
 def check_plan(plan: Plan, model: Model[Any]) -> None:
+    """Refuse another model's plan."""
     if plan.fingerprint != model.network.fingerprint:
         raise CalibrantError(f"The plan was made for another model than {model.name}. Quantize it with data.")

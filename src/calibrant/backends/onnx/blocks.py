@@ -1,27 +1,69 @@
-"""Cuts a model into the blocks of the walk: each ends just before the layers that read one tensor."""
+"""Cuts a model into the blocks of the walk: each ends just before the layers that read one tensor.
+
+The layers' weights become inputs, so that one session serves both the float and the rounded model.
+
+A cut can lie inside the branch of an If, whose nodes then run only for the batches that take it. None can lie inside
+a loop. There a block ends before the loop, and previews it: it runs the loop only to get the input of the next layers.
+"""
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from calibrant.backends.model import Live
-from calibrant.backends.onnx.save import Stage, staging
-from calibrant.backends.onnx.segments import Segment, split
+from calibrant.backends.onnx.edit import Editor, is_op
+from calibrant.backends.onnx.runtime_types import add_runtime_types
+from calibrant.backends.onnx.segments import Cutter, Segment
 from calibrant.backends.onnx.session import Providers, Session, release_pool
+from calibrant.backends.onnx.taps import Tap, tap_subgraphs
+from calibrant.backends.onnx.unrolling import Condition, are_met, nodes_within, unrolled
 from calibrant.data import Batch
 from calibrant.network.layers import Layer
 
 
 @dataclass(frozen=True)
+class _Part:
+    """A segment of a block, with the conditions under which it runs."""
+
+    segment: Segment
+    conditions: Sequence[Condition]
+    preview: Tap | None = None  # if set, the part gives only this tensor
+
+
+class _Weights:
+    """The weights of the walked layers, by the names of the inputs that take them."""
+
+    def __init__(self, layers: Mapping[str, Layer]) -> None:
+        self._layers = layers
+        self._rounded: dict[str, np.ndarray] = {}  # matrices by layer name, until the layer has run
+
+    def add_rounded(self, matrices: Mapping[str, np.ndarray]) -> None:
+        self._rounded.update(matrices)
+
+    def feeds(self, part: _Part) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The float and the rounded weights that a part reads. A layer that is not solved yet stays float."""
+        exact = {}
+        rounded = {}
+        for name in part.segment.inputs:
+            if (layer := self._layers.get(name)) is None:
+                continue
+            exact[name] = np.ascontiguousarray(layer.weight.read())
+            matrix = self._rounded.get(layer.name) if part.preview else self._rounded.pop(layer.name, None)
+            rounded[name] = exact[name] if matrix is None else np.ascontiguousarray(layer.stored(matrix))
+        return exact, rounded
+
+
+@dataclass(frozen=True)
 class _Runner:
-    session: Session | None
-    inputs: Sequence[str]
+    sessions: Sequence[tuple[_Part, Session]]
     float_weights: Mapping[str, np.ndarray]
     rounded_weights: Mapping[str, np.ndarray]
 
@@ -32,63 +74,109 @@ class _Runner:
         return self._run(live, batch, self.rounded_weights)
 
     def _run(self, live: Live, batch: Batch, weights: Mapping[str, np.ndarray]) -> Live:
-        if self.session is None:
-            return {}
-        feed = {name: weights[name] if name in weights else live[name] for name in self.inputs}
-        return self.session.run(feed, batch.record.origin)
+        added: dict[str, Any] = {}
+        known: Live = ChainMap(added, weights, live)  # type: ignore[arg-type]
+        for part, session in self.sessions:
+            if not are_met(part.conditions, known):
+                continue
+            fetched = session.run({name: known[name] for name in part.segment.inputs}, batch.record.origin)
+            if part.preview is None:
+                added |= fetched
+            elif calls := part.preview.calls(fetched):
+                added[part.preview.tensor] = np.concatenate([call.reshape(-1, call.shape[-1]) for call in calls])
+        return added
 
 
 @dataclass(frozen=True)
 class _Block:
-    segment: Segment | None
+    parts: Sequence[_Part]
     next_layers: Sequence[Layer]
     kept: Collection[str]
-    layers: Mapping[str, Layer]
-    waiting: dict[str, np.ndarray]
-    name: str
-    stage: Stage
+    weights: _Weights
+    model_name: str
     providers: Providers
 
     @contextmanager
     def load(self, rounded: Mapping[str, np.ndarray]) -> Iterator[_Runner]:
-        self.waiting.update(rounded)
-        if self.segment is None or not self.segment.outputs:
-            yield _Runner(None, (), {}, {})
-            return
-        used = [layer for layer in self.layers.values() if layer.weight_name in self.segment.inputs]
-        session = Session.of(
-            self.segment.model, self.name, self.stage, providers=self.providers, level="none", threads=1, pooled=True
-        )
-        yield _Runner(
-            session,
-            self.segment.inputs,
-            {layer.weight_name: np.ascontiguousarray(layer.weight.read()) for layer in used},
-            {layer.weight_name: np.ascontiguousarray(layer.stored(self.waiting.pop(layer.name))) for layer in used},
-        )
+        self.weights.add_rounded(rounded)
+        float_weights: dict[str, np.ndarray] = {}
+        rounded_weights: dict[str, np.ndarray] = {}
+        for part in self.parts:
+            part_float, part_rounded = self.weights.feeds(part)
+            float_weights |= part_float
+            rounded_weights |= part_rounded
+        yield _Runner([(part, self._session(part)) for part in self.parts], float_weights, rounded_weights)
+
+    def _session(self, part: _Part) -> Session:
+        model = part.segment.model
+        return Session.of(model, self.model_name, providers=self.providers, level="none", threads=1, pooled=True)
+
+
+class _Layout:
+    """A model as one row of nodes, with a tap on each layer input that lies inside a loop."""
+
+    def __init__(self, editor: Editor, layers: Sequence[Layer]) -> None:
+        names = {layer.name for layer in layers}
+        inputs = {layer.input for layer in layers}
+        self._taps = {tap.tensor: tap for tap in _tap_loops(editor, editor.model.graph, inputs)}
+        row = list(unrolled(editor, editor.model.graph, names))
+        self._conditions = [guarded.conditions for guarded in row]
+        self._tested = frozenset(condition.tensor for conditions in self._conditions for condition in conditions)
+        self._cutter = Cutter(editor.model, [guarded.node for guarded in row])
+        self.position = {node.name: index for index, guarded in enumerate(row) for node in nodes_within(guarded.node)}
+
+    def live_at(self, cut: int) -> frozenset[str]:
+        return self._cutter.live_at(cut) | self._tested
+
+    def parts(self, start: int, stop: int) -> Iterator[_Part]:
+        """The nodes between two cuts, in runs that have the same conditions."""
+        for conditions, run in groupby(range(start, stop), self._conditions.__getitem__):
+            positions = list(run)
+            segment = self._cutter.segment(positions[0], positions[-1] + 1, self._tested)
+            if segment.outputs:
+                yield _Part(segment, conditions)
+
+    def previews(self, layer: Layer) -> Iterator[_Part]:
+        """The loop that computes the layer's input, if one does, with the nodes that finish its tap."""
+        if tap := self._taps.get(layer.input):
+            start = self.position[layer.name]
+            nodes = enumerate(self._cutter.nodes)
+            last = max(index for index, node in nodes if any(value.name in tap.outputs for value in node.outputs))
+            yield _Part(self._cutter.segment(start, last + 1, tap.outputs), self._conditions[start], tap)
 
 
 def cut_into_blocks(model: ir.Model, layers: Sequence[Layer], name: str, providers: Providers) -> Iterator[_Block]:
+    """The blocks that lead to each of these linear layers of a prepared model, in running order."""
+    model = model.clone()
+    add_runtime_types(model)
+    editor = Editor(model)
+    weights = _Weights({_weight_as_input(editor, layer): layer for layer in layers})
+    layout = _Layout(editor, layers)
+
     groups: dict[str, list[Layer]] = {}
-    for layer in layers:
+    for layer in sorted(layers, key=lambda layer: layout.position[layer.name]):
         groups.setdefault(layer.input, []).append(layer)
-    by_name = {layer.name: layer for layer in layers}
-    waiting: dict[str, np.ndarray] = {}
-    with staging() as stage:
-        skeleton = stage.skeleton(model)
-        graph = skeleton.graph
-        weights = {layer.weight_name for layer in layers}
-        for index in reversed(range(len(graph.initializer))):
-            if (tensor := graph.initializer[index]).name in weights:
-                graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-                del graph.initializer[index]
-        firsts = {group[0].name: group for group in groups.values()}
-        cuts = {index for index, node in enumerate(graph.node) if node.name in firsts}
-        previous = None
-        for segment in split(skeleton, cuts, ()):
-            if group := firsts.pop(segment.model.graph.node[0].name, None):
-                kept = previous.kept if previous else [given.name for given in graph.input]
-                yield _Block(previous, group, kept, by_name, waiting, name, stage, providers)
-            if any(node.name in firsts for node in segment.model.graph.node):
-                break
-            previous = segment
+    start = 0
+    for tensor, group in groups.items():
+        cut = layout.position[group[0].name]
+        parts = [*layout.parts(start, cut), *layout.previews(group[0])]
+        yield _Block(parts, group, layout.live_at(cut) | {tensor}, weights, name, providers)
+        start = cut
     release_pool()
+
+
+def _weight_as_input(editor: Editor, layer: Layer) -> str:
+    """Give the layer an input of its own, since layers that share a weight are rounded apart. Returns its name."""
+    weight = ir.val(editor.fresh(f"{layer.name}^weight"), ir.DataType.FLOAT, layer.weight.shape)
+    editor.model.graph.inputs.append(weight)
+    editor.nodes[layer.name].replace_input_with(layer.weight_index, weight)
+    return str(weight.name)
+
+
+def _tap_loops(editor: Editor, graph: ir.Graph, tensors: Collection[str]) -> Iterator[Tap]:
+    for node in list(graph):
+        if is_op(node, "If"):
+            for attribute in ("then_branch", "else_branch"):
+                yield from _tap_loops(editor, node.attributes[attribute].as_graph(), tensors)
+        else:
+            yield from tap_subgraphs(editor, node, tensors)

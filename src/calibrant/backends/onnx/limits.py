@@ -9,11 +9,14 @@ MAX_NODES = 2_000_000
 
 
 def check_tensor(tensor: ir.TensorProtocol) -> None:
+    """Raise ValueError for a negative size, or a shape too large to be meant."""
     if min(tensor.shape.numpy(), default=0) < 0 or tensor.nbytes > MAX_TENSOR_BYTES:
         raise ValueError(f"{tensor.name!r} has the shape {tensor.shape}; the limit is {MAX_TENSOR_BYTES >> 30} GiB")
 
 
 def check_functions(model: ir.Model) -> None:
+    """Raise ValueError if inlining the model's functions would not end, or would give too many nodes."""
+
     @cache
     def size(operator: ir.OperatorIdentifier) -> int:
         function = model.functions.get(operator)

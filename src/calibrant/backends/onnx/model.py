@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from calibrant.backends.model import Block, Observer
+from calibrant.backends.model import Block
 from calibrant.backends.onnx.blocks import cut_into_blocks
 from calibrant.backends.onnx.load import LoadedModel
-from calibrant.backends.onnx.observe import observing
-from calibrant.backends.onnx.session import Providers
+from calibrant.backends.onnx.observe import Observer, Probe, Setup, traced_skeleton
+from calibrant.backends.onnx.save import staging
+from calibrant.backends.onnx.session import Providers, release_pool
 from calibrant.backends.onnx.write.model import write_plan
 from calibrant.data import Batch, InputSpec
 from calibrant.network.graph import Network
@@ -24,7 +25,14 @@ from calibrant.planning.target import Target
 
 @dataclass(frozen=True, eq=False)
 class OnnxModel:
-    """`loaded` is the model as the user gave it; `ir_model` is its prepared form, which `network` describes."""
+    """A model that is ready to be quantized. `backends.model.Model` describes its methods.
+
+    Args:
+        loaded: The model as the user gave it.
+        ir_model: Its prepared form.
+        network: Describes `ir_model`.
+        providers: The execution providers to run it on.
+    """
 
     loaded: LoadedModel
     ir_model: ir.Model
@@ -41,8 +49,11 @@ class OnnxModel:
 
     @contextmanager
     def observer(self, needs: Needs) -> Iterator[Observer]:
-        with observing(self.ir_model, self.network, self.name, needs, self.providers) as observer:
-            yield observer
+        with staging() as stage:
+            probes = [Probe.of(self.ir_model, self.network, needs.tensors, stage)]
+            traced = traced_skeleton(self.ir_model, stage)
+            yield Observer(Setup(self.name, probes, needs.views, traced, self.providers), stage)
+        release_pool()
 
     def blocks(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Block]:
         return cut_into_blocks(self.ir_model, layers, self.name, self.providers)

@@ -1,92 +1,134 @@
-"""Runs the float model over batches and feeds the tapped tensors to their statistics."""
+"""Runs the float model over batches, and feeds its tensors to their statistics.
+
+Every session has one thread, so that values do not depend on the number of cores. Batches run side by side instead.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from calibrant.backends.onnx.chain import Chain
+from calibrant.backends.onnx.chain import Chain, StagedSegment, stage_segments
+from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import Stage, staging
-from calibrant.backends.onnx.segments import Segment, even_cuts, split
-from calibrant.backends.onnx.session import Level, Providers, release_pool
+from calibrant.backends.onnx.segments import Cutter, can_fetch, split
+from calibrant.backends.onnx.session import Level, Providers, Session
 from calibrant.backends.onnx.taps import Tap, add_taps
-from calibrant.data import Batch
+from calibrant.data import Batch, Feed
 from calibrant.network.graph import Network
 from calibrant.network.layers import find_layers
-from calibrant.planning.needs import Needs
 from calibrant.stats import Collector, View
+
+# A network counts as convolutional if more than this share of its layers are convolutions.
+_CONVOLUTIONAL_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A model cut up and tapped. With its stage's weights, it is all that a worker needs."""
+    """A model cut into segments that give some of its tensors."""
 
-    name: str
-    segments: list[Segment]
-    taps: list[Tap]
-    views: Collection[View]
+    segments: Sequence[StagedSegment]
+    taps: Sequence[Tap]
     level: Level
-    providers: Providers
 
     @classmethod
-    def of(
-        cls,
-        stage: Stage,
-        model: ir.Model,
-        network: Network,
-        name: str,
-        tensors: Collection[str],
-        views: Collection[View],
-        providers: Providers = None,
-    ) -> Probe:
-        skeleton = stage.skeleton(model)
-        taps = add_taps(skeleton.graph, tensors)
+    def of(cls, model: ir.Model, network: Network, tensors: Collection[str], stage: Stage) -> Probe:
+        """A probe for these tensors of a model, which `network` describes."""
+        model = _typed_copy(model)
+        taps = add_taps(model, tensors)
         fetch = {output for tap in taps for output in tap.outputs}
-        # Fusions change the last bit, so only those that taps cannot undo are allowed: a convolution with its Relu.
+        # Fusions change the last bit of a value, and fetching a tensor prevents them. So they are allowed only where
+        # they pay most, and there every layer's output is fetched whether or not it is wanted.
         layers = find_layers(network)
-        convolutional = 4 * sum(layer.op.kind == "Conv" for layer in layers) > len(layers)
-        if convolutional:
+        convolutions = sum(layer.op.kind == "Conv" for layer in layers)
+        is_convolutional = convolutions > _CONVOLUTIONAL_SHARE * len(layers)
+        if is_convolutional:
             fetch |= {network.after_activation(layer.output) for layer in layers}
-        segments = split(skeleton, even_cuts(skeleton.graph), fetch)
-        return cls(name, segments, taps, views, "all" if convolutional else "none", providers)
+        return cls(stage_segments(split(model, fetch), stage), taps, "all" if is_convolutional else "none")
+
+
+def traced_skeleton(model: ir.Model, stage: Stage) -> bytes:
+    """The model with every tensor of its main graph as an output."""
+    cutter = Cutter(_typed_copy(model))
+    values = (value for node in cutter.nodes for value in node.outputs)
+    tensors = {str(value.name) for value in values if isinstance(value.type, ir.TensorType) and can_fetch(value)}
+    return stage.skeleton(cutter.segment(0, len(cutter.nodes), tensors).model)
+
+
+def _typed_copy(model: ir.Model) -> ir.Model:
+    copy = model.clone()
+    add_runtime_types(copy)
+    return copy
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an observer is made from. With the weights of its stage, it is all that a worker needs."""
+
+    name: str
+    probes: Sequence[Probe]
+    views: Collection[View]
+    traced: bytes  # see `traced_skeleton`
+    providers: Providers
 
 
 class Observer:
-    """Sessions have one thread each, so that values do not depend on the number of cores; batches run side by side."""
+    """Counts the tensors that its probes give. Its methods may run on several threads, and it can be pickled."""
 
-    def __init__(self, probe: Probe, stage: Stage) -> None:
-        self._probe = probe
+    def __init__(self, setup: Setup, stage: Stage) -> None:
+        self._setup = setup
         self._stage = stage
-        self._chain = Chain(probe.segments, probe.name, stage, providers=probe.providers, level=probe.level, threads=1)
-        self._views = defaultdict(list)
-        for view in probe.views:
+        self._chains = [
+            Chain(probe.segments, setup.name, stage, providers=setup.providers, level=probe.level, threads=1)
+            for probe in setup.probes
+        ]
+        self._views: dict[str, list[View]] = defaultdict(list)
+        for view in setup.views:
             self._views[view.tensor].append(view)
+        self._tracer: Session | None = None
+        self._opening = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self._probe, self._stage.weights.read_bytes())
+        return self._unpickled, (self._setup, self._stage.weights.read_bytes())
+
+    @classmethod
+    def _unpickled(cls, setup: Setup, weights: bytes) -> Observer:
+        """A worker may be killed at any time, so it opens every session now and keeps no file."""
+        with staging() as stage:
+            stage.weights.write_bytes(weights)
+            observer = cls(setup, stage)
+            observer._open_tracer()
+        return observer
 
     def observe(self, batch: Batch, collector: Collector) -> None:
-        for fetched in chain([dict(batch.feed)], self._chain.run(batch.feed, batch.record.origin)):
-            for tap in self._probe.taps:
-                if tap.values in fetched:
-                    collector.observe(batch.record, tap.tensor, tap.calls(fetched), self._views.get(tap.tensor, ()))
-            del fetched
+        """Add one batch's tensors to the collector."""
+        for probe, chain in zip(self._setup.probes, self._chains, strict=True):
+            self._count(probe, batch.feed, batch, collector)
+            for fetched in chain.run(batch.feed, batch.record.origin):
+                self._count(probe, fetched, batch, collector)
+                del fetched  # or it would stay in memory during the next segment
 
+    def trace(self, feed: Feed, origin: str) -> dict[str, np.ndarray]:
+        """Every input and computed tensor of the main graph, by name, with no fusion. `origin` names the feed."""
+        return {**feed, **self._open_tracer().run(feed, origin)}
 
-def _rebuilt(probe: Probe, weights: bytes) -> Observer:
-    with staging() as stage:
-        stage.weights.write_bytes(weights)
-        return Observer(probe, stage)
+    def _count(self, probe: Probe, fetched: Feed, batch: Batch, collector: Collector) -> None:
+        for tap in probe.taps:
+            if tap.values in fetched:
+                collector.observe(batch.record, tap.tensor, tap.calls(fetched), self._views.get(tap.tensor, ()))
 
-
-@contextmanager
-def observing(model: ir.Model, network: Network, name: str, needs: Needs, providers: Providers) -> Iterator[Observer]:
-    with staging() as stage:
-        yield Observer(Probe.of(stage, model, network, name, needs.tensors, needs.views, providers), stage)
-    release_pool()
+    def _open_tracer(self) -> Session:
+        with self._opening:
+            if self._tracer is None:
+                path = self._stage.write(self._setup.traced)
+                providers = self._setup.providers
+                self._tracer = Session(
+                    path, self._setup.name, providers=providers, level="none", threads=1, pooled=True, packed=False
+                )
+            return self._tracer

@@ -1,31 +1,67 @@
 """From a model as it was exported to the one that is observed and quantized. The same for every target."""
 
-from calibrant.backends.onnx.affine import fold_affine
-from calibrant.backends.onnx.constants import fold_constants, mark_tied_copies
+import onnx_ir as ir
+
 from calibrant.backends.onnx.describe import describe
-from calibrant.backends.onnx.half import widen
+from calibrant.backends.onnx.fingerprint import fingerprint, first_fingerprint
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.normalize import at_opset, flattened, with_types
+from calibrant.backends.onnx.passes.affine import fold_affine
+from calibrant.backends.onnx.passes.constants import fold_constants
+from calibrant.backends.onnx.passes.half import widen
+from calibrant.backends.onnx.passes.tied import mark_tied_copies
+from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.session import Providers
 from calibrant.errors import CalibrantError
 
-_PER_CHANNEL_OPSET = 13
+_PER_CHANNEL_OPSET = 13  # the first whose QuantizeLinear takes a scale for each channel
 
 
-def prepare(source: LoadedModel, providers: Providers = None) -> OnnxModel:
-    fingerprint = source.fingerprint()
+def prepare(loaded: LoadedModel, providers: Providers = None, stored_fingerprint: str | None = None) -> OnnxModel:
+    """Bring a model into the form that is quantized. It computes what it did before.
+
+    Args:
+        loaded: The model, which is left as it is.
+        providers: The execution providers to run it on.
+        stored_fingerprint: That of the statistics, checkpoint or plan which will be used with it. Files of the first
+            release name the tensors and nodes of the graph as that release prepared it, so they get that graph.
+    """
+    identity = fingerprint(loaded.model)
+    steps = _prepared
+    if stored_fingerprint and stored_fingerprint != identity and stored_fingerprint == first_fingerprint(loaded.model):
+        identity = stored_fingerprint
+        steps = _prepared_as_in_first_release
     try:
-        model = at_opset(flattened(source.model), _PER_CHANNEL_OPSET)
-        widen(model)
-        model = with_types(model)
-        fold_constants(model)
-        fold_affine(model)
-        mark_tied_copies(model)
+        model = steps(loaded.model)
     except CalibrantError:
         raise
     except (ValueError, LookupError, RuntimeError) as error:
         raise CalibrantError(
-            f"{source.name} is not a valid ONNX model ({error.__cause__ or error}). Check it with onnx.checker."
+            f"{loaded.name} is not a valid ONNX model ({error.__cause__ or error}). Check it with onnx.checker."
         ) from error
-    return OnnxModel(source, model, describe(model, fingerprint), providers)
+    return OnnxModel(loaded, model, describe(model, identity), providers)
+
+
+def _prepared(given: ir.Model) -> ir.Model:
+    model = _in_float32(given)
+    add_runtime_types(model)
+    fold_constants(model)
+    fold_affine(model)
+    mark_tied_copies(model)
+    return model
+
+
+def _prepared_as_in_first_release(given: ir.Model) -> ir.Model:
+    model = _in_float32(given)
+    fold_constants(model)
+    fold_affine(model)
+    mark_tied_copies(model)
+    return model
+
+
+def _in_float32(given: ir.Model) -> ir.Model:
+    """A flattened and typed copy, at an opset that can be quantized."""
+    model = at_opset(flattened(given), _PER_CHANNEL_OPSET)
+    widen(model)
+    return with_types(model)

@@ -14,25 +14,29 @@ _KEY = "calibrant.rescalings.v1"
 
 
 def record_rescalings(model: ir.Model, rescalings: list[Rescaling]) -> None:
-    def text(values: np.ndarray | None) -> str | None:
-        return None if values is None else base64.b64encode(values.astype(ml_dtypes.bfloat16).tobytes()).decode()
-
-    if rescalings:
-        model.metadata_props[_KEY] = json.dumps([[r.tensors, r.axis, text(r.gain), text(r.shift)] for r in rescalings])
+    """Note the rescalings in the model's metadata."""
+    entries = [[entry.tensors, entry.axis, _encoded(entry.gain), _encoded(entry.shift)] for entry in rescalings]
+    if entries:
+        model.metadata_props[_KEY] = json.dumps(entries)
 
 
 def recorded_rescalings(model: ir.Model) -> dict[str, Rescaling]:
-    """By tensor."""
-
-    def values(text: str) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(text), ml_dtypes.bfloat16).astype(np.float32)
-
+    """The rescaling of each tensor that has one. A damaged record counts as none."""
+    by_tensor: dict[str, Rescaling] = {}
     try:
-        entries = json.loads(model.metadata_props.get(_KEY, "[]"))
-        found = [
-            Rescaling(names, axis, ChannelTransform(values(gain), values(shift) if shift else None))
-            for names, axis, gain, shift in entries
-        ]
+        for tensors, axis, gain, shift in json.loads(model.metadata_props.get(_KEY, "[]")):
+            transform = ChannelTransform(_decoded(gain), _decoded(shift) if shift else None)
+            by_tensor |= dict.fromkeys(tensors, Rescaling(tensors, axis, transform))
     except (ValueError, TypeError, RecursionError):
         return {}
-    return {tensor: rescaling for rescaling in found for tensor in rescaling.tensors}
+    return by_tensor
+
+
+def _encoded(values: np.ndarray | None) -> str | None:
+    if values is None:
+        return None
+    return base64.b64encode(values.astype(ml_dtypes.bfloat16).tobytes()).decode()
+
+
+def _decoded(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), ml_dtypes.bfloat16).astype(np.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import tempfile
 import weakref
@@ -10,47 +11,48 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import onnx
+import numpy as np
 import onnx_ir as ir
 import xxhash
 
-from calibrant.backends.onnx.edit import LARGE, stored
+from calibrant.backends.onnx.edit import is_large, stored
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike, atomic_write
 
 LARGEST_SINGLE_FILE = (2 << 30) - (64 << 20)
 _ALIGNMENT = 64
 _WEIGHTS = "weights.bin"
+_NO_SPACE = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
 
 
 def save(model: ir.Model, path: PathLike) -> None:
-    """A failure at any point leaves the earlier model whole, since new weights go to a file of a new name."""
+    """Write a model, with its weights beside it if it is too large for one file.
+
+    A failure at any point leaves the earlier model whole, since new weights go to a file of a new name.
+    """
     target = Path(path)
-    earlier = set(target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.data"))
-    weights = _weights(model)
-    if sum(stored(value).nbytes for value in weights) > LARGEST_SINGLE_FILE:
-        digest = xxhash.xxh3_64()
-        for value in weights:
-            digest.update(stored(value).tobytes())
-        data = target.with_name(f"{target.name}.{digest.hexdigest()}.data")
-        earlier.discard(data)
+    stale_files = set(target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.data"))
+    if sum(stored(value).nbytes for value in _weights(model)) > LARGEST_SINGLE_FILE:
+        data_file = target.with_name(f"{target.name}.{_digest(model)}.data")
+        stale_files.discard(data_file)
         model = model.clone()
-        with atomic_write(data) as temporary, temporary.open("wb") as file:
+        with atomic_write(data_file) as temporary, temporary.open("wb") as file:
             for value in _weights(model):
-                value.const_value = _append(file, data.name, stored(value))
+                value.const_value = _append(file, data_file.name, stored(value))
     with atomic_write(target) as temporary:
         temporary.write_bytes(ir.to_proto(model).SerializeToString())
-    for stale in earlier:
+    for stale in stale_files:
         stale.unlink(missing_ok=True)
 
 
 def stored_size(model: ir.Model) -> int:
-    """The size of the saved model in bytes, to within a few for each weight."""
-    light, size = model.clone(), 0
+    """The size of the saved model in bytes, to within a few for each weight. No weight is read."""
+    light = model.clone()
+    weight_bytes = 0
     for value in _weights(light):
-        tensor = stored(value)
-        size, value.const_value = size + tensor.nbytes, ir.Tensor(ir.tensor([0]).numpy()[:0])
-    return size + ir.to_proto(light).ByteSize()
+        weight_bytes += stored(value).nbytes
+        value.const_value = ir.Tensor(np.zeros(0, np.int64))
+    return weight_bytes + ir.to_proto(light).ByteSize()
 
 
 class Stage:
@@ -59,32 +61,34 @@ class Stage:
     def __init__(self, folder: Path) -> None:
         self.weights = folder / _WEIGHTS
         self.weights.touch()
-        self._written: dict[int, tuple[weakref.ref[ir.TensorProtocol], ir.ExternalTensor]] = {}
+        self._written: weakref.WeakKeyDictionary[ir.TensorProtocol, ir.ExternalTensor] = weakref.WeakKeyDictionary()
 
-    def skeleton(self, model: ir.Model) -> onnx.ModelProto:
+    def skeleton(self, model: ir.Model) -> bytes:
+        """The serialized model without its weights, which go to the stage's file."""
         light = model.clone()
         with self.weights.open("ab") as file:
             for value in _weights(light):
                 tensor = stored(value)
-                known = self._written.get(id(tensor))
-                if known is None or known[0]() is not tensor:
-                    known = self._written[id(tensor)] = weakref.ref(tensor), _append(file, _WEIGHTS, tensor)
-                value.const_value = known[1]
-        return ir.to_proto(light)
+                if tensor not in self._written:
+                    self._written[tensor] = _append(file, _WEIGHTS, tensor)
+                value.const_value = self._written[tensor]
+        return ir.to_proto(light).SerializeToString()
 
-    def write(self, skeleton: onnx.ModelProto) -> Path:
+    def write(self, skeleton: bytes) -> Path:
+        """Put a skeleton beside the weights, in place of the last one."""
         path = self.weights.with_name("model.onnx")
-        path.write_bytes(skeleton.SerializeToString())
+        path.write_bytes(skeleton)
         return path
 
 
 @contextmanager
 def staging() -> Iterator[Stage]:
+    """A stage that is deleted when the context ends, however it ends. Open sessions outlive it."""
     with tempfile.TemporaryDirectory(prefix="calibrant-", ignore_cleanup_errors=True) as folder:
         try:
             yield Stage(Path(folder))
         except OSError as error:
-            if error.errno not in (27, 28, 122):  # file too large, disk full, quota
+            if error.errno not in _NO_SPACE:
                 raise
             raise CalibrantError(
                 f"Cannot write to {Path(folder).parent}: {error.strerror}. Free some space, or set TMPDIR."
@@ -92,8 +96,14 @@ def staging() -> Iterator[Stage]:
 
 
 def _weights(model: ir.Model) -> list[ir.Value]:
-    values = (value for graph in model.graphs() for value in graph.initializers.values())
-    return [value for value in values if stored(value).dtype != ir.DataType.STRING and stored(value).nbytes >= LARGE]
+    return [value for graph in model.graphs() for value in graph.initializers.values() if is_large(stored(value))]
+
+
+def _digest(model: ir.Model) -> str:
+    digest = xxhash.xxh3_64()
+    for value in _weights(model):
+        digest.update(stored(value).tobytes())
+    return digest.hexdigest()
 
 
 def _append(file: BinaryIO, location: str, tensor: ir.TensorProtocol) -> ir.ExternalTensor:

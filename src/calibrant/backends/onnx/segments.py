@@ -1,83 +1,105 @@
-"""Cuts a model into pieces that run one after another, so that only one piece's activations are in memory."""
+"""Cuts a model into pieces that run one after another, so that only one piece's activations are in memory.
 
-import math
-from collections.abc import Collection, Iterator
+A cut is the position of the first node after it.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-import onnx
+import onnx_ir as ir
 
+from calibrant.backends.onnx.edit import is_op, is_stored, stored, subgraphs
 from calibrant.network.operators import WEIGHTED
 
-_LAYERS = 2
-_ELEMENTS = 64 << 20
+# Smaller segments hold fewer activations at once, and cost more sessions and calls.
+_LAYERS_PER_SEGMENT = 2
+_WEIGHTS_PER_SEGMENT = 64 << 20
 
 
 @dataclass(frozen=True)
 class Segment:
-    model: onnx.ModelProto
-    inputs: list[str]
-    outputs: list[str]
-    kept: frozenset[str]  # what later segments read
+    """A run of nodes as a model of its own. It is a view, which shares its nodes with the whole model."""
+
+    model: ir.Model
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    kept: frozenset[str]  # what later nodes read, of its own outputs and of earlier values
 
 
-def even_cuts(graph: onnx.GraphProto) -> set[int]:
-    """Nodes to start a segment at. They do not depend on what is fetched, so neither do the values."""
-    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
-    cuts, layers, elements = set(), 0, 0
-    for index, node in enumerate(graph.node):
-        size = sum(sizes.get(name, 0) for name in node.input)
-        if node.op_type in WEIGHTED:
-            if layers >= _LAYERS or elements + size > _ELEMENTS:
-                cuts.add(index)
-                layers = elements = 0
-            layers += 1
-        elements += size
-    return cuts
+class Cutter:
+    """Makes segments of nodes that are in running order: by default, those of the main graph.
 
+    It erases the shapes of their outputs: exporters leave stale sizes there, which a runtime would enforce on an input.
+    """
 
-def split(model: onnx.ModelProto, cuts: Collection[int], fetch: Collection[str]) -> list[Segment]:
-    """A cut that a value of unknown type would cross is left out."""
-    graph = model.graph
-    infos = {info.name: info for info in (*graph.value_info, *graph.output, *graph.input)}
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    reads = [list(_reads(node)) for node in graph.node]
-    last_read = {name: index for index, names in enumerate(reads) for name in names}
-    born = {info.name: -1 for info in graph.input} | {
-        n: i for i, node in enumerate(graph.node) for n in node.output if n
-    }
+    def __init__(self, model: ir.Model, nodes: Sequence[ir.Node] | None = None) -> None:
+        self._model = model
+        self.nodes = list(model.graph if nodes is None else nodes)
+        self._reads = [list(_values_read(node)) for node in self.nodes]
+        self._last_read_at = {value.name: index for index, values in enumerate(self._reads) for value in values}
+        self._made_at = {str(value.name): -1 for value in model.graph.inputs}
+        for index, node in enumerate(self.nodes):
+            for value in node.outputs:
+                value.shape = None
+                if value.name:
+                    self._made_at.setdefault(value.name, index)
 
-    def crossing(cut: int) -> frozenset[str]:
-        return frozenset(name for name, index in born.items() if index < cut <= last_read.get(name, -1))
+    def live_at(self, cut: int) -> frozenset[str]:
+        """The values that are made before a cut and read after it."""
+        made_at = self._made_at.items()
+        return frozenset(name for name, index in made_at if index < cut <= self._last_read_at.get(name, -1))
 
-    typed = {name for name, info in infos.items() if info.type.tensor_type.elem_type}
-    starts = [0, *(cut for cut in sorted(cuts) if cut and crossing(cut) <= typed)]
-    segments = []
-    for start, stop in zip(starts, [*starts[1:], len(reads)], strict=True):
-        read, kept = dict.fromkeys(name for names in reads[start:stop] for name in names), crossing(stop)
-        inputs = [name for name in read if born.get(name, stop) < start]
-        outputs = [name for name, index in born.items() if start <= index < stop and (name in kept or name in fetch)]
-        inner = [infos[name] for name, i in born.items() if start <= i < stop and name in typed and name not in outputs]
-        piece = onnx.helper.make_graph(
-            graph.node[start:stop],
-            graph.name or "segment",
-            [_loosened(infos[name]) if born[name] >= 0 else infos[name] for name in inputs],
-            [onnx.ValueInfoProto(name=name) for name in outputs],
-            [weights[name] for name in read if name in weights],
-            value_info=[_loosened(info) for info in inner],
+    def segment(self, start: int, stop: int, fetch: Collection[str] = ()) -> Segment:
+        """The nodes between two cuts. Their outputs are what later nodes read, and the tensors to `fetch`."""
+        nodes = self.nodes[start:stop]
+        kept = self.live_at(stop)
+        made = {value.name: value for node in nodes for value in node.outputs if value.name}
+        read = dict.fromkeys(value for values in self._reads[start:stop] for value in values if value.name not in made)
+        inputs = [value for value in read if not is_stored(value)]
+        outputs = [value for name, value in made.items() if name in kept or name in fetch]
+        graph = ir.GraphView(
+            inputs,
+            outputs,
+            nodes=nodes,
+            initializers=[value for value in read if is_stored(value)],
+            opset_imports=self._model.opset_imports,
+            name="segment",
         )
-        part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, graph=piece)
-        segments.append(Segment(part, inputs, outputs, kept))
-    return segments
+        model = ir.Model(graph, ir_version=self._model.ir_version)  # type: ignore[arg-type]
+        return Segment(model, [str(value.name) for value in inputs], [str(value.name) for value in outputs], kept)
 
 
-def _loosened(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-    """Exporters leave stale sizes on inner tensors, which a runtime would enforce on an input."""
-    return onnx.helper.make_tensor_value_info(info.name, info.type.tensor_type.elem_type, None)
+def split(model: ir.Model, fetch: Collection[str]) -> list[Segment]:
+    """Segments of a few layers each. The cuts do not depend on what is fetched, so neither do the values."""
+    cutter = Cutter(model)
+    stuck = {value.name for node in cutter.nodes for value in node.outputs if not can_fetch(value)}
+    cuts = [cut for cut in _even_cuts(cutter.nodes) if cut > 0 and stuck.isdisjoint(cutter.live_at(cut))]
+    return [cutter.segment(start, stop, fetch) for start, stop in pairwise([0, *cuts, len(cutter.nodes)])]
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield from (name for inner in attribute.g.node for name in _reads(inner))
-            yield from (output.name for output in attribute.g.output)
+def can_fetch(value: ir.Value) -> bool:
+    """Whether a value can pass from one session to the next: its type must be known, and NumPy must have it."""
+    return value.dtype is not None and value.dtype.numpy().isbuiltin == 1
+
+
+def _even_cuts(nodes: Sequence[ir.Node]) -> Iterator[int]:
+    layers = 0
+    weights = 0
+    for index, node in enumerate(nodes):
+        size = sum(stored(value).size for value in node.inputs if is_stored(value))
+        if is_op(node, *WEIGHTED):
+            if layers >= _LAYERS_PER_SEGMENT or weights + size > _WEIGHTS_PER_SEGMENT:
+                yield index
+                layers = 0
+                weights = 0
+            layers += 1
+        weights += size
+
+
+def _values_read(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and what its subgraphs take from outside."""
+    yield from (value for value in node.inputs if value is not None)
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from (value for value in _values_read(inner) if value.graph is not graph)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from calibrant.backends.onnx.save import Stage, staging
@@ -25,9 +24,23 @@ import onnxruntime as ort
 Providers = Sequence[Any] | None
 Level = Literal["none", "extended", "all"]
 _LEVELS = {"none": "ORT_DISABLE_ALL", "extended": "ORT_ENABLE_EXTENDED", "all": "ORT_ENABLE_ALL"}
+_POOL_STEP = 64 << 20  # the most bytes by which the pool grows beyond what is asked for
 
 
 class Session:
+    """A model that ONNX Runtime has loaded.
+
+    Args:
+        path: The model's file.
+        name: What errors call it.
+        providers: Execution providers. By default the CPU's.
+        level: How far the runtime optimizes the graph.
+        threads: For one run. By default one for each core.
+        pooled: Take memory from the pool that such sessions share, for a model that runs as many segments.
+        packed: Let the runtime copy weights into the layout of its kernels, which is faster and takes their memory.
+        optimized_to: A file to save the optimized graph to.
+    """
+
     def __init__(
         self,
         path: Path,
@@ -37,6 +50,7 @@ class Session:
         level: Level = "all",
         threads: int | None = None,
         pooled: bool = False,
+        packed: bool = True,
         optimized_to: Path | None = None,
     ) -> None:
         options = ort.SessionOptions()
@@ -52,6 +66,7 @@ class Session:
         if optimized_to:
             options.optimized_model_filepath = str(optimized_to)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.bin")
+        if optimized_to or not packed:
             options.add_session_config_entry("session.disable_prepacking", "1")
         self.name = name
         try:
@@ -65,14 +80,15 @@ class Session:
         self._inputs = [given.name for given in self.raw.get_inputs()]
 
     @classmethod
-    def of(cls, model: ir.Model | onnx.ModelProto, name: str, stage: Stage | None = None, **options: Any) -> Session:
-        """A ModelProto is a skeleton of `stage`."""
+    def of(cls, model: ir.Model, name: str, stage: Stage | None = None, **options: Any) -> Session:
+        """A session of a model in memory. Models that share a `stage` write their common weights only once."""
         if stage is None:
             with staging() as temporary:
                 return cls.of(model, name, temporary, **options)
-        return cls(stage.write(stage.skeleton(model) if isinstance(model, ir.Model) else model), name, **options)
+        return cls(stage.write(stage.skeleton(model)), name, **options)
 
     def run(self, feed: Feed, origin: str) -> dict[str, Any]:
+        """All outputs by name. `origin` names the batch in errors."""
         try:
             outputs = self.raw.run(None, {name: feed[name] for name in self._inputs if name in feed})
         except Exception as error:
@@ -87,14 +103,15 @@ def _create_pool() -> None:
     """Memory for all `pooled` sessions. With an arena each they take far more, and with none a third longer."""
     where = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with suppress(Exception):  # the application has registered its own, which serves as well
-        ort.create_and_register_allocator(where, ort.OrtArenaCfg({"max_power_of_two_extend_bytes": 64 << 20}))
+        ort.create_and_register_allocator(where, ort.OrtArenaCfg({"max_power_of_two_extend_bytes": _POOL_STEP}))
 
 
 def release_pool() -> None:
     """Give the unused part of that memory back to the system, which only a run can do."""
-    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "release", [x], [y])
-    model = onnx.helper.make_model(graph, ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 13)])
+    x = ir.val("x", ir.DataType.FLOAT, [1])
+    negation = ir.node("Neg", [x], outputs=[ir.val("y", ir.DataType.FLOAT, [1])])
+    graph = ir.Graph([x], negation.outputs, nodes=[negation], opset_imports={"": 13}, name="release")
+    model = ir.Model(graph, ir_version=7)
     options = ort.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     Session.of(model, "a probe", pooled=True, threads=1).raw.run(None, {"x": np.zeros(1, np.float32)}, options)

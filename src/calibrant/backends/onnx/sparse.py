@@ -11,7 +11,7 @@ from calibrant.backends.onnx.edit import all_nodes, lazy_tensor
 
 
 def add_sparse_weights(model: ir.Model, proto: onnx.ModelProto) -> None:
-    """They become dense when they are read."""
+    """Add the proto's sparse initializers to the model, as tensors that become dense when they are read."""
     if not proto.graph.sparse_initializer:
         return
     read = {value.name: value for node in all_nodes(model) for value in node.inputs if value is not None}
@@ -25,9 +25,12 @@ def _dense(sparse: onnx.SparseTensorProto) -> ir.TensorProtocol:
     shape = tuple(sparse.dims)
 
     def read() -> np.ndarray:
-        values, at = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        values = numpy_helper.to_array(sparse.values)
+        indices = numpy_helper.to_array(sparse.indices)
+        if indices.ndim > 1:  # a row of coordinates for each value
+            indices = np.ravel_multi_index(tuple(indices.T), shape)
         dense = np.zeros(math.prod(shape), values.dtype)
-        dense[at if at.ndim == 1 else np.ravel_multi_index(tuple(at.T), shape)] = values
+        dense[indices] = values
         return dense.reshape(shape)
 
     if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):

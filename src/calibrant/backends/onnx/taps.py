@@ -1,18 +1,24 @@
-"""Carries tensors out of If, Loop and Scan, as all their values in a row and the shape of each call."""
+"""Carries float tensors out of If, Loop and Scan, where a runtime cannot fetch them.
+
+Such a tensor is computed any number of times in one run, and its shape may differ each time. So it leaves as two
+vectors: the values of all calls in a row, and for each call its rank followed by its sizes.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-_TYPES = (TensorProto.FLOAT, TensorProto.INT64)
+from calibrant.backends.onnx.edit import Editor, is_op, replace_output, subgraphs
+from calibrant.network.operators import CONTROL_FLOW
+
+_LOOP_CONTROL_INPUTS = 2  # the trip count and the condition, which come before the loop's states
 
 
 class Tap(NamedTuple):
-    """Where a tensor can be fetched in the main graph. `shapes` is empty for one that lies there anyway."""
+    """The names under which a tensor can be fetched. `shapes` is empty for one that needs no carrying."""
 
     tensor: str
     values: str
@@ -22,127 +28,144 @@ class Tap(NamedTuple):
     def outputs(self) -> tuple[str, ...]:
         return (self.values, self.shapes) if self.shapes else (self.values,)
 
-    def calls(self, fetched: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def calls(self, fetched: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """The tensor, each time that it was computed."""
+        values = fetched[self.values]
         if not self.shapes:
-            return [fetched[self.values]]
-        values, sizes, calls = fetched[self.values], fetched[self.shapes].tolist(), []
-        at = 0
-        while at < len(sizes):  # each call's rank, then its sizes
-            shape = sizes[at + 1 : at + 1 + sizes[at]]
-            calls.append(values[: math.prod(shape)].reshape(shape))
-            values, at = values[math.prod(shape) :], at + 1 + sizes[at]
+            return [values]
+        sizes = iter(fetched[self.shapes].tolist())
+        calls = []
+        for rank in sizes:
+            shape = [next(sizes) for _ in range(rank)]
+            count = math.prod(shape)
+            calls.append(values[:count].reshape(shape))
+            values = values[count:]
         return calls
 
 
-def add_taps(graph: onnx.GraphProto, wanted: Collection[str]) -> list[Tap]:
-    inner = _from_subgraphs(graph, wanted)
-    for tap in inner:
-        graph.value_info.extend(_info(name, kind) for name, kind in zip(tap.outputs, _TYPES, strict=True))
-    return [Tap(name, name) for name in _own(graph, wanted)] + inner
+class _Vectors(NamedTuple):
+    """A tensor on its way out."""
+
+    tensor: str
+    values: ir.Value
+    shapes: ir.Value
 
 
-def _own(graph: onnx.GraphProto, wanted: Collection[str]) -> list[str]:
-    names = [value.name for value in graph.input] + [name for node in graph.node for name in node.output]
-    return [name for name in names if name in wanted]
-
-
-def _from_subgraphs(graph: onnx.GraphProto, wanted: Collection[str]) -> list[Tap]:
-    taps, nodes = [], []
-    for node in graph.node:
-        before: list[onnx.NodeProto] = []
-        after: list[onnx.NodeProto] = []
-        bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-        for body in bodies if node.op_type in ("If", "Loop", "Scan") else ():
-            # Scan needs the same size on every turn, which what is nested in it may not have.
-            nested = [] if node.op_type == "Scan" else _from_subgraphs(body, wanted)
-            for tap in [_flatten(body, name) for name in _own(body, wanted)] + nested:
-                for name, kind in zip(tap.outputs, _TYPES, strict=True):
-                    if node.op_type == "If":
-                        _out_of_if(node, body, bodies, name, kind)
-                    else:
-                        (_out_of_loop if node.op_type == "Loop" else _out_of_scan)(
-                            node, body, name, kind, before, after
-                        )
-                taps.append(Tap(tap.tensor, f"{tap.values}^", f"{tap.shapes}^"))
-        nodes += [*before, node, *after]
-    if taps:
-        copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-        del graph.node[:]
-        graph.node.extend(copies)
+def add_taps(model: ir.Model, wanted: Collection[str]) -> list[Tap]:
+    """Make the wanted tensors fetchable in the main graph."""
+    editor = Editor(model)
+    taps = [Tap(str(value.name), str(value.name)) for value in _wanted_in(model.graph, wanted)]
+    for node in list(model.graph):
+        taps += tap_subgraphs(editor, node, wanted)
     return taps
 
 
-def _flatten(body: onnx.GraphProto, name: str) -> Tap:
-    tap = Tap(name, f"{name}^values", f"{name}^shapes")
-    body.node.extend(
-        [
-            *_raveled(name, tap.values),
-            helper.make_node("Shape", [name], [f"{name}^sizes"]),
-            helper.make_node("Shape", [f"{name}^sizes"], [f"{name}^rank"]),
-            helper.make_node("Concat", [f"{name}^rank", f"{name}^sizes"], [tap.shapes], axis=0),
-        ]
-    )
-    return tap
+def tap_subgraphs(editor: Editor, node: ir.Node, wanted: Collection[str]) -> list[Tap]:
+    """Make the wanted tensors inside one node fetchable just after it."""
+    carried = _carry_out(editor, node, wanted)
+    return [Tap(vectors.tensor, str(vectors.values.name), str(vectors.shapes.name)) for vectors in carried]
 
 
-def _out_of_if(
-    node: onnx.NodeProto, body: onnx.GraphProto, bodies: list[onnx.GraphProto], name: str, kind: int
-) -> None:
-    body.output.append(_info(name, kind))
-    for other in bodies:
-        if other is not body:
-            other.node.append(_empty(f"{name}^none", kind))
-            other.output.append(_info(f"{name}^none", kind))
-    node.output.append(f"{name}^")
+def _wanted_in(graph: ir.Graph, wanted: Collection[str]) -> list[ir.Value]:
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    return [value for value in values if value.name in wanted]
 
 
-def _out_of_loop(
-    node: onnx.NodeProto,
-    body: onnx.GraphProto,
-    name: str,
-    kind: int,
-    before: list[onnx.NodeProto],
-    after: list[onnx.NodeProto],
-) -> None:
-    start, carried, longer, whole = (f"{name}^{part}" for part in ("start", "carried", "longer", "whole"))
-    before += [_empty(f"{name}^none", kind), helper.make_node("SequenceConstruct", [f"{name}^none"], [start])]
-    node.input.extend([""] * (2 - len(node.input)))
-    states = len(node.input) - 2
-    node.input.append(start)
-    node.output.extend([""] * (states - len(node.output)))
-    node.output.insert(states, whole)
-    body.input.append(helper.make_tensor_sequence_value_info(carried, kind, None))
-    body.node.append(helper.make_node("SequenceInsert", [carried, name], [longer]))
-    body.output.insert(states + 1, helper.make_tensor_sequence_value_info(longer, kind, None))
-    after.append(helper.make_node("ConcatFromSequence", [whole], [f"{name}^"], axis=0))
+def _carry_out(editor: Editor, node: ir.Node, wanted: Collection[str]) -> list[_Vectors]:
+    if not is_op(node, *CONTROL_FLOW):
+        return []
+    carry = {"If": _out_of_if, "Loop": _out_of_loop, "Scan": _out_of_scan}[node.op_type]
+    carried = []
+    for body in subgraphs(node):
+        inside = [_as_vectors(editor, body, value) for value in _wanted_in(body, wanted)]
+        if node.op_type != "Scan":  # it needs the same size on every turn, which nested control flow may not give
+            for nested in list(body):
+                inside += _carry_out(editor, nested, wanted)
+        for tensor, values, shapes in inside:
+            carried.append(_Vectors(tensor, carry(editor, node, body, values), carry(editor, node, body, shapes)))
+    return carried
 
 
-def _out_of_scan(
-    node: onnx.NodeProto,
-    body: onnx.GraphProto,
-    name: str,
-    kind: int,
-    before: list[onnx.NodeProto],
-    after: list[onnx.NodeProto],
-) -> None:
-    body.output.append(_info(name, kind))
-    node.output.append(f"{name}^stack")
-    for attribute in node.attribute:
-        if attribute.name in ("scan_output_axes", "scan_output_directions"):
-            attribute.ints.append(0)
-    after += _raveled(f"{name}^stack", f"{name}^")
+def _as_vectors(editor: Editor, body: ir.Graph, value: ir.Value) -> _Vectors:
+    name = str(value.name)
+    values = editor.add(body, "Reshape", [value, editor.integers(f"{name}^flat", [-1])], f"{name}^values")
+    sizes = editor.add(body, "Shape", [value], f"{name}^sizes")
+    rank = editor.add(body, "Shape", [sizes], f"{name}^rank")
+    shapes = editor.add(body, "Concat", [rank, sizes], f"{name}^shapes", axis=0)
+    values.dtype = ir.DataType.FLOAT
+    shapes.dtype = ir.DataType.INT64
+    return _Vectors(name, values, shapes)
 
 
-def _raveled(name: str, result: str) -> list[onnx.NodeProto]:
-    shape = helper.make_node(
-        "Constant", [], [f"{result}^flat"], value=numpy_helper.from_array(np.array([-1], np.int64))
-    )
-    return [shape, helper.make_node("Reshape", [name, f"{result}^flat"], [result])]
+def _out_of_if(editor: Editor, node: ir.Node, body: ir.Graph, vector: ir.Value) -> ir.Value:
+    """The other branch returns an empty vector in its place."""
+    for branch in subgraphs(node):
+        if branch is body:
+            branch.outputs.append(vector)
+        else:
+            nothing = editor.add(branch, "Identity", [_empty_like(editor, vector)], f"{vector.name}^none")
+            nothing.type = vector.type
+            branch.outputs.append(nothing)
+    return _insert_output(node, len(node.outputs), editor.fresh(f"{vector.name}^"), vector.type)
 
 
-def _empty(name: str, kind: int) -> onnx.NodeProto:
-    return helper.make_node("Constant", [], [name], value=helper.make_tensor(name, kind, [0], []))
+def _out_of_loop(editor: Editor, node: ir.Node, body: ir.Graph, vector: ir.Value) -> ir.Value:
+    """A new state of the loop collects the vectors of all turns in a sequence."""
+    name = vector.name
+    assert vector.type is not None
+    sequence_type = ir.SequenceType(vector.type)
+    start = editor.add(node, "SequenceConstruct", [_empty_like(editor, vector)], f"{name}^start")
+    so_far = ir.Value(name=editor.fresh(f"{name}^so_far"), type=sequence_type)
+    longer = editor.add(body, "SequenceInsert", [so_far, vector], f"{name}^longer")
+    start.type = longer.type = sequence_type
+
+    states = max(len(node.inputs) - _LOOP_CONTROL_INPUTS, 0)
+    node.resize_inputs(_LOOP_CONTROL_INPUTS + states + 1)
+    node.replace_input_with(_LOOP_CONTROL_INPUTS + states, start)
+    body.inputs.append(so_far)
+    body.outputs.insert(1 + states, longer)  # after the condition and the states, before the scan outputs
+    whole = _insert_output(node, states, editor.fresh(f"{name}^whole"), sequence_type)
+    return _vector_after(editor, node, "ConcatFromSequence", [whole], vector, axis=0)
 
 
-def _info(name: str, kind: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, kind, [None])
+def _out_of_scan(editor: Editor, node: ir.Node, body: ir.Graph, vector: ir.Value) -> ir.Value:
+    """A new scan output stacks the vectors of all turns."""
+    body.outputs.append(vector)
+    stack = _insert_output(node, len(node.outputs), editor.fresh(f"{vector.name}^stack"), vector.type)
+    for name in ("scan_output_axes", "scan_output_directions"):
+        if name in node.attributes:
+            node.attributes[name] = ir.AttrInt64s(name, [*node.attributes[name].as_ints(), 0])
+    return _vector_after(editor, node, "Reshape", [stack, editor.integers(f"{vector.name}^flat", [-1])], vector)
+
+
+def _empty_like(editor: Editor, vector: ir.Value) -> ir.Value:
+    assert vector.dtype is not None
+    return editor.constant(f"{vector.name}^empty", np.zeros(0, vector.dtype.numpy()))
+
+
+def _vector_after(
+    editor: Editor, node: ir.Node, kind: str, inputs: list[ir.Value], like: ir.Value, **attributes: int
+) -> ir.Value:
+    vector = ir.Value(name=editor.fresh(f"{like.name}^"), type=like.type)
+    node.append(ir.node(kind, inputs, attributes, outputs=[vector], name=editor.fresh(f"{vector.name}_{kind}")))
+    return vector
+
+
+def _insert_output(node: ir.Node, position: int, name: str, kind: ir.TypeProtocol | None) -> ir.Value:
+    """A node can only grow at the end, so the outputs from this position on each hand their role to the next."""
+    known = len(node.outputs)
+    node.resize_outputs(max(known, position) + 1)
+    for left_out in node.outputs[known:position]:
+        left_out.name = ""
+    for old, new in reversed(list(zip(node.outputs[position:-1], node.outputs[position + 1 :], strict=True))):
+        new.name = old.name
+        new.type = old.type
+        new.shape = old.shape
+        for consumer, index in old.uses():
+            consumer.replace_input_with(index, new)
+        replace_output(old, new)
+    inserted = node.outputs[position]
+    inserted.name = name
+    inserted.type = kind
+    inserted.shape = None
+    return inserted
