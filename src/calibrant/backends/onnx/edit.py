@@ -36,6 +36,11 @@ def is_op(node: ir.Node | None, *kinds: str) -> bool:
     return node is not None and node.domain in ("", "ai.onnx") and node.op_type in kinds
 
 
+def kind_of(node: ir.Node) -> str:
+    """The operator's name, after its domain if that is not the standard one."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     """An input, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None

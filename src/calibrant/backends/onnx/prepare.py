@@ -8,12 +8,16 @@ from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.normalize import at_opset, flattened, with_types
 from calibrant.backends.onnx.passes.affine import fold_affine
-from calibrant.backends.onnx.passes.constants import fold_constants
+from calibrant.backends.onnx.passes.constants import WEIGHT_CONSUMERS, fold_constants
+from calibrant.backends.onnx.passes.exposing import expose_weights
 from calibrant.backends.onnx.passes.half import widen
-from calibrant.backends.onnx.passes.tied import mark_tied_copies
+from calibrant.backends.onnx.passes.hard_swish import fuse_hard_swish
+from calibrant.backends.onnx.passes.pads import fold_pads
+from calibrant.backends.onnx.passes.tied import mark_tied_copies, merge_equal_weights, merge_transposes
 from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.session import Providers
 from calibrant.errors import CalibrantError
+from calibrant.network.operators import RECURRENT
 
 _PER_CHANNEL_OPSET = 13  # the first whose QuantizeLinear takes a scale for each channel
 
@@ -46,9 +50,16 @@ def prepare(loaded: LoadedModel, providers: Providers = None, stored_fingerprint
 def _prepared(given: ir.Model) -> ir.Model:
     model = _in_float32(given)
     add_runtime_types(model)
-    fold_constants(model)
+    merge_equal_weights(model)
+    if expose_weights(model):
+        model = with_types(model)
+        add_runtime_types(model)
+    fold_constants(model, (*WEIGHT_CONSUMERS, *RECURRENT, "Pad"))
+    fold_pads(model)
+    fuse_hard_swish(model)
     fold_affine(model)
     mark_tied_copies(model)
+    merge_transposes(model)
     return model
 
 

@@ -31,13 +31,24 @@ def fold_constants(model: ir.Model, consumers: Collection[str] = WEIGHT_CONSUMER
     editor.finish()
 
 
-def _needed_by(consumers: Collection[str], nodes: Sequence[ir.Node]) -> set[ir.Node | None]:
-    """The nodes of the constant expressions that those operators read."""
+def constant_values(model: ir.Model) -> set[ir.Value]:
+    """The values that are stored, or that `fold_constants` could compute from stored ones."""
+    computed = {value for node in _constant_nodes(list(all_nodes(model))) for value in node.outputs}
+    return computed | set(model.graph.initializers.values())
+
+
+def _constant_nodes(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     constant: set[ir.Node] = set()
     for node in nodes:
         inputs = [value for value in node.inputs if value is not None]
         if _can_fold(node) and all(is_stored(value) or value.producer() in constant for value in inputs):
             constant.add(node)
+    return constant
+
+
+def _needed_by(consumers: Collection[str], nodes: Sequence[ir.Node]) -> set[ir.Node | None]:
+    """The nodes of the constant expressions that those operators read."""
+    constant = _constant_nodes(nodes)
     needed: set[ir.Node | None] = set()
     for node in reversed(nodes):
         if node in needed or (is_op(node, *consumers) and node not in constant):

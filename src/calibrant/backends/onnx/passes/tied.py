@@ -1,11 +1,12 @@
-"""Finds the output heads that are copies of an embedding table, so that the two can be stored once."""
+"""Finds the weights that are copies of others, so that they can be stored once."""
 
 from itertools import product
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
-from calibrant.backends.onnx.edit import all_nodes, is_op, is_stored, stored, stored_shape
+from calibrant.backends.onnx.edit import all_nodes, is_op, is_stored, remove_unused, stored, stored_shape
 from calibrant.backends.onnx.origins import Origin, origin_of, set_origin
 
 
@@ -14,6 +15,24 @@ def mark_tied_copies(model: ir.Model) -> None:
     for table, head in product(_stored_inputs(model, "Gather", 0), _stored_inputs(model, "MatMul", 1)):
         if head is not table and origin_of(head) is None and _is_transpose(head, table):
             set_origin(head, Origin(str(table.name), transposed=True))
+
+
+def merge_equal_weights(model: ir.Model) -> None:
+    """Store once what the branches of an If each brought a copy of. Without an If, no weight is read."""
+    if any(is_op(node, "If") for node in all_nodes(model)):
+        DeduplicateHashedInitializersPass()(model)
+
+
+def merge_transposes(model: ir.Model) -> None:
+    """Make one constant of all the transposes of a table, such as the tied heads of a merged decoder."""
+    firsts: dict[Origin, ir.Value] = {}
+    for value in list(model.graph.initializers.values()):
+        origin = origin_of(value)
+        if origin and origin.transposed and not value.is_graph_output():
+            first = firsts.setdefault(origin, value)
+            if first is not value:
+                value.replace_all_uses_with(first)
+    remove_unused(model)
 
 
 def _stored_inputs(model: ir.Model, kind: str, index: int) -> list[ir.Value]:
