@@ -1,14 +1,24 @@
 PYTHON ?= python3
+CALIBRANT_SHARED ?= ../shared
+FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system)
 export HF_HUB_DISABLE_TELEMETRY = 1
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test outside lint benchmark
 
 demo: .venv-demo/installed
 	.venv-demo/bin/calibrant demo
 
 test: lint
 	.venv/bin/pytest -n 2
+
+# Checks that are kept outside the repository, in a folder that nothing is written to.
+outside: .venv/installed
+ifeq ($(wildcard $(CALIBRANT_SHARED)/faults),)
+	@echo "Skipped the outside checks: there is no folder $(CALIBRANT_SHARED)/faults."
+else
+	PYTHONDONTWRITEBYTECODE=1 .venv/bin/pytest -n 2 -p no:cacheprovider $(FAULTS)
+endif
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -20,12 +30,13 @@ benchmark: .venv/installed
 	.venv/bin/pip install --quiet -e '.[benchmark]'
 	.venv/bin/python -m benchmarks $(ARGS)
 
-.venv-demo/installed: pyproject.toml
+.venv-demo/installed: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet -e '.[text]'
 	touch $@
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet -e '.[dev]'
+	.venv/bin/pip install --quiet openvino || echo "OpenVINO cannot be installed here, so its tests will be skipped."
 	touch $@

@@ -5,7 +5,7 @@ import h5py
 import numpy as np
 import pytest
 
-from calibrant import CalibrantError
+from calibrant import CalibrantError, CalibrantWarning
 from calibrant.backends.onnx.observe import Observer
 from calibrant.interop import one
 from calibrant.interop.one.modes import MODES
@@ -143,6 +143,35 @@ def test_a_mixed_model_of_several_layers(tmp_path):
     )
     with pytest.raises(CalibrantError, match="Did you mean 'logits'"):
         one.run(mlp(), "mixed_quantization", data=feeds(1, 32), config=tmp_path / "q.json")
+
+
+INT16 = {"dtype": "int16", "granularity": "channel"}
+
+
+@pytest.mark.parametrize(
+    ("document", "problem"),
+    [
+        ([], "expected an object"),
+        ({}, "layers: Field required"),
+        ({"layers": [{"name": "r", "dtype": "int16"}]}, "granularity: Field required"),
+        ({"layers": [INT16]}, "needs a 'name'"),
+        ({"layers": [INT16 | {"names": "r"}]}, "names: Input should be a valid list"),
+        ({"layers": [INT16 | {"names": ["r", "r"]}]}, "listed twice"),
+        ({"layers": [INT16 | {"name": "r", "alternate": {"new": ["b"]}}]}, "several alternatives"),
+    ],
+)
+def test_a_bad_config_is_explained(tmp_path, document, problem):
+    (tmp_path / "q.json").write_text(json.dumps(document))
+    with pytest.raises(CalibrantError, match=rf"q\.json is not valid: .*{problem}"):
+        one.run(mlp(), "mixed_fake_quantization", config=tmp_path / "q.json")
+
+
+def test_a_configs_keys_may_have_any_case_and_unknown_ones_are_named(tmp_path):
+    document = {"Layers ": [{"NAME": "r", "Dtype": "INT16", "granularity": "Channel"}], "default_dtype": "int16"}
+    (tmp_path / "q.json").write_text(json.dumps(document))
+    with pytest.warns(CalibrantWarning, match="no effect: 'default_dtype'"):
+        tensors = one.run(mlp(), "mixed_quantization", data=feeds(1, 32), config=tmp_path / "q.json")
+    assert (tensors["w1"]["weights"].dtype, tensors["w2"]["weights"].dtype) == ("i2", "u1")
 
 
 def test_grids_propagate_along_several_operators():

@@ -131,10 +131,15 @@ sys.exit(main())
 """
 
 
-@pytest.mark.parametrize(("sent", "interval", "status"), [(signal.SIGINT, 1000, 130), (signal.SIGKILL, 0, -9)])
+@pytest.mark.parametrize(
+    ("sent", "interval", "status"), [(signal.SIGINT, 1000, 130), (signal.SIGTERM, 1000, 143), (signal.SIGKILL, 0, -9)]
+)
 def test_resuming_gives_the_uninterrupted_result(cli, case, sent, interval, status):
     command = ["calibrate", case.model, "--data", case.data, "-o", case.out]
-    run = subprocess.run([sys.executable, "-c", INTERRUPTED.format(signal=int(sent), interval=interval), *command])
+    script = INTERRUPTED.format(signal=int(sent), interval=interval)
+    run = subprocess.run([sys.executable, "-c", script, *command], env=os.environ | {"TMPDIR": str(case.folder)})
+    if sent != signal.SIGKILL:
+        assert not list(case.folder.glob("calibrant-*"))
     checkpoint = case.folder / "out.onnx.checkpoint"
     assert (run.returncode, case.out.exists()) == (status, False)
     assert 5 < len(calibrant.Statistics.load(checkpoint).batches) < 20
@@ -142,6 +147,30 @@ def test_resuming_gives_the_uninterrupted_result(cli, case, sent, interval, stat
     assert (cli(*command, "--resume").status, checkpoint.exists()) == (0, False)
     cli(*command[:-1], case.folder / "whole.calib")
     assert case.out.read_bytes() == (case.folder / "whole.calib").read_bytes()
+
+
+def test_an_interrupt_saves_what_an_executors_workers_have_returned(tmp_path):
+    def interrupted():
+        yield from DATA
+        raise KeyboardInterrupt
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        calibrant.calibrate(cnn(), interrupted(), executor=pool, checkpoint=tmp_path / "saved")
+    assert len(calibrant.Statistics.load(tmp_path / "saved").batches) == 8
+
+
+def test_a_worker_that_lacks_the_model_gets_it(case, expected):
+    class Forgetful(Recording):
+        def submit(self, function, task):
+            def without_memory(task):
+                workers._observers.clear()
+                return function(task)
+
+            return super().submit(without_memory, task)
+
+    with Forgetful() as pool:
+        assert model_from(calibrant.calibrate(case.model, case.data, executor=pool)) == expected
+    assert [task.pickled_observer is None for task in pool.sent].count(True) == 2
 
 
 def test_a_model_too_large_for_one_file_keeps_its_weights_beside_it(tmp_path, monkeypatch):
