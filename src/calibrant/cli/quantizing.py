@@ -89,7 +89,7 @@ def quantize(
     from calibrant.pipeline.overwriting import protect_inputs
 
     outputs = [output, save_plan, report]
-    samples = reading.data(data)
+    samples = reading.data(data, labelled=eval_data is None)
     eval_samples = reading.data(eval_data)
     check_outputs(outputs, [model])
     protect_inputs(outputs, [samples, eval_samples, stats, plan, recipe])

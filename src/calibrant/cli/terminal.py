@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -59,8 +60,13 @@ class _Bar:
         )
         self._display = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
         self._tasks: dict[str, progress.TaskID] = {}
+        self._lock = threading.Lock()  # any thread may report
 
     def update(self, step: str, done: int, total: int | None) -> None:
+        with self._lock:
+            self._show(step, done, total)
+
+    def _show(self, step: str, done: int, total: int | None) -> None:
         if step not in self._tasks:
             self._tasks[step] = self._display.add_task(step, total=total)
             self._display.start()
