@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, load_model
 
-from calibrant import Scheme, Statistics
+from calibrant import CalibrantWarning, Scheme, Statistics
 from calibrant.torch import Quantizer, observe, quantize_linear
 
 RELEASED = Path(__file__).parents[1] / "released/v1.torch"
@@ -45,3 +45,22 @@ def test_a_state_of_version_1_computes_what_it_did(net, name):
 def test_a_modules_statistics_of_version_1_still_fit_it(net):
     module = quantize_linear(net, Statistics.load(RELEASED / "observed.calib"))
     assert (module(ROWS) - net(ROWS)).norm() < 0.05 * net(ROWS).norm()
+
+
+def test_a_whole_module_that_version_1_pickled_computes_what_it_did(net):
+    module = torch.load(RELEASED / "linear.per_row.pt", weights_only=False)
+    torch.testing.assert_close(module(ROWS[:8]), EXAMPLES["linear.per_row"], rtol=1e-4, atol=1e-4)
+    other = CALLS["linear.static"](net)
+    other.load_state_dict(module.state_dict())
+    assert torch.equal(other(ROWS), module(ROWS))
+
+
+def test_a_tuned_state_of_version_1_loads_without_data(net):
+    module = INT4.quantize_weights(net)
+    load_model(module, RELEASED / "quantizer.int4_with_data.safetensors")
+    torch.testing.assert_close(module(ROWS[:8]), EXAMPLES["quantizer.int4_with_data"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_state_of_version_1_warns_when_its_row_scaling_is_unknown(net):
+    with pytest.warns(CalibrantWarning, match="whether its rows are scaled"):
+        load_model(CALLS["linear.static"](net), RELEASED / "linear.per_row.safetensors")

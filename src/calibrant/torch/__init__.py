@@ -15,7 +15,12 @@ __all__ = ["CalibrationDataProvider", "Int8Linear", "Quantizer", "observe", "pt2
 
 
 def pt2e_observer(method: Any = "percentile", **options: Any) -> Any:
-    """An observer for a torchao `QuantizationSpec`, which takes its range from one of Calibrant's calibrators."""
+    """An observer for a torchao `QuantizationSpec`, which takes its range from one of Calibrant's calibrators.
+
+    Args:
+        method: A calibrator, or a calibrator's name.
+        options: Further arguments for torchao's `UniformQuantizationObserverBase`, such as `eps`.
+    """
     from calibrant.torch.pt2e import Observer
 
     return Observer.with_args(method=method, **options)

@@ -1,140 +1,97 @@
-"""Static int8 for linear layers, planned by the same code as ONNX models."""
+"""`quantize_linear`: int8 linear layers for a module, planned by the same code as ONNX models."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-import torch
+from torch import nn
 
-from calibrant.backends.torch.layers import fingerprint, linear_layers, matrix_of
-from calibrant.backends.torch.product import Product
+from calibrant.backends.torch.copying import with_settled_weights
+from calibrant.backends.torch.describe import layer_name
+from calibrant.backends.torch.evaluation import evaluating
+from calibrant.backends.torch.int8_linear import Int8Linear
+from calibrant.backends.torch.layers import (
+    UNKNOWN_HOOK,
+    check_module,
+    fingerprint,
+    is_linear,
+    is_transposed_linear,
+    linear_layers,
+    python_parts,
+    warn_of_scripted_parts,
+    weight_computed_by,
+)
+from calibrant.backends.torch.model import TorchModel
 from calibrant.calibrators import Calibrator
-from calibrant.errors import CalibrantError, warn
-from calibrant.network.graph import Constant, Network, Op
-from calibrant.planning.entries import ActivationPlan, LayerPlan
+from calibrant.errors import CalibrantError, some_names, warn
+from calibrant.planning.plan import Plan
 from calibrant.planning.planner import Planner
 from calibrant.planning.recipe import Recipe, rule_set
 from calibrant.stats import Statistics
-from calibrant.stats.summary import as_float32
 from calibrant.targets.pytorch import PYTORCH
-from calibrant.torch.observer import tensor_name
 
-
-class Int8Linear(torch.nn.Module):
-    """A linear layer that multiplies 8-bit integers. `quantize_linear` makes these; they are for inference only."""
-
-    codes: torch.Tensor
-    gain: torch.Tensor
-    offset: torch.Tensor
-    scale: torch.Tensor
-    zero_sum: torch.Tensor
-    bias: torch.Tensor
-
-    def __init__(self, layer: LayerPlan, given: ActivationPlan) -> None:
-        super().__init__()
-        assert layer.grid and layer.codes is not None and given.grid
-        self.out_features, self.in_features = layer.codes.shape
-        self._row_floor, self._row_magnitudes = given.row_floor, given.row_magnitudes
-        step, zero = float(given.grid.scale), int(given.grid.zero_point) - 128
-        gain = np.ones(self.in_features) if given.gain is None else given.gain
-        self._step, self._product = step, Product()
-        buffers = {
-            "gain": gain / step,
-            "offset": zero - (0 if given.shift is None else given.shift) * gain / step,
-            "scale": layer.grid.scale * step,
-            "bias": np.zeros(self.out_features) if layer.bias is None else layer.bias,
-        }
-        for name, values in buffers.items():
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
-        self.register_buffer("codes", torch.tensor(np.ascontiguousarray(layer.codes)))
-        self.register_buffer("zero_sum", torch.tensor(layer.codes.sum(axis=1, dtype=np.int32) * np.int32(zero)))
-
-    @property
-    def weight(self) -> torch.Tensor:
-        """An empty stand-in: parents ask a linear layer's weight for its type and device."""
-        return _NoWeight(self.scale[:0])
-
-    @torch.no_grad()
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        rows, peaks = input.reshape(-1, self.in_features).float(), None
-        if self._row_floor is None:
-            steps = torch.addcmul(self.offset, rows, self.gain)
-        else:
-            steps = rows * self.gain
-            peaks = (
-                (steps.abs() if self._row_magnitudes else steps)
-                .amax(1, keepdim=True)
-                .mul_(self._step)
-                .clamp_(min=self._row_floor)
-            )
-            steps = torch.addcdiv(self.offset, steps, peaks, out=steps)
-        sums = self._product(steps.round_().clamp_(-128, 127).to(torch.int8), self.codes).sub_(self.zero_sum).float()
-        output = torch.addcmul(self.bias, sums if peaks is None else sums.mul_(peaks), self.scale, out=sums)
-        return output.reshape(*input.shape[:-1], self.out_features).to(input.dtype)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._product = Product()  # the codes change in place
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}"
-
-
-class _NoWeight(torch.Tensor):
-    """Being a subclass, it also turns off the fused paths of PyTorch's transformer layers, which read weights."""
+__all__ = ["Int8Linear", "quantize_linear"]
 
 
 def quantize_linear(
-    module: torch.nn.Module,
+    module: nn.Module,
     stats: Statistics,
     *,
     method: Calibrator | str = "auto",
     exclude: str | Sequence[str] = (),
     static: bool = False,
-) -> torch.nn.Module:
-    """A copy in which linear layers are `Int8Linear`, from the statistics that `observe` gave.
+) -> nn.Module:
+    """A copy in which linear layers are `Int8Linear`. Their forward hooks are kept. Warnings list what stays float.
 
-    `exclude` takes globs of module names. `static` forbids the scales per row that "auto" gives hard inputs.
+    Args:
+        module: It is left unchanged.
+        stats: What `observe` gave for this module.
+        method: "auto", a calibrator, or a calibrator's name.
+        exclude: Names or globs of the layers to leave in float.
+        static: Forbid the scale for each row that "auto" gives inputs whose rows differ much in size.
     """
+    check_module(module)
+    if not isinstance(stats, Statistics):
+        raise CalibrantError(f"stats must be what observe(module, data) gives, not {type(stats).__name__}.")
     if stats.fingerprint and stats.fingerprint != fingerprint(module):
         raise CalibrantError(
             "The statistics come from another module or other weights. Pass those of observe(module, data)."
         )
-    layers = {name or "self": layer for name, layer in linear_layers(module).items()}
-    network = _network(module, layers)
-    recipe = Recipe(method=method, row_scaling=not static).exclude(
-        *([exclude] if isinstance(exclude, str) else exclude)
-    )
-    plan = Planner.of(network, rule_set(recipe), PYTORCH).with_statistics(stats).plan()
-    inputs = {reader: activation for activation in plan.activations for reader in activation.readers or ()}
-    replaced = {}
-    for entry in plan.layers:
-        if entry.name in inputs:
-            layer: Any = layers[entry.name]
-            replaced[id(layer)] = Int8Linear(entry, inputs[entry.name]).to(layer.weight.device)
-    if left := [entry for entry in plan.layers if entry.name not in inputs and not entry.excluded]:
-        warn(f"{len(left)} of {len(layers)} linear layers stay float, such as {left[0].name}: {left[0].reason}.")
-    if not layers:
-        warn(f"NOTHING WAS QUANTIZED: {type(module).__name__} has no linear layer.")
-    return copy.deepcopy(module, replaced)
+    patterns = [exclude] if isinstance(exclude, str) else exclude
+    rules = rule_set(Recipe(method=method, row_scaling=not static).exclude(*patterns))
+
+    module = with_settled_weights(module)
+    layers = {name: layer for name, layer in linear_layers(module).items() if weight_computed_by(layer) != UNKNOWN_HOOK}
+    with evaluating(module):
+        model = TorchModel.of(module, layers)
+        plan = Planner.of(model.network, rules, PYTORCH).with_statistics(stats).plan()
+    warn_of_scripted_parts(module)
+    for message in _what_stays_float(module, plan):
+        warn(message)
+    return model.write(plan, PYTORCH)
 
 
-def _network(module: torch.nn.Module, layers: dict[str, torch.nn.Module]) -> Network:
-    """Each layer stands alone: what lies between them is not known."""
-    ops, constants = [], {}
-    for name, layer in layers.items():
-        constants[f"{name}.weight"] = Constant(matrix_of(layer).shape, True, partial(matrix_of, layer))
-        if layer.bias is not None:
-            constants[f"{name}.bias"] = Constant(matrix_of(layer).shape[:1], True, partial(as_float32, layer.bias))
-        given = (
-            tensor_name("" if layer is module else name, "input"),
-            f"{name}.weight",
-            f"{name}.bias" * (layer.bias is not None),
-        )
-        ops.append(Op(name, "Gemm", given, (f"{name}.output",), {"transB": 1}))
-    inputs, outputs = tuple(op.inputs[0] for op in ops), tuple(op.outputs[0] for op in ops)
-    return Network(ops, inputs, outputs, frozenset(outputs), frozenset(inputs + outputs), {}, constants, "")
+def _what_stays_float(module: nn.Module, plan: Plan) -> Iterator[str]:
+    if not plan.layers:
+        yield f"NOTHING WAS QUANTIZED: {type(module).__name__} has no plain linear layer."
+    if left := [entry for entry in plan.layers if entry.mode.has_float_input and not entry.excluded]:
+        listed = some_names([entry.name for entry in left])
+        yield f"{len(left)} of {len(plan.layers)} linear layers stay float: {listed}. The first: {left[0].reason}."
+
+    planned = {entry.name for entry in plan.layers}
+    unplanned: dict[str, list[str]] = {}
+    for name, part in python_parts(module):
+        if layer_name(name) not in planned and (why := _why_unplanned(part)):
+            unplanned.setdefault(why, []).append(layer_name(name))
+    for why, names in unplanned.items():
+        yield f"The weights of {some_names(names)} stay float, because {why}."
+
+
+def _why_unplanned(part: nn.Module) -> str | None:
+    if is_linear(part):
+        return "a hook computes them for each call"
+    if isinstance(part, nn.Linear) or is_transposed_linear(part):
+        return "these linear layers have a forward of their own"
+    if isinstance(part, nn.MultiheadAttention):
+        return "MultiheadAttention multiplies by them without a linear layer"
+    return None

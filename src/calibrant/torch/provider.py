@@ -12,7 +12,14 @@ from calibrant.errors import CalibrantError, suggestion
 
 
 class CalibrationDataProvider:
-    """Yields `batch["observation"][key]` for each key, on `device`, for at most `num_calibration_steps` batches."""
+    """Yields `batch["observation"][key]` for each key, on `device`, for at most `num_calibration_steps` batches.
+
+    Args:
+        dataloader: Batches of `{"observation": {key: tensor}}`. It is read anew on each pass.
+        observation_keys: The observations that the model takes, in the order of its arguments.
+        num_calibration_steps: The most batches to yield. No further one is fetched.
+        device: Where the tensors are put. By default the CPU.
+    """
 
     def __init__(
         self,
@@ -25,10 +32,10 @@ class CalibrationDataProvider:
             raise CalibrantError(
                 f"num_calibration_steps must be a whole number of at least 1, not {num_calibration_steps!r}."
             )
+        if isinstance(observation_keys, str):
+            observation_keys = [observation_keys]
         self.dataloader: Iterable[Mapping[str, Any]] = dataloader
-        self.observation_keys: list[str] = (
-            [observation_keys] if isinstance(observation_keys, str) else list(observation_keys)
-        )
+        self.observation_keys: list[str] = list(observation_keys)
         self.num_calibration_steps: int = num_calibration_steps
         self.device: torch.device = torch.device("cpu" if device is None else device)
         if not self.observation_keys:
@@ -38,16 +45,15 @@ class CalibrationDataProvider:
         index = -1
         for index, batch in enumerate(islice(self.dataloader, self.num_calibration_steps)):
             observation = _entry(batch, "observation", f"Batch {index}")
-            yield tuple(
-                self._tensor(observation, key, f"The observation of batch {index}") for key in self.observation_keys
-            )
+            where = f"The observation of batch {index}"
+            yield tuple(self._tensor(observation, key, where) for key in self.observation_keys)
         if index < 0:
             raise CalibrantError("The dataloader is empty, or was used up. Give one that yields at least one batch.")
 
     def _tensor(self, observation: Any, key: str, where: str) -> torch.Tensor:
         value = _entry(observation, key, where)
         try:
-            return value.to(self.device) if isinstance(value, torch.Tensor) else torch.as_tensor(value).to(self.device)
+            return torch.as_tensor(value).to(self.device)
         except (TypeError, ValueError) as error:
             raise CalibrantError(
                 f"{where} holds {type(value).__name__} under {key!r}. Convert it to a tensor."

@@ -7,10 +7,8 @@ import torch
 from calibrant.backends.torch.counting import summarize_tensor
 from calibrant.calibrators import Calibrator, as_calibrator, checked_range
 from calibrant.errors import CalibrantError
-from calibrant.numerics import Scheme
-from calibrant.numerics.scheme import scale_and_zero_point
-from calibrant.stats import ActivationStats
-from calibrant.stats.activation import add_summary
+from calibrant.numerics import Scheme, scale_and_zero_point
+from calibrant.stats import ActivationStats, add_summary
 
 try:
     from torchao.quantization.pt2e.observer import UniformQuantizationObserverBase
@@ -19,6 +17,8 @@ except ImportError as error:
 
 
 class Observer(UniformQuantizationObserverBase):
+    """Counts the tensors that pass through it. torchao makes one for each quantizer, with the spec's options."""
+
     def __init__(self, method: Calibrator | str, dtype: torch.dtype = torch.uint8, **options: Any) -> None:
         options = {name: value for name, value in options.items() if value is not None and name != "ch_axis"}
         super().__init__(dtype=dtype, **options)
@@ -36,10 +36,17 @@ class Observer(UniformQuantizationObserverBase):
             raise CalibrantError(
                 "An observer saw no values. Run the prepared module on some batches before converting it."
             )
-        symmetric, bounds = self.qscheme == torch.per_tensor_symmetric, (self.quant_min, self.quant_max)
-        levels = self.quant_max - self.quant_min + 1
-        name = ("int" if self.quant_min < 0 else "uint") + ("16" if levels > 256 else "8")
-        scheme = Scheme("int4" if levels <= 16 else name, symmetric=symmetric, reduce_range=16 < levels <= 128)
-        ends = checked_range(self.method, self.stats, scheme, "an observed tensor")
-        scale, zero_point = scale_and_zero_point(*ends, bounds, symmetric)
+        symmetric = self.qscheme == torch.per_tensor_symmetric
+        low, high = checked_range(self.method, self.stats, self._nearest_scheme(symmetric), "an observed tensor")
+        scale, zero_point = scale_and_zero_point(low, high, (self.quant_min, self.quant_max), symmetric)
         return torch.tensor([float(scale)]), torch.tensor([int(zero_point)])
+
+    def _nearest_scheme(self, symmetric: bool) -> Scheme:
+        """torchao allows any range of codes. The calibrator is told of a scheme with about as many."""
+        levels = self.quant_max - self.quant_min + 1
+        kind = "int" if self.quant_min < 0 else "uint"
+        if levels <= 2**4:
+            return Scheme("int4", symmetric=symmetric)
+        if levels <= 2**8:
+            return Scheme(f"{kind}8", symmetric=symmetric, reduce_range=levels <= 2**7)
+        return Scheme(f"{kind}16", symmetric=symmetric)

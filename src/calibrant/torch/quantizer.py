@@ -2,35 +2,56 @@
 
 from __future__ import annotations
 
-import copy
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from calibrant.algorithms import low_bit
-from calibrant.backends.torch.calling import Caller
-from calibrant.backends.torch.grams import grams_in_groups
-from calibrant.backends.torch.layers import is_transposed_linear, linear_layers, matrix_of
-from calibrant.backends.torch.storage import store
-from calibrant.calibrators import Calibrator, MinMax, as_calibrator, checked_range
+from calibrant.backends.torch.copying import copy_of, with_settled_weights
+from calibrant.backends.torch.layers import (
+    check_module,
+    is_transposed_linear,
+    linear_layers,
+    python_parts,
+    warn_of_scripted_parts,
+    weight_computed_by,
+)
+from calibrant.backends.torch.storage import Holder, check_format, store
+from calibrant.calibrators import Calibrator, as_calibrator
 from calibrant.data import Data
-from calibrant.errors import CalibrantError, warn
-from calibrant.numerics import Grid, Scheme
-from calibrant.stats import ActivationStats
-from calibrant.stats.summary import as_float32
+from calibrant.errors import CalibrantError, some_names, warn
+from calibrant.numerics import Scheme
+from calibrant.torch.matrix import as_matrix, as_tensor, calibrated_grid, matrix_scheme, row_axis
+from calibrant.torch.tuning import TunedWeight, tune
 
-_WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
-Holders = list[tuple[nn.Module, str]]
+Filter = Callable[[str, torch.Tensor], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class _Stored:
+    """A parameter or buffer. A tied one has several names and holders."""
+
+    tensor: torch.Tensor
+    names: list[str]
+    holders: list[Holder]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
 
 class Quantizer:
-    """`calibration` chooses the range of each group of values that `scheme` gives a scale."""
+    """Quantizes a module's tensors one by one. A subclass can override the three `map_` methods.
+
+    Args:
+        calibration: A calibrator or its name. It chooses the range of each group of values that shares a scale.
+        scheme: The number format, and which values share a scale.
+    """
 
     def __init__(self, calibration: Calibrator | str, scheme: Scheme) -> None:
         if not isinstance(scheme, Scheme):
@@ -39,124 +60,150 @@ class Quantizer:
         self.scheme = scheme
 
     def map_float(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The values on the scheme's grid, in the tensor's own type."""
+        """The nearest values on the scheme's grid, in the tensor's own type.
+
+        Args:
+            name: The tensor's name in the module.
+            tensor: Its values.
+        """
         if not tensor.numel():
             return tensor
-        matrix = self._matrix(name, tensor)
-        return self._like(tensor, self._grid(name, matrix).snap(matrix))
+        matrix = as_matrix(name, tensor, self.scheme)
+        grid = calibrated_grid(name, matrix, self.calibration, self.scheme)
+        return as_tensor(grid.snap(matrix), tensor, self.scheme)
 
     def map_int(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """What the copy holds in place of an integer tensor: the tensor itself.
+
+        Args:
+            name: The tensor's name in the module.
+            tensor: Its values.
+        """
         return tensor
 
     def map_bool(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """What the copy holds in place of a boolean tensor: the tensor itself.
+
+        Args:
+            name: The tensor's name in the module.
+            tensor: Its values.
+        """
         return tensor
 
-    def quantize_weights(
-        self, module: nn.Module, filter: Callable[[str, torch.Tensor], bool] | None = None, *, data: Any = None
-    ) -> nn.Module:
-        """A copy that stores integers and scales, and computes in float.
+    def quantize_weights(self, module: nn.Module, filter: Filter | None = None, *, data: Any = None) -> nn.Module:
+        """A copy that stores codes and scales, and computes in float. Tied weights stay tied.
 
-        `filter(name, parameter)` picks the parameters; by default, the weights of linear, convolution and embedding
-        layers. What an overriding `map_float` returns off the grid is stored as it is. With `data`, linear layers
-        get AWQ, clipping search and GPTQ instead of `map_float`.
+        What an overriding `map_float` returns off the grid is stored as it is.
+
+        Args:
+            module: It is left unchanged.
+            filter: Gets each float parameter's name and the parameter, and says whether to quantize it. By default
+                the weights of linear, convolution and embedding layers are.
+            data: Samples: a path, an iterable of batches, or `Data`. Linear layers are then tuned to them with AWQ,
+                a clipping search and GPTQ, in place of `calibration` and `map_float`.
         """
-        copied = copy.deepcopy(module)
-        holders: dict[torch.Tensor, Holders] = defaultdict(list)
-        names: dict[torch.Tensor, str] = {}
-        chosen: dict[torch.Tensor, None] = {}
-        for prefix, part in copied.named_modules():
-            own = [*part.named_parameters("", False, False), *part.named_buffers("", False, False)]
-            for attribute, tensor in own:
-                name = f"{prefix}.{attribute}" if prefix else attribute
-                holders[tensor].append((part, attribute))
-                names.setdefault(tensor, name)
-                usual = attribute == "weight" and (isinstance(part, _WEIGHTED) or is_transposed_linear(part))
-                if (
-                    isinstance(tensor, nn.Parameter)
-                    and tensor.is_floating_point()
-                    and tensor.numel()
-                    and (filter(name, tensor) if filter else usual)
-                ):
-                    chosen[tensor] = None
+        check_module(module)
+        check_format(self.scheme.format)
+        copied = copy_of(with_settled_weights(module))
+        everything = _stored_tensors(copied)
+        chosen = [stored for stored in everything if _is_chosen(stored, filter)]
+        warn_of_scripted_parts(copied)
+        if filter is None:
+            for message in _computed_weights(copied):
+                warn(message)
         if not chosen:
             warn(f"NOTHING WAS QUANTIZED: no parameter of {type(module).__name__} passed the filter.")
-        for tensor in (tensor for tensor in holders if not (tensor.is_floating_point() or tensor.is_complex())):
-            tensor.data = (self.map_bool if tensor.dtype == torch.bool else self.map_int)(names[tensor], tensor)
-        if data is not None:
-            # A tied weight serves another layer too, so it cannot be tuned to one.
-            alone = {holders[tensor][0]: tensor for tensor in chosen if len(holders[tensor]) == 1}
-            layers = [layer for layer in linear_layers(copied).values() if (layer, "weight") in alone]
-            for layer in self._compress(copied, layers, Data.of(data)):
-                del chosen[alone[layer, "weight"]]
-        for tensor in chosen:
-            self._replace(names[tensor], tensor, holders[tensor])
+
+        for stored in everything:
+            if stored.tensor.dtype == torch.bool:
+                stored.tensor.data = self.map_bool(stored.name, stored.tensor)
+            elif not (stored.tensor.is_floating_point() or stored.tensor.is_complex()):
+                stored.tensor.data = self.map_int(stored.name, stored.tensor)
+        tuned = {} if data is None else self._tuned(copied, chosen, Data.of(data))
+        for stored in chosen:
+            if stored in tuned:
+                grid, codes, gain = tuned[stored]
+                store(stored.holders, grid, codes, row_axis(stored.tensor, self.scheme), gain)
+            else:
+                self._store_mapped(stored)
         return copied
 
-    def _compress(self, module: nn.Module, layers: list[nn.Module], data: Data) -> Iterator[nn.Module]:
-        """Yields the layers that the data reached."""
-        caller, scheme = Caller.of(module, data), self._matrix_scheme
-        batches = list(caller.batches())
-        for layer, gram in grams_in_groups(module, layers, caller, batches):
-            matrix = matrix_of(layer)
-            gain = low_bit.input_gain([matrix], gram, scheme)
-            grid, codes = low_bit.compress(matrix, gram, scheme, gain)
-            store([(layer, "weight")], codes, grid, int(is_transposed_linear(layer)), gain)
-            yield layer
+    def _tuned(self, module: nn.Module, chosen: Sequence[_Stored], data: Data) -> dict[_Stored, TunedWeight]:
+        # A tied weight serves another layer too, so it cannot be tuned to one.
+        untied = {stored.holders[0]: stored for stored in chosen if len(stored.holders) == 1}
+        layers = {name: layer for name, layer in linear_layers(module).items() if Holder(layer, "weight") in untied}
+        weight_of = {layer: untied[Holder(layer, "weight")] for layer in layers.values()}
+        for stored in weight_of.values():
+            as_matrix(stored.name, stored.tensor, self.scheme)  # refuses NaN before the long work starts
 
-    def _replace(self, name: str, tensor: torch.Tensor, holders: Holders) -> None:
-        mapped = self.map_float(name, tensor.detach())
-        for basis in (tensor, mapped):
-            grid = self._grid(name, self._matrix(name, basis))
-            codes = grid.quantize(
-                self._matrix(name, mapped if type(self).map_float is not Quantizer.map_float else tensor)
+        tunable = set(weight_of.values())
+        if nearest := [stored.names[-1] for stored in chosen if stored not in tunable and not _is_table(stored)]:
+            warn(
+                f"Only plain linear layers with a weight of their own are tuned to the data, so {some_names(nearest)} "
+                "are rounded to nearest. Leave them out with a filter if that costs much."
             )
-            if torch.equal(self._like(tensor, grid.dequantize(codes)), mapped):
-                store(holders, codes, grid, self._row_axis(tensor))
+        tuned = tune(module, layers, matrix_scheme(self.scheme), data)
+        return {weight_of[layer]: weight for layer, weight in tuned.items()}
+
+    def _store_mapped(self, stored: _Stored) -> None:
+        name = stored.name
+        tensor = stored.tensor
+        axis = row_axis(tensor, self.scheme)
+        matrix = as_matrix(name, tensor, self.scheme)
+        if getattr(self.map_float, "__func__", None) is Quantizer.map_float:
+            grid = calibrated_grid(name, matrix, self.calibration, self.scheme)
+            store(stored.holders, grid, grid.quantize(matrix), axis, None)
+            return
+
+        # An override may return values on the tensor's grid, on a grid of their own, or on none.
+        mapped = self.map_float(name, tensor.detach())
+        mapped_matrix = as_matrix(name, mapped, self.scheme)
+        for values in (matrix, mapped_matrix):
+            grid = calibrated_grid(name, values, self.calibration, self.scheme)
+            codes = grid.quantize(mapped_matrix)
+            if torch.equal(as_tensor(grid.dequantize(codes), tensor, self.scheme), mapped):
+                store(stored.holders, grid, codes, axis, None)
                 return
         tensor.data = mapped
 
-    @property
-    def _matrix_scheme(self) -> Scheme:
-        return replace(self.scheme, axis=1 if self.scheme.granularity == "block" else 0)
 
-    def _row_axis(self, tensor: torch.Tensor) -> int:
-        """Blocks are cut from all the other axes together, so that small kernels do not get tiny ones."""
-        if self.scheme.granularity == "tensor" or tensor.ndim < 2:
-            return 0
-        if not -tensor.ndim <= self.scheme.axis < tensor.ndim:
-            raise CalibrantError(
-                f"A tensor of shape {tuple(tensor.shape)} has no axis {self.scheme.axis}. Choose another."
-            )
-        axis = self.scheme.axis % tensor.ndim
-        return axis if self.scheme.granularity == "channel" else int(axis == 0)
+def _stored_tensors(module: nn.Module) -> list[_Stored]:
+    found: dict[torch.Tensor, _Stored] = {}
+    for prefix, part in python_parts(module):
+        parameters = part.named_parameters(recurse=False, remove_duplicate=False)
+        buffers = part.named_buffers(recurse=False, remove_duplicate=False)
+        for attribute, tensor in (*parameters, *buffers):
+            stored = found.setdefault(tensor, _Stored(tensor, [], []))
+            stored.names.append(f"{prefix}.{attribute}" if prefix else attribute)
+            stored.holders.append(Holder(part, attribute))
+    return list(found.values())
 
-    def _matrix(self, name: str, tensor: torch.Tensor) -> np.ndarray:
-        values = as_float32(tensor)
-        if not np.isfinite(values).all():
-            raise CalibrantError(f"{name} holds NaN or infinity, so it has no range. Repair it, or filter it out.")
-        axis = self._row_axis(tensor)
-        return (
-            np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1) if values.ndim > 1 else values.reshape(1, -1)
+
+def _is_chosen(stored: _Stored, filter: Filter | None) -> bool:
+    tensor = stored.tensor
+    if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.numel()):
+        return False
+    if filter:
+        return any(filter(name, tensor) for name in stored.names)
+    return any(attribute == "weight" and _has_usual_weight(module) for module, attribute in stored.holders)
+
+
+def _has_usual_weight(part: nn.Module) -> bool:
+    return isinstance(part, (nn.Linear, *_CONVOLUTIONS, *_TABLES)) or is_transposed_linear(part)
+
+
+def _is_table(stored: _Stored) -> bool:
+    """Its rows are only looked up, so the nearest codes are the best."""
+    return all(isinstance(holder.module, _TABLES) for holder in stored.holders)
+
+
+def _computed_weights(module: nn.Module) -> Iterator[str]:
+    names_by_cause: dict[str, list[str]] = {}
+    for name, part in python_parts(module):
+        if _has_usual_weight(part) and (cause := weight_computed_by(part)):
+            names_by_cause.setdefault(cause, []).append(name or type(part).__name__)
+    for cause, names in names_by_cause.items():
+        yield (
+            f"The weights of {some_names(names)} are left as they are, because {cause} computes them for each call. "
+            "To have them quantized, first remove it with the function for that in torch.nn.utils."
         )
-
-    def _like(self, tensor: torch.Tensor, matrix: np.ndarray) -> torch.Tensor:
-        values, axis = torch.from_numpy(matrix).to(tensor), self._row_axis(tensor)
-        return values.reshape(tensor.movedim(axis, 0).shape).movedim(0, axis) if tensor.ndim else values.reshape(())
-
-    def _grid(self, name: str, matrix: np.ndarray) -> Grid:
-        scheme = self._matrix_scheme
-        if type(self.calibration) is MinMax:
-            return scheme.fit(matrix)
-        width = scheme.block_size if scheme.granularity == "block" else matrix.shape[1]
-        groups = (
-            [matrix]
-            if scheme.granularity == "tensor"
-            else [row[at : at + width] for row in matrix for at in range(0, len(row), width)]
-        )
-        ranges = []
-        for values in groups:
-            stats = ActivationStats()
-            stats.update(values)
-            ranges.append(checked_range(self.calibration, stats, replace(scheme, granularity="tensor"), name))
-        low, high = np.array(ranges).T.reshape(2, *scheme.extremes(matrix)[0].shape)
-        return scheme.grid(low, high)

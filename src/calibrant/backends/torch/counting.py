@@ -5,9 +5,7 @@ from fractions import Fraction
 import numpy as np
 import torch
 
-from calibrant.stats import kernels
-from calibrant.stats.histogram import Histogram
-from calibrant.stats.summary import Summary, summarize
+from calibrant.stats import Histogram, Summary, kernels, summarize
 
 
 def summarize_tensor(tensor: torch.Tensor) -> Summary:
@@ -22,15 +20,20 @@ def summarize_on_device(tensor: torch.Tensor) -> Summary:
     infinities = values.numel() - finite.numel() - nans
     if not finite.numel():
         return Summary(nans=nans, infinities=infinities)
-    bits = finite.view(torch.int32)
-    magnitudes = bits & 0x7FFFFFFF
-    ordered = (magnitudes >> kernels.DROPPED_BITS) ^ (bits >> 31)
-    counts = torch.bincount(ordered[magnitudes != 0] + kernels.BINS // 2, minlength=1)
-    bins = torch.nonzero(counts).reshape(-1)
-    used = counts[bins].cpu().numpy()
-    histogram = Histogram(
-        (bins.cpu().numpy() - kernels.BINS // 2).astype(np.int32), used, finite.numel() - int(used.sum())
-    )
     wide = finite if finite.device.type == "mps" else finite.double()  # Apple's GPUs have no float64
     low, high, total, squares = torch.stack([wide.min(), wide.max(), wide.sum(), wide @ wide]).tolist()
-    return Summary(histogram, low + 0.0, high + 0.0, Fraction(total), Fraction(squares), nans, infinities)
+    # Adding zero turns -0.0 into 0.0.
+    return Summary(_histogram(finite), low + 0.0, high + 0.0, Fraction(total), Fraction(squares), nans, infinities)
+
+
+def _histogram(finite: torch.Tensor) -> Histogram:
+    """A value's bin is the leading bits of its magnitude, inverted if it is negative. Zeros are counted apart."""
+    bits = finite.view(torch.int32)
+    magnitudes = bits & 0x7FFFFFFF
+    signed_bins = (magnitudes >> kernels.DROPPED_BITS) ^ (bits >> 31)
+    middle = kernels.BINS // 2
+    counts = torch.bincount(signed_bins[magnitudes != 0] + middle, minlength=1)
+    used = torch.nonzero(counts).reshape(-1)
+    used_counts = counts[used].cpu().numpy()
+    zeros = finite.numel() - int(used_counts.sum())
+    return Histogram((used.cpu().numpy() - middle).astype(np.int32), used_counts, zeros)

@@ -1,127 +1,207 @@
-"""Exports a module to ONNX, with the dynamic axes that its batches show."""
+"""Exports a module to ONNX, with the free axes that its batches show."""
 
 from __future__ import annotations
 
-import copy
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import islice, product
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from calibrant.backends.model import Run
 from calibrant.backends.onnx.edit import Editor
 from calibrant.backends.onnx.load import LoadedModel, load
-from calibrant.backends.torch.calling import Caller, evaluating
-from calibrant.data import Data, Feed
-from calibrant.errors import CalibrantError, import_extra
+from calibrant.backends.torch.calling import Caller, output_tensors
+from calibrant.backends.torch.copying import copy_for_inference
+from calibrant.backends.torch.evaluation import evaluating, mode_changes_weights
+from calibrant.backends.torch.export_check import Axes, Flaw, Size, find_flaws, fixed_sizes
+from calibrant.backends.torch.layers import check_module
+from calibrant.backends.torch.probing import find_caller, forked
+from calibrant.data import Data, Feed, batches
+from calibrant.errors import CalibrantError, import_extra, warn
 
-_INSPECTED_BATCHES = 32
+_INSPECTED_BATCHES = 32  # more would show axes that vary rarely, and take more memory
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleRun:
+    """A `Run` that calls the module itself, with nothing of the export in between."""
+
+    caller: Caller
+    output_names: Sequence[str]
+
+    def __call__(self, feed: Feed, origin: str) -> dict[str, np.ndarray]:
+        with evaluating(self.caller.module):
+            outputs = output_tensors(self.caller.call(self.caller.inputs(feed), origin))
+            arrays = [tensor.detach().numpy().copy() for tensor in outputs.values()]
+        if len(arrays) != len(self.output_names):
+            raise CalibrantError(
+                f"On {origin} the module returns {list(outputs)}, but it was exported with {list(self.output_names)}. "
+                "Return the same tensors for every batch."
+            )
+        return dict(zip(self.output_names, arrays, strict=True))
+
+    def flat_data(self, data: Data) -> Data:
+        """Further data for the module, such as samples to verify on, as the exported model takes it."""
+        if self.caller.is_flat:
+            return data
+        own, data = find_caller(self.caller.module, data)
+        return replace(self.caller, binding=own.binding, unused=own.unused).flat_data(data)
 
 
 class _Flat(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, caller: Caller) -> None:
+    """Takes and returns nothing but tensors, as the exporter wants."""
+
+    def __init__(self, caller: Caller) -> None:
         super().__init__()
-        self.model, self._caller = module, caller
+        self.training = False
+        self.model = caller.module
+        self._caller = caller
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(tensor for _, tensor in _named_outputs(self._caller.apply(self.model, tensors)))
+        inputs = {spec.name: tensor for spec, tensor in zip(self._caller.specs, tensors, strict=True)}
+        return tuple(output_tensors(self._caller.apply(inputs)).values())
 
 
-def export(module: torch.nn.Module, data: Data) -> tuple[LoadedModel, Data, Run]:
-    """The model, the data (still whole, even if it was a generator), and a way to run the module itself."""
-    import_extra("onnxscript", "torch")
-    if any(
-        t.device.type != "cpu" or (t.is_floating_point() and t.dtype != torch.float32)
-        for t in module.state_dict().values()
-        if torch.is_tensor(t)
-    ):
-        module = copy.deepcopy(module).cpu().float()
-    caller = Caller.of(module, data)
-    seen = list(islice(caller.batches(again=True), _INSPECTED_BATCHES))
-    example = max((batch.feed for batch in seen), key=lambda feed: [array.shape[1:] for array in feed.values()])
-    names = [name for name, _ in _named_outputs(caller.call(module, example, seen[0].record.origin))]
-    if not names:
+@dataclass(frozen=True, eq=False)
+class _Export:
+    loaded: LoadedModel
+    run: ModuleRun
+    flaws: Sequence[Flaw]
+
+
+@dataclass(frozen=True, eq=False)
+class _Exporter:
+    caller: Caller
+    feeds: Sequence[Feed]
+    example: Feed  # the largest of them
+    output_names: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return type(self.caller.module).__name__
+
+    def export(self, free: Mapping[Size, Axes]) -> _Export:
+        model, caller = self._first_that_exports(free)
+        inputs = [spec.name for spec in caller.specs]
+        outputs = [f"{output}_output" if output in inputs else output for output in self.output_names]
+        _rename_ends(model, inputs + outputs)
+        loaded = load(model, name=self.name)
+        run = ModuleRun(caller, outputs)
+        return _Export(loaded, run, list(find_flaws(loaded, run, self.example, free)))
+
+    def batch_axes(self) -> Axes:
+        arrays = {name: array for name, array in self.example.items() if array.ndim and name not in self.caller.plain}
+        rows = next(map(len, arrays.values()), 0)
+        batched = {name: frozenset({0}) for name, array in arrays.items() if len(array) == rows}
+        return dict.fromkeys(self.example, frozenset()) | batched
+
+    def varying_axes(self) -> Axes:
+        """Those, apart from the batch's, whose size differs between the batches."""
+        varying = {}
+        for name, batch_axis in self.batch_axes().items():
+            rank = self.example[name].ndim
+            shapes = [feed[name].shape for feed in self.feeds if feed[name].ndim == rank]
+            axes = frozenset(axis for axis in range(rank) if len({shape[axis] for shape in shapes}) > 1)
+            varying[name] = axes - batch_axis
+        return varying
+
+    def length_axes(self) -> Axes:
+        """The varying axes, and the length of tokens even if it is always the same."""
+        axes = dict(self.varying_axes())
+        for name, array in self.example.items():
+            if array.ndim == 2 and name.rpartition(".")[2] in _TOKEN_INPUTS:
+                axes[name] |= {1}
+        return axes
+
+    def _first_that_exports(self, free: Mapping[Size, Axes]) -> tuple[ir.Model, Caller]:
+        """A module that cannot take a number as a tensor, or cannot have free axes, may still export without."""
+        plain = {name: self.example[name] for name in self.caller.plain}
+        texts = {name for name, value in plain.items() if value.dtype == object}
+        steady = {name for name in plain if all(np.array_equal(feed[name], plain[name]) for feed in self.feeds)}
+        switches = {name for name in steady if plain[name].dtype == bool}
+        constant_choices = dict.fromkeys([frozenset(texts | switches), frozenset(texts | steady)])
+        failures = []
+        for axes, constants in product([free, {}], constant_choices):
+            caller = self.caller.with_constants(constants)
+            try:
+                return _exported(caller, self.example, axes), caller
+            except Exception as error:  # the exporter raises whatever the module's code does
+                failures.append(error)
+        cause = str(failures[0].__cause__ or failures[0]).strip().partition("\n")[0]
         raise CalibrantError(
-            f"{type(module).__name__} returns no tensors. Return a tensor, or a tuple or dict of them."
-        )
-    model = _exported(module, caller, example, [batch.feed for batch in seen])
+            f"{self.name} could not be exported to ONNX: {cause[:400]} Replace Python branches on tensor values with "
+            "torch.where or torch.cond, or export it yourself and pass the file. To stay in PyTorch, use "
+            "calibrant.torch.quantize_linear."
+        ) from failures[0]
+
+
+def export(module: torch.nn.Module, data: Data) -> tuple[LoadedModel, Data, ModuleRun]:
+    """The model; the data, as that model takes it; and a way to run the module itself."""
+    import_extra("onnxscript", "torch")
+    caller, data = find_caller(_exportable(module), data)
+    data, inspected = forked(data)
+    seen = list(islice(batches(caller.flat_data(inspected), caller.specs), _INSPECTED_BATCHES))
+    largest = max(seen, key=lambda batch: [array.shape[1:] for array in batch.feed.values()])
+    with evaluating(caller.module):
+        output_names = list(output_tensors(caller.call(caller.inputs(largest.feed), largest.record.origin)))
+    exporter = _Exporter(caller, [batch.feed for batch in seen], largest.feed, output_names)
+    if not output_names:
+        raise CalibrantError(f"{exporter.name} returns no tensors. Return a tensor, or a tuple or dict of them.")
+
+    wanted = {Size.BATCH: exporter.batch_axes(), Size.LENGTH: exporter.length_axes()}
+    result = exporter.export(wanted)
+    # A model that is right at one size only should refuse the others, where the data allows that.
+    fixable = {flaw.size or Size.BATCH for flaw in result.flaws}
+    if any(exporter.varying_axes().values()):
+        fixable.discard(Size.LENGTH)
+    if fixable:
+        narrower = exporter.export({size: axes for size, axes in wanted.items() if size not in fixable})
+        if all(flaw.size for flaw in narrower.flaws):
+            result = narrower
+    for message in [*(flaw.message for flaw in result.flaws), *fixed_sizes(result.loaded, wanted)]:
+        warn(message)
+    return result.loaded, result.run.caller.flat_data(data), result.run
+
+
+def _exportable(module: torch.nn.Module) -> torch.nn.Module:
+    """The exported model shares the module's weights, so they must be float32, on the CPU, and stay as they are."""
+    check_module(module)
+    tensors = [*module.parameters(), *module.buffers()]
+    is_float32 = all(tensor.dtype == torch.float32 for tensor in tensors if tensor.is_floating_point())
+    if is_float32 and all(tensor.is_cpu for tensor in tensors) and not mode_changes_weights(module):
+        return module
+    return copy_for_inference(module).cpu().float()
+
+
+def _exported(caller: Caller, example: Feed, free: Mapping[Size, Axes]) -> ir.Model:
+    example = dict(example)
+    for name, batch_axis in free.get(Size.BATCH, {}).items():
+        if batch_axis and len(example[name]) == 1:  # the exporter takes a size of 1 for a constant
+            example[name] = example[name].repeat(2, axis=0)
+    shapes = tuple(
+        {axis: torch.export.Dim.AUTO for axes in free.values() for axis in axes[spec.name]} for spec in caller.specs
+    )
+    with evaluating(caller.module), torch.no_grad(), _quiet():
+        tensors = tuple(caller.tensors(example).values())
+        program = torch.onnx.export(_Flat(caller), tensors, dynamic_shapes=(shapes,) if free else None, verbose=False)
+    assert program is not None
+    return program.model
+
+
+def _rename_ends(model: ir.Model, names: Sequence[str]) -> None:
+    """Name the inputs and then the outputs. An inner value that has such a name gives it up."""
     editor = Editor(model)
-    inputs = [spec.name for spec in caller.specs]
-    names = [f"{name}_output" if name in inputs else name for name in names]
-    for value, name in zip([*model.graph.inputs, *model.graph.outputs], inputs + names, strict=True):
-        if (holder := editor.values.get(name)) is not None and holder is not value and holder.name == name:
+    for value, name in zip([*model.graph.inputs, *model.graph.outputs], names, strict=True):
+        holder = editor.values.get(name)
+        if holder is not None and holder is not value and holder.name == name:
             holder.name = editor.fresh(name)
         value.name = name
-    source = load(model)
-    source.name = type(module).__name__
-
-    def run(feed: Feed, origin: str) -> dict[str, np.ndarray]:
-        outputs = _named_outputs(caller.call(module, feed, origin))
-        return {name: tensor.detach().numpy() for name, (_, tensor) in zip(names, outputs, strict=True)}
-
-    return source, caller.data, run
-
-
-def _exported(module: torch.nn.Module, caller: Caller, example: Feed, feeds: list[Feed]) -> ir.Model:
-    rows = next((len(array) for array in example.values() if array.ndim), 0)
-    batched = {name for name, array in example.items() if array.shape[:1] == (rows,)}
-    # The exporter takes a size of 1 for a constant.
-    doubled = {name: np.concatenate([a, a]) if rows == 1 and name in batched else a for name, a in example.items()}
-    axes = []
-    for spec in caller.specs:
-        array = example[spec.name]
-        varying = {
-            i for feed in feeds for i, size in enumerate(feed[spec.name].shape[: array.ndim]) if size != array.shape[i]
-        }
-        is_text = array.ndim == 2 and spec.name in ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-        axes.append(varying | ({0} if spec.name in batched else set()) | ({1} if is_text else set()))
-    failure: Exception | None = None
-    # If the batch axis cannot be free, the module may still export with the sizes that it was shown.
-    for feed, dynamic in ((doubled, [dict.fromkeys(free, torch.export.Dim.AUTO) for free in axes]), (example, None)):
-        try:
-            with evaluating(module), _quiet():
-                program = torch.onnx.export(
-                    _Flat(module, caller).train(False),
-                    tuple(caller.tensors(module, feed)),
-                    dynamic_shapes=dynamic and (tuple(dynamic),),
-                    verbose=False,
-                )
-        except Exception as error:  # the exporter raises whatever the module's code does
-            failure = failure or error
-        else:
-            assert program is not None
-            return program.model
-    cause = next(iter(str((failure and failure.__cause__) or failure).strip().splitlines()), "")
-    raise CalibrantError(
-        f"{type(module).__name__} could not be exported to ONNX: {cause[:400]} Replace Python branches on tensor "
-        "values with torch.where or torch.cond, or export it yourself and pass the file. To stay in PyTorch, use "
-        "calibrant.torch.quantize_linear."
-    ) from failure
-
-
-def _named_outputs(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name or "output", value
-    elif isinstance(value, Mapping) or is_dataclass(value) or hasattr(value, "_asdict"):
-        parts = (
-            value
-            if isinstance(value, Mapping)
-            else {f.name: getattr(value, f.name) for f in fields(value)}
-            if is_dataclass(value)
-            else value._asdict()
-        )
-        for key, part in parts.items():
-            yield from _named_outputs(part, f"{name}.{key}" if name else str(key))
-    elif isinstance(value, list | tuple):
-        for index, part in enumerate(value):
-            yield from _named_outputs(part, f"{name or 'output'}_{index}")
 
 
 @contextmanager

@@ -1,32 +1,104 @@
-"""What Calibrant needs to know about PyTorch's layers."""
+"""Finds a module's linear layers, and reads their weights."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 import xxhash
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
-from calibrant.stats.summary import as_float32
+from calibrant.errors import CalibrantError, some_names, warn
+from calibrant.stats import as_float32
+
+# PyTorch's own pre-hooks that compute a layer's weight before each call, and the functions that install them.
+WEIGHT_HOOKS = {WeightNorm: "weight_norm", SpectralNorm: "spectral_norm", BasePruningMethod: "prune"}
+UNKNOWN_HOOK = "a hook"
 
 
-def is_transposed_linear(module: torch.nn.Module) -> bool:
+def is_transposed_linear(module: nn.Module) -> bool:
     """Hugging Face's Conv1D is a linear layer whose weight is (inputs, outputs)."""
-    return type(module).__name__ == "Conv1D"
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
-def linear_layers(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Those with a `forward` of their own are left out, since they may do more."""
-    return {
-        name: part
+def is_linear(module: nn.Module) -> bool:
+    """Whether it only multiplies by its weight and adds its bias. One with a `forward` of its own may do more."""
+    has_usual_forward = type(module).forward is nn.Linear.forward or is_transposed_linear(module)
+    return has_usual_forward and "forward" not in vars(module)
+
+
+def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """By their names in the module. The module's own name is empty."""
+    return {name: part for name, part in python_parts(module) if is_linear(part)}
+
+
+def python_parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The module and all within it, by name, except for TorchScript, which can neither be watched nor changed."""
+    return ((name, part) for name, part in module.named_modules() if not isinstance(part, torch.jit.ScriptModule))
+
+
+def output_axis(layer: nn.Module) -> int:
+    """The axis of a linear layer's weight that holds its outputs."""
+    return 1 if is_transposed_linear(layer) else 0
+
+
+def matrix_of(layer: nn.Module) -> np.ndarray:
+    """A linear layer's weight as (outputs, inputs)."""
+    return np.moveaxis(as_float32(layer.weight), output_axis(layer), 0)
+
+
+def is_weight_hook(hook: object) -> bool:
+    return isinstance(hook, tuple(WEIGHT_HOOKS))
+
+
+def weight_computed_by(layer: nn.Module) -> str | None:
+    """What computes a layer's weight anew for each call, or None if the weight is simply stored."""
+    if parametrize.is_parametrized(layer, "weight"):
+        first = next(layer.get_submodule("parametrizations.weight").children())
+        for kind, name in WEIGHT_HOOKS.items():
+            if type(first).__name__.endswith(kind.__name__):
+                return f"the parametrization {name}"
+        return f"the parametrization {type(first).__name__}"
+    if "weight" not in vars(layer):
+        return None
+    for hook in layer._forward_pre_hooks.values():
+        for kind, name in WEIGHT_HOOKS.items():
+            if isinstance(hook, kind):
+                return name
+    return UNKNOWN_HOOK if layer._forward_pre_hooks else None
+
+
+def check_module(module: object) -> None:
+    """Refuse a module that cannot be called, watched and copied."""
+    if not isinstance(module, nn.Module):
+        raise CalibrantError(f"Give a torch.nn.Module, not {type(module).__name__}.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise CalibrantError(
+            "This module is TorchScript, whose layers can neither be watched nor replaced. Pass the module from "
+            "before torch.jit.script or torch.jit.trace, or export it to ONNX yourself and pass the file."
+        )
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise CalibrantError(f"{name} belongs to a lazy layer, and has no values yet. Call the module once.")
+        if tensor.is_meta:
+            raise CalibrantError(f"{name} is on the meta device, and has no values. Load the module's weights.")
+
+
+def warn_of_scripted_parts(module: nn.Module) -> None:
+    scripted = [
+        name
         for name, part in module.named_modules()
-        if type(part).forward is torch.nn.Linear.forward or is_transposed_linear(part)
-    }
+        if isinstance(part, torch.jit.ScriptModule) and list(part.parameters(recurse=False))
+    ]
+    if scripted:
+        warn(f"The weights of {some_names(scripted)} are in TorchScript, and stay float. Pass them unscripted.")
 
 
-def matrix_of(layer: torch.nn.Module) -> np.ndarray:
-    weight = as_float32(layer.weight)
-    return weight.T if is_transposed_linear(layer) else weight
-
-
-def fingerprint(module: torch.nn.Module) -> str:
+def fingerprint(module: nn.Module) -> str:
+    """Of the parameters' names and values. Stored statistics hold it, so it must not change."""
     digest = xxhash.xxh3_128()
     for name, tensor in module.named_parameters():
         digest.update(name.encode())

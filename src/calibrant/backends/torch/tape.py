@@ -1,0 +1,234 @@
+"""`Tape`: the operators that one call of a module ran, recorded so that they can be run again piece by piece.
+
+A module's `forward` is arbitrary Python, which cannot be stopped and resumed. Its tape can, and it shows exactly which
+values later operators still need. A *value* is the content of one tensor storage:
+
+- A tensor is a `Ref`: a shape and strides over a value. So views need no step of their own.
+- An operator that overwrites a storage makes a new value. So no value ever changes.
+- Whatever the module *decided* is a constant: its Python branches, and the indices, masks and random numbers that it
+  computed. So a tape that is run with other weights keeps its path and its shapes, as a mixture of experts needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from calibrant.backends.torch.calling import Caller
+from calibrant.backends.torch.dispatch import Intercepting, overwritten, tensors_in
+from calibrant.backends.torch.evaluation import evaluating
+from calibrant.backends.torch.nested import leaves, map_leaves
+from calibrant.data import Batch
+
+Storage = torch.UntypedStorage
+_ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
+
+
+class Ref(NamedTuple):
+    """A tensor, as a way to read a value."""
+
+    value: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def over(self, storage: Storage) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A call of one of PyTorch's operators."""
+
+    operator: Any
+    args: Sequence[Any]  # with a `Ref` for each tensor
+    kwargs: Mapping[str, Any]
+    results: Mapping[int, Ref]  # the new tensors, by their position among those that it returns
+    overwrites: Mapping[str, str]  # each value that it changes in place, and the value that results
+
+    @property
+    def reads(self) -> list[str]:
+        return [leaf.value for _, leaf in leaves((self.args, self.kwargs), is_leaf=is_ref) if is_ref(leaf)]
+
+    @property
+    def writes(self) -> list[str]:
+        return [*(result.value for result in self.results.values()), *self.overwrites.values()]
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCall:
+    """A call of a linear layer, whose weight can be exchanged."""
+
+    layer: str
+    input: Ref
+    result: Ref
+    input_norm: float  # by which to tell that the tape gives the layer what the module gave it
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.input.value]
+
+    @property
+    def writes(self) -> list[str]:
+        return [self.result.value]
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    """Only the steps that lead to a call of one of the layers."""
+
+    steps: Sequence[Step | LayerCall]
+    constants: Mapping[str, Storage]
+    residuals: Mapping[str, Ref]  # by layer: the tensor that its output is added to
+    weight_is_read: frozenset[str]  # the layers whose weight is also used outside their own calls
+
+    def calls(self) -> Iterator[LayerCall]:
+        return (step for step in self.steps if isinstance(step, LayerCall))
+
+
+def is_ref(value: Any) -> bool:
+    return isinstance(value, Ref)
+
+
+def norm_of(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.float()))
+
+
+def record(caller: Caller, layers: Mapping[str, nn.Module], batch: Batch) -> Tape:
+    """Call the module on a batch. The names of the tape's values are unlike those of any other batch's."""
+    inputs = caller.inputs(batch.feed)
+    with evaluating(caller.module):
+        recorder = _Recorder(f"batch {batch.record.position}", layers)
+        for name, layer in layers.items():
+            layer.forward = partial(recorder.call_layer, name, layer.forward)
+        with Intercepting(recorder.run_operator):
+            caller.call(inputs, batch.record.origin)
+        return recorder.tape()
+
+
+class _Recorder:
+    def __init__(self, prefix: str, layers: Mapping[str, nn.Module]) -> None:
+        self._names = (f"{prefix}, value {number}" for number in count())
+        self._value_in: WeakKeyDictionary[Storage, str] = WeakKeyDictionary()
+        self._constants: dict[str, Storage] = {}
+        self._steps: list[Step | LayerCall] = []
+        self._weights = {name: layer.get_parameter("weight").untyped_storage() for name, layer in layers.items()}
+        self._is_in_layer = False
+
+    def call_layer(self, name: str, forward: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        given = next(tensors_in((args, kwargs)))
+        if not _is_plain(given):
+            return forward(*args, **kwargs)
+        self._is_in_layer = True
+        try:
+            output = forward(*args, **kwargs)
+            self._rename(output)
+            self._steps.append(LayerCall(name, self._ref(given), self._ref(output), norm_of(given)))
+        finally:
+            self._is_in_layer = False
+        return output
+
+    def run_operator(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tags = getattr(operator, "tags", ())
+        if self._is_in_layer or torch.Tag.inplace_view in tags:
+            return operator(*args, **kwargs)
+        given = list(tensors_in((args, kwargs)))
+        recorded_args, recorded_kwargs = map_leaves(self._recorded, (args, kwargs))
+        changed = {
+            self._ref(tensor).value: tensor for tensor in overwritten(operator, args, kwargs) if _is_plain(tensor)
+        }
+        for value in changed.keys() & self._constants.keys():
+            self._constants[value] = self._constants[value].clone()
+
+        returned = operator(*args, **kwargs)
+
+        overwrites = {value: self._rename(tensor) for value, tensor in changed.items()}
+        made = list(changed.values())
+        results = {}
+        for position, tensor in enumerate(tensors_in(returned)):
+            if _is_plain(tensor) and tensor.untyped_storage() not in self._value_in:
+                self._rename(tensor)
+                results[position] = self._ref(tensor)
+                made.append(tensor)
+        # Attention is tagged as random for the sake of its dropout, which eval mode turns off.
+        is_random = torch.Tag.nondeterministic_seeded in tags and "attention" not in operator.name()
+        reads_floats = any(map(_is_real_or_complex, given))
+        for tensor in made:
+            if is_random or (reads_floats and not _is_real_or_complex(tensor)):
+                self._constants[self._ref(tensor).value] = tensor.untyped_storage()
+        self._steps.append(Step(operator, recorded_args, recorded_kwargs, results, overwrites))
+        return returned
+
+    def tape(self) -> Tape:
+        needed: set[str] = set()
+        steps = []
+        for step in reversed(self._steps):
+            is_needed = any(value in needed and value not in self._constants for value in step.writes)
+            if is_needed or isinstance(step, LayerCall):
+                steps.append(step)
+                needed.update(step.reads)
+        steps.reverse()
+        residuals = self._residuals()
+        needed.update(residual.value for residual in residuals.values())
+        constants = {value: storage for value, storage in self._constants.items() if value in needed}
+        available = constants.keys() | {value for step in steps for value in step.writes}
+        return Tape(
+            steps,
+            constants,
+            {layer: residual for layer, residual in residuals.items() if residual.value in available},
+            frozenset(layer for layer, storage in self._weights.items() if storage in self._value_in),
+        )
+
+    def _residuals(self) -> dict[str, Ref]:
+        """For each layer whose output is only added to a tensor that is older than its call, that tensor."""
+        consumers: dict[str, list[Step | LayerCall]] = {}
+        made_at: dict[str, int] = {}
+        for index, step in enumerate(self._steps):
+            made_at |= dict.fromkeys(step.writes, index)
+            for value in step.reads if step.writes else ():  # a step that writes nothing makes a view
+                consumers.setdefault(value, []).append(step)
+        residuals = {}
+        for index, call in enumerate(self._steps):
+            if not isinstance(call, LayerCall) or len(consumers.get(call.result.value, ())) != 1:
+                continue
+            (add,) = consumers[call.result.value]
+            if isinstance(add, Step) and add.operator in _ADDITIONS and not add.kwargs and all(map(is_ref, add.args)):
+                output, other = sorted(add.args, key=lambda ref: ref.value != call.result.value)
+                if output == call.result and other.shape == output.shape and made_at.get(other.value, -1) < index:
+                    residuals[call.layer] = other
+        return residuals
+
+    def _recorded(self, name: str, argument: Any) -> Any:
+        return self._ref(argument) if isinstance(argument, torch.Tensor) and _is_plain(argument) else argument
+
+    def _ref(self, tensor: torch.Tensor) -> Ref:
+        storage = tensor.untyped_storage()
+        if storage not in self._value_in:  # no step made it: a weight, an input, or what came from NumPy
+            self._constants[self._rename(tensor)] = storage
+        offset = int(tensor.storage_offset())
+        return Ref(self._value_in[storage], tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
+
+    def _rename(self, tensor: torch.Tensor) -> str:
+        """Note that a tensor's storage holds a new value."""
+        name = next(self._names)
+        self._value_in[tensor.untyped_storage()] = name
+        return name
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a `Ref` can stand for it. Any other tensor, such as a sparse one, stays on the tape as it is."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and type(tensor) in (torch.Tensor, nn.Parameter) and not is_special
+
+
+def _is_real_or_complex(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -1,0 +1,64 @@
+"""Tunes the weights of a module's linear layers to data, by the same walk over blocks as for ONNX models."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from calibrant.backends.torch.model import TorchModel
+from calibrant.backends.torch.probing import find_caller
+from calibrant.backends.torch.tape import record
+from calibrant.data import Data, batches
+from calibrant.errors import some_names, warn
+from calibrant.network.layers import find_layers
+from calibrant.numerics import Grid, Scheme
+from calibrant.pipeline.walk import WalkBatches, walk
+from calibrant.planning.entries import Mode
+from calibrant.planning.placement import PlacedLayer
+from calibrant.planning.settings import Settings
+
+
+class TunedWeight(NamedTuple):
+    """The matrix of (outputs, inputs) is `grid.dequantize(codes) * gain`."""
+
+    grid: Grid
+    codes: np.ndarray
+    gain: np.ndarray
+
+
+def tune(
+    module: nn.Module, layers: Mapping[str, nn.Module], scheme: Scheme, data: Data
+) -> dict[nn.Module, TunedWeight]:
+    """The weights of these layers, which are named as in the module. A warning names any that is left out."""
+    caller, data = find_caller(module, data)
+    model = TorchModel.of(module, layers, caller)
+    stream = batches(caller.flat_data(data), caller.specs)
+    first = next(stream)
+    tape = record(caller, model.layers, first)
+    model = model.with_input_shapes(tape)
+    if tape.weight_is_read:
+        warn(
+            f"The weights of {some_names(sorted(tape.weight_is_read))} are used outside their own layers, so they "
+            "cannot be tuned to the data, and are rounded to nearest. Leave them out with a filter if that costs much."
+        )
+    walked = [layer for layer in find_layers(model.network) if layer.name not in tape.weight_is_read]
+    if not walked:
+        return {}
+
+    taken = WalkBatches(model.network, walked)
+    for batch in chain([first], stream):
+        taken.offer(batch)
+        if not taken.wants_more:
+            break
+    placed = [PlacedLayer(layer, Settings(), Mode.WEIGHTS, scheme=scheme) for layer in walked]
+    tuned = {}
+    for group in walk(model, placed, taken.batches):
+        for plan in group.plans:
+            assert plan.grid and plan.codes is not None
+            gain = group.transform.gain if group.transform else np.ones(plan.codes.shape[1], np.float32)
+            tuned[model.layers[plan.name]] = TunedWeight(plan.grid, plan.codes, gain)
+    return tuned
