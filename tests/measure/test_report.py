@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import QuantType, quantize_static
-from tests.test_auto import fragile
+from tests.pipeline.test_auto import fragile
 
 import calibrant
 from tests.support import cnn, feeds, token_feeds, transformer, write_case

@@ -1,1 +1,1 @@
-"""The evidence: errors, comparisons, goldens and the report."""
+"""The evidence: errors, task scores, latency, kernels, the verdict on them, the report, and goldens."""

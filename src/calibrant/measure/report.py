@@ -1,4 +1,4 @@
-"""The HTML report: one page that works offline. Every name from a model is escaped by the template."""
+"""The HTML report: one page that works offline. The templates escape every name and text from a model or its data."""
 
 from __future__ import annotations
 
@@ -7,56 +7,88 @@ import json
 import platform
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import PurePath
-from typing import Any
 
 import jinja2
 
 from calibrant.errors import printable
 from calibrant.files import PathLike, write_text
-from calibrant.measure.analysis import Analysis, Step
+from calibrant.measure import wording
+from calibrant.measure.analysis import Step
 from calibrant.measure.charts import depth_chart, histogram_chart
-from calibrant.measure.comparison import Comparison, collapse, megabytes, milliseconds
+from calibrant.measure.figures import Figures, analysis_of, details_of, latencies_of, verdict_of
 from calibrant.measure.kernels import NodeKernel
-from calibrant.measure.metrics import BEST_SQNR
+from calibrant.measure.metrics import BEST_SQNR, worst_sqnr
+from calibrant.measure.notices import is_slower, remarks_of, warnings_of
+from calibrant.measure.pictures import Picture, picture_of
+from calibrant.measure.scoring import Scoring, WorstSample
+from calibrant.measure.summary import describe_budget, describe_weights, summary_rows
+from calibrant.measure.verdict import Verdict, has_too_few_samples
 from calibrant.planning.plan import Plan
+from calibrant.tasks.detection import Detection
 from calibrant.version import __version__
 
-_WORST_SHOWN = 6
-_CLOSE_DB, _CLOSE_PERPLEXITY_RATIO = 20.0, 1.05
+_WORST_LAYERS = 6
 _MOST_TENSORS = 3000
 
 
-def write_report(path: PathLike, comparison: Comparison, plan: Plan | None = None) -> None:
-    analysis = comparison._analyse() if comparison._analyse else Analysis([], [], 0)
+@dataclass(frozen=True)
+class Headline:
+    style: str  # a class in report.css
+    text: str
+
+
+@dataclass(frozen=True)
+class Remedy:
+    advice: str
+    paste: Sequence[str]  # flags and rules
+
+
+_HEADLINES = {
+    Verdict.UNMEASURED: Headline("unknown", "Accuracy was not measured"),
+    Verdict.DIFFERENT: Headline("doubtful", "Noticeably different from float"),
+    Verdict.COLLAPSED: Headline("bad", "Accuracy collapsed"),
+}
+
+
+def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: bool) -> None:
+    """Without `samples`, the page holds no name, text, label or photo of the user's data."""
+    details = details_of(figures)
+    analysis = analysis_of(figures)
     masked = [tensor.name for tensor in analysis.tensors if tensor.holds_masks]
-    steps = sorted(analysis.steps, key=lambda step: (set(masked).isdisjoint(step.reads), step.own.sqnr_db))
     tensors = sorted(analysis.tensors, key=lambda tensor: tensor.error.sqnr_db)[:_MOST_TENSORS]
-    by_kernel: dict[tuple[bool, str, str], list[NodeKernel]] = defaultdict(list)
-    for kernel in comparison.kernels:
-        by_kernel[kernel.integer, kernel.kernel or kernel.op, kernel.reason].append(kernel)
     page = _template("report.html").render(
-        c=comparison,
-        title=PurePath(comparison.model).name,
-        verdict=_verdict(comparison),
+        figures=figures,
+        title=PurePath(figures.model).name,
+        headline=_headline(figures),
+        scoring=details.scoring,
+        sqnr_db=worst_sqnr(figures.outputs),
+        latencies=latencies_of(figures),
+        weights=details.weights,
+        budget=details.budget,
+        warnings=warnings_of(figures),
+        remarks=remarks_of(figures, quote_data=samples),
+        worst_samples=_worst_samples(details.scoring) if details.scoring and samples else [],
         analysis=analysis,
         depth=depth_chart(analysis.steps),
         masked=masked,
-        worst=[(step, _remedy(step, masked)) for step in steps[:_WORST_SHOWN] if step.own.sqnr_db < BEST_SQNR],
-        kernels=sorted(by_kernel.items(), key=lambda entry: (entry[0][0], -len(entry[1]))),
+        worst_layers=[(step, _remedy(step, masked)) for step in _worst_steps(analysis.steps, masked)],
+        kernels=_grouped(figures.kernels),
         tensors=[(tensor, histogram_chart(tensor)) for tensor in tensors],
         plan=plan,
-        recipe=plan and json.dumps(plan.recipe, indent=2),
+        recipe=json.dumps(plan.recipe, indent=2) if plan else None,
         versions=_versions(),
     )
     write_text(path, page)
 
 
-def compact_view(rows: Sequence[tuple[str, str]], warnings: Sequence[str]) -> str:
-    return _template("compact.html").render(rows=rows, warnings=warnings)
+def compact_view(figures: Figures) -> str:
+    """The printed table, for a notebook."""
+    return _template("compact.html").render(rows=summary_rows(figures), warnings=warnings_of(figures))
 
 
 @cache
@@ -68,39 +100,65 @@ def _template(name: str) -> jinja2.Template:
         trim_blocks=True,
     )
     environment.filters.update(
-        size=megabytes, ms=milliseconds, name=printable, db=lambda db: "exact" if db >= BEST_SQNR else f"{db:.1f}"
+        size=wording.megabytes,
+        ms=wording.milliseconds,
+        percent=wording.percent,
+        speedup=wording.describe_speedup,
+        agreement=wording.describe_agreement,
+        drop=wording.describe_drop,
+        metric=wording.metric_value,
+        budget=describe_budget,
+        weights=describe_weights,
+        name=printable,
+        db=lambda db: "exact" if db >= BEST_SQNR else f"{db:.1f}",
     )
     return environment.get_template(name)
 
 
-def _verdict(comparison: Comparison) -> tuple[str, str]:
-    if not comparison.outputs:
-        return "unknown", "Accuracy was not measured"
-    if any(map(collapse, comparison.outputs)):
-        return "bad", "Accuracy collapsed"
-    for output in comparison.outputs:
-        before, after = output.float_perplexity, output.quantized_perplexity
-        far = (
-            after > _CLOSE_PERPLEXITY_RATIO * before if before and after else (output.sqnr_db or BEST_SQNR) < _CLOSE_DB
-        )
-        if far or output.mismatched_batches:
-            return "doubtful", "Noticeably different from float"
-    return ("doubtful", "Close to float, but slower") if comparison.warnings else ("good", "Close to float")
+def _headline(figures: Figures) -> Headline:
+    verdict = verdict_of(figures)
+    details = details_of(figures)
+    if verdict is Verdict.UNMEASURED and figures.outputs:
+        return Headline("unknown", "Accuracy was not fully measured")
+    if verdict is not Verdict.CLOSE:
+        return _HEADLINES[verdict]
+    if details.budget and not details.budget.met:
+        return Headline("doubtful", "Close to float, but outside the budget")
+    if is_slower(figures):
+        return Headline("doubtful", "Close to float, but slower")
+    if details.scoring and has_too_few_samples(details.scoring):
+        return Headline("unknown", "Close to float, on too few samples to be sure")
+    return Headline("good", "Close to float")
 
 
-def _remedy(step: Step, masked: Sequence[str]) -> dict[str, Any]:
-    match = "".join(char if char.isprintable() else "?" for char in glob.escape(step.node))
+def _worst_samples(scoring: Scoring) -> list[tuple[WorstSample, Picture | None]]:
+    class_names = scoring.task.class_names if isinstance(scoring.task, Detection) else ()
+    return [(worst, picture_of(worst, class_names)) for worst in scoring.worst]
+
+
+def _worst_steps(steps: Sequence[Step], masked: Collection[str]) -> list[Step]:
+    """Those that read a quantized mask come first, and then those with the largest error of their own."""
+    ranked = sorted(steps, key=lambda step: (set(masked).isdisjoint(step.reads), step.own.sqnr_db))
+    return [step for step in ranked[:_WORST_LAYERS] if step.own.sqnr_db < BEST_SQNR]
+
+
+def _remedy(step: Step, masked: Collection[str]) -> Remedy:
     if step.weighted:
-        rule = json.dumps({"match": match, "activations": "none"})
-        return {
-            "advice": "Leave it in float, or quantize only its weights:",
-            "paste": [f"--exclude {shlex.quote(match)}", rule],
-        }
-    cause = "It reads mask values, which leave no steps for the real ones. " * any(
-        name in masked for name in step.reads
-    )
-    advice = f"{cause}Leave {step.op} in float, as Calibrant's default target does. For its other targets:"
-    return {"advice": advice, "paste": [f"--exclude {shlex.quote(step.op)}"]}
+        pattern = "".join(char if char.isprintable() else "?" for char in glob.escape(step.node))
+        rule = json.dumps({"match": pattern, "activations": "none"})
+        return Remedy("Leave it in float, or quantize only its weights:", [f"--exclude {shlex.quote(pattern)}", rule])
+    advice = f"Leave {step.op} in float:"
+    if any(name in masked for name in step.reads):
+        advice = f"It reads mask values, which leave no steps for the real ones. {advice}"
+    return Remedy(advice, [f"--exclude {shlex.quote(step.op)}"])
+
+
+def _grouped(kernels: Sequence[NodeKernel]) -> list[list[NodeKernel]]:
+    """Nodes with the same kernel and reason. Float ones come first, and then the larger groups."""
+    groups = defaultdict(list)
+    for kernel in kernels:
+        groups[kernel.integer, kernel.kernel or kernel.op, kernel.reason].append(kernel)
+    return sorted(groups.values(), key=lambda group: (group[0].integer, -len(group)))
 
 
 def _versions() -> dict[str, str]:

@@ -1,20 +1,71 @@
-"""Latency of several models on one batch, taken in turns so that noise hits all alike."""
+"""Times the float model and the quantized one in turns, so that other work on the machine slows both alike."""
 
-import statistics
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
 
+import numpy as np
+
+# More turns give a steadier figure, and a longer wait.
 _SECONDS = 1.0
-_FEWEST_TURNS, _MOST_TURNS = 3, 30
+_FEWEST_TURNS = 5
+_MOST_TURNS = 30
+_NOISY = 1.25  # the ratio of the speedup's quartiles from which no single figure is given
 
 
-def median_milliseconds(runs: Sequence[Callable[[], object]]) -> list[float]:
-    """The models must have run once before."""
-    times: list[list[float]] = [[] for _ in runs]
+class Work(StrEnum):
+    """What one timed call does."""
+
+    BATCH = "batch"
+    PROMPT = "prompt"
+    TOKEN = "token"  # one more, with the prompt in the cache
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Median times, and the quartiles of the speedup over the turns."""
+
+    work: Work
+    float_ms: float
+    quantized_ms: float
+    lowest_speedup: float
+    highest_speedup: float
+
+    @property
+    def speedup(self) -> float:
+        return self.float_ms / self.quantized_ms
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.highest_speedup > _NOISY * self.lowest_speedup
+
+
+def latency_of(work: Work, float_seconds: Sequence[float], quantized_seconds: Sequence[float]) -> Latency:
+    """From the times of each turn."""
+    float_ms = 1000 * float(np.median(float_seconds))
+    quantized_ms = 1000 * float(np.median(quantized_seconds))
+    speedups = np.percentile(np.divide(float_seconds, quantized_seconds), [25, 75]).tolist()
+    speedups.append(float_ms / quantized_ms)
+    return Latency(work, float_ms, quantized_ms, min(speedups), max(speedups))
+
+
+def time_in_turns(work: Work, run_float: Callable[[], object], run_quantized: Callable[[], object]) -> Latency:
+    """Both models must have run once before."""
+    float_seconds: list[float] = []
+    quantized_seconds: list[float] = []
     end = time.perf_counter() + _SECONDS
-    while len(times[0]) < _FEWEST_TURNS or (time.perf_counter() < end and len(times[0]) < _MOST_TURNS):
-        for run, taken in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            run()
-            taken.append(time.perf_counter() - start)
-    return [1000 * statistics.median(taken) for taken in times]
+    for turn in range(_MOST_TURNS):
+        if turn >= _FEWEST_TURNS and time.perf_counter() > end:
+            break
+        float_seconds.append(_seconds(run_float))
+        quantized_seconds.append(_seconds(run_quantized))
+    return latency_of(work, float_seconds, quantized_seconds)
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""The batches that a result is verified on, and what they are to the model."""
+"""The batches that a result is verified on, and what they were to the model."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -7,42 +7,61 @@ from itertools import chain, islice
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.data import Batch, Data, batches
 from calibrant.measure.comparison import Comparison
+from calibrant.measure.figures import SampleRole
 from calibrant.pipeline.split import Split
 from calibrant.pipeline.verification import Verifier
 from calibrant.stats import Statistics
 
-_LISTED_BATCHES = 32
+_LISTED_BATCHES = 32  # more make a search surer, and slower
 
 
 class Evidence:
+    """The user's evaluation data if there is any, else the held-out batches, else some that were calibrated on."""
+
     def __init__(
         self, split: Split, evaluation: Data | None, source: LoadedModel, stats: Statistics | None, replay: bool
     ) -> None:
-        self._evaluation, self._specs = evaluation, source.specs
-        self._rest = batches(evaluation, self._specs) if evaluation else iter(split.held_out or split.tuning)
+        self._evaluation = evaluation
+        self._specs = source.specs
+        self._unread = batches(evaluation, self._specs) if evaluation else iter(split.held_out or split.tuning)
         self._listed: list[Batch] = []
-        self._calibrated = {batch.digest for batch in (stats.batches if stats else ())} | split.calibrated
-        self._unknown = replay or (stats is not None and not stats.batches)
+        self._has_steered = False
+        self._calibrated = set(split.calibrated)
+        if stats is not None:
+            self._calibrated |= {record.digest for record in stats.batches}
+        # A plan does not say which batches it was made from, nor do ranges from another tool.
+        self._is_history_known = not replay and (stats is None or bool(stats.batches))
 
     def listed(self) -> list[Batch]:
-        """The first of them, kept in memory for a search."""
-        self._listed += islice(self._rest, _LISTED_BATCHES - len(self._listed))
+        """The first of the batches, for a search to steer on. They are then no longer reported as held out."""
+        self._has_steered = True
+        self._listed += islice(self._unread, _LISTED_BATCHES - len(self._listed))
         return self._listed
 
     def measure(self, verifier: Verifier, quantized: LoadedModel, reasons: Mapping[str, str]) -> Comparison:
-        self._listed = self._listed or list(islice(self._rest, 1))
+        """`reasons` say why nodes were left in float."""
+        if not self._listed:
+            self._listed += islice(self._unread, 1)
         if not self._listed:
             return verifier.audit(quantized, reasons)
-        seen: set[int] = set()
-        comparison = verifier.compare(quantized, self._all(seen), "given" if self._unknown else "held-out", reasons)
-        return replace(comparison, data="calibration") if seen & self._calibrated else comparison
+        digests: set[int] = set()
+        comparison = verifier.compare(quantized, self._all(digests), SampleRole.GIVEN, reasons)
+        return replace(comparison, data=self._role(digests).value)
 
     def _all(self, digests: set[int]) -> Iterator[Batch]:
-        """Beyond those listed, only files can be read a second time."""
+        """Adds each batch's digest to the set. Beyond those listed, only files can be read a second time."""
         if self._evaluation and self._evaluation.is_path:
             stream = batches(self._evaluation, self._specs)
         else:
-            stream = chain(self.listed(), self._rest)
+            self._listed += islice(self._unread, _LISTED_BATCHES - len(self._listed))
+            stream = chain(self._listed, self._unread)
         for batch in stream:
             digests.add(batch.record.digest)
             yield batch
+
+    def _role(self, digests: set[int]) -> SampleRole:
+        if digests & self._calibrated:
+            return SampleRole.CALIBRATION
+        if self._has_steered:
+            return SampleRole.TUNING
+        return SampleRole.HELD_OUT if self._is_history_known else SampleRole.GIVEN

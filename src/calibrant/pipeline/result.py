@@ -10,15 +10,24 @@ import onnx
 import onnx_ir as ir
 
 from calibrant.backends.onnx.save import save
-from calibrant.files import PathLike, refuse_overwrite
+from calibrant.files import PathLike
 from calibrant.measure.comparison import Comparison
+from calibrant.measure.report import compact_view, write_report
+from calibrant.pipeline.overwriting import protect_inputs
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """`stats` is None if none were needed, and `budget_met` if no budget was set."""
+    """A quantized model, with what was decided and what was measured. Printing it gives a short table.
+
+    Attributes:
+        plan: Every decision, with its reason.
+        stats: What was observed on the data; None if nothing had to be.
+        comparison: The quantized model against the float one.
+        budget_met: Whether the budget was met; None if none was set.
+    """
 
     plan: Plan
     stats: Statistics | None
@@ -33,18 +42,26 @@ class Result:
         return ir.to_proto(self._model)
 
     def save(self, path: PathLike) -> None:
-        """Write the model. Beyond 2 GB its weights go to a second file beside it."""
-        refuse_overwrite(path, self._inputs)
+        """Write the model.
+
+        Args:
+            path: The file to write. Beyond 2 GB, the weights go to a second file beside it.
+        """
+        protect_inputs([path], self._inputs)
         save(self._model, path)
 
-    def report(self, path: PathLike) -> None:
-        """Write one self-contained HTML page that explains the result."""
-        from calibrant.measure.report import write_report
+    def report(self, path: PathLike, *, samples: bool = True) -> None:
+        """Write one self-contained HTML page that explains the result.
 
-        refuse_overwrite(path, self._inputs)
-        write_report(path, self.comparison, self.plan)
+        Args:
+            path: The file to write.
+            samples: Show the worst samples. The page then holds their names, texts and photos.
+        """
+        protect_inputs([path], self._inputs)
+        write_report(path, self.comparison, self.plan, samples)
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain values, as --json prints them."""
         return self.comparison.to_dict() | {"budget_met": self.budget_met, "plan": self.plan.to_dict()}
 
     def __str__(self) -> str:
@@ -53,4 +70,14 @@ class Result:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return self.comparison._repr_html_()
+        return compact_view(self.comparison)
+
+
+def written_model(result: Result) -> ir.Model:
+    """The quantized model itself, and no copy."""
+    return result._model
+
+
+def input_files(result: Result) -> list[Path]:
+    """The float model's files, which no output may replace."""
+    return result._inputs

@@ -1,116 +1,202 @@
-"""Runs a quantized model beside its reference, and fills in a `Comparison`."""
+"""Runs a quantized model beside the float one, on the real runtime, and fills in a `Comparison`."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
 
-import onnx_ir as ir
+import numpy as np
 
-from calibrant.backends.model import Run
 from calibrant.backends.onnx.analysis import analyse
-from calibrant.backends.onnx.describe import describe
-from calibrant.backends.onnx.edit import all_nodes
-from calibrant.backends.onnx.kernels import observed_kernels, predicted_kernels
 from calibrant.backends.onnx.load import LoadedModel
-from calibrant.backends.onnx.normalize import flattened
+from calibrant.backends.onnx.runnable import OnnxRunnable
 from calibrant.backends.onnx.save import Stage
 from calibrant.backends.onnx.session import Providers, Session
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
+from calibrant.measure.accuracy import Accuracy, AccuracyMeter, Criteria, criteria_for
 from calibrant.measure.comparison import Comparison
-from calibrant.measure.metrics import OutputError
-from calibrant.measure.timing import median_milliseconds
+from calibrant.measure.figures import Details, details_of, with_details
+from calibrant.measure.latency import measure_latencies
+from calibrant.measure.outputs import OutputError, OutputRule
+from calibrant.measure.runnable import Run, Runnable
+from calibrant.network.graph import Network
+from calibrant.pipeline.spill import Activations, Store
 from calibrant.planning.target import Target
 from calibrant.progress import track
+from calibrant.tasks import Task, task_name
+from calibrant.tasks.language import LanguageModelling
+from calibrant.tasks.parts import Layout
+from calibrant.tasks.task import Outputs
 
-_ANALYSED_BATCHES = 4
-_SCORES = re.compile("logit|score|prob|class|pred|softmax", re.IGNORECASE)
-_FEATURES = re.compile("embed|hidden|pool|feature|state|present|action|box", re.IGNORECASE)
+_ANALYSED_BATCHES = 4  # for the report's error of each layer
+# The criteria are set from the float outputs of this many samples, or bytes. More are surer, and take more memory.
+_EXAMPLE_SAMPLES = 32
+_EXAMPLE_BYTES = 64 << 20
+_REFERENCE_BYTES = 256 << 20  # of float outputs that a search keeps in memory; the rest go to disk
+
+Answered = tuple[Batch, Outputs]
+"""A batch, and what the float model gives for it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Verifier:
-    source: LoadedModel
+    source: LoadedModel  # the float model
     target: Target
     providers: Providers = None
-    module: Run | None = None  # the PyTorch module that `source` was exported from
+    module: Run | None = None  # the PyTorch module that `source` was exported from, which is then the reference
+    task: str | None = None  # the one that the user named
+    labels_required: bool = False  # the user named labels, so those that do not fit are refused
+
+    def __post_init__(self) -> None:
+        if self.task is not None:
+            task_name(self.task)
 
     def session(self, quantized: LoadedModel, stage: Stage | None = None) -> Session:
-        """For another runtime's model, ONNX Runtime only simulates the rounding."""
-        level = "all" if self.target.runs_on_onnxruntime else "none"
-        return Session.of(quantized.model, quantized.name, stage, providers=self.providers, level=level)
+        return self._runnable(quantized, stage).session()
 
     def float_session(self) -> Session:
-        return Session.of(self.source.model, self.source.name, providers=self.providers)
+        return OnnxRunnable(self.source, self.providers).session()
+
+    def reference(self, batches: Iterable[Batch]) -> Reference:
+        """Run the float model once on these batches, to judge any number of quantized ones against."""
+        criteria, answered = self._answer(batches, self.module or self._float.start())
+        return Reference(self, criteria, answered)
+
+    def accuracy(
+        self, quantized: LoadedModel, criteria: Criteria, answered: Iterable[Answered], stage: Stage | None = None
+    ) -> Accuracy:
+        runnable = self._runnable(quantized, stage)
+        return self._accuracy(runnable.name, runnable.start(), criteria, answered)
 
     def unmeasured(self, quantized: LoadedModel) -> Comparison:
         return Comparison(self.source.name, self.target.name, self.source.size, quantized.size)
 
-    def audit(self, quantized: LoadedModel, reasons: Mapping[str, str]) -> Comparison:
-        """What can be known without data. `reasons` say why nodes were left in float."""
-        model = flattened(quantized.model)
-        network = describe(model)
-        if not self.target.runs_on_onnxruntime:
-            return replace(self.unmeasured(quantized), fusion="predicted", kernels=predicted_kernels(network, reasons))
-        kernels = observed_kernels(model, network, quantized.name, reasons, self.providers)
-        return replace(self.unmeasured(quantized), fusion="observed", kernels=kernels)
+    def audit(self, quantized: LoadedModel, reasons: Mapping[str, str], batch: Batch | None = None) -> Comparison:
+        """All but accuracy and latency. `reasons` say why nodes were left in float."""
+        audit = self._runnable(quantized).kernels(reasons, batch)
+        comparison = replace(self.unmeasured(quantized), fusion=audit.fusion, kernels=audit.kernels)
+        return with_details(comparison, Details(weights=audit.weights))
 
     def compare(
         self, quantized: LoadedModel, batches: Iterable[Batch], data: str, reasons: Mapping[str, str]
     ) -> Comparison:
-        audited = self.audit(quantized, reasons)
-        before, after = self.float_session(), self.session(quantized)
-        if missing := [name for name in before.outputs if name not in after.outputs]:
-            raise CalibrantError(
-                f"{quantized.name} lacks the output {missing[0]!r} of {self.source.name}. Check the paths."
-            )
-        errors, samples = self.errors(), 0
-        kept: list[Batch] = []
-        for batch in track(batches, "Verifying"):
-            feed, origin = batch.feed, batch.record.origin
-            want, got = (self.module or before.run)(feed, origin), after.run(feed, origin)
-            for name, error in errors.items():
-                error.add(want[name], got[name], feed)
-            samples += batch.record.samples
-            kept += [batch] * (len(kept) < _ANALYSED_BATCHES)
-        times: list[Any] = [None, None]
+        """Measure everything, in one pass over the batches. `data` is their `SampleRole`."""
+        run_float = self._float.start()
+        run_quantized = self._runnable(quantized).start()
+        first: list[Batch] = []
+        criteria, answered = self._answer(_noting(track(batches, "Verifying"), first), self.module or run_float)
+        accuracy = self._accuracy(quantized.name, run_quantized, criteria, answered)
+        latencies = []
         if self.target.runs_on_onnxruntime:
-            first = kept[0].feed, kept[0].record.origin
-            times = median_milliseconds([partial(before.run, *first), partial(after.run, *first)])
-        return replace(
-            audited,
-            data=data,
-            samples=samples,
-            outputs=[error.result() for error in errors.values()],
-            float_latency_ms=times[0],
-            quantized_latency_ms=times[1],
-            _analyse=lambda: analyse(self.source, quantized, kept),
-            _random_node=next(
-                (node.name or node.op_type for node in all_nodes(self.source.model) if _draws(node)), None
-            ),
+            if self.module:
+                run_float(first[0].feed, first[0].record.origin)  # its first run is slower
+            is_language_model = isinstance(criteria.task, LanguageModelling)
+            latencies = measure_latencies(run_float, run_quantized, first[0], is_language_model)
+        del run_float, run_quantized, answered  # the audit loads the model again
+
+        audited = self.audit(quantized, reasons, first[0])
+        comparison = replace(audited, data=str(data), samples=accuracy.task.samples, outputs=accuracy.outputs)
+        if latencies:
+            times = latencies[0]
+            comparison = replace(comparison, float_latency_ms=times.float_ms, quantized_latency_ms=times.quantized_ms)
+        source = self.source
+        details = replace(
+            details_of(audited),
+            scoring=accuracy.scoring,
+            latencies=latencies,
+            random_node=_random_node(self._float.network),
+            analyse=lambda: analyse(source, quantized, first),
         )
+        return with_details(comparison, details)
 
     def errors(self) -> dict[str, OutputError]:
-        return {str(v.name): OutputError(str(v.name), _holds_scores(v)) for v in self.source.model.graph.outputs}
+        """The plain error of each output."""
+        return {name: OutputError(OutputRule(name, Layout())) for name in self._float.network.outputs}
+
+    @cached_property
+    def _float(self) -> Runnable:
+        return OnnxRunnable(self.source, self.providers)
+
+    def _runnable(self, quantized: LoadedModel, stage: Stage | None = None) -> OnnxRunnable:
+        return OnnxRunnable(quantized, self.providers, not self.target.runs_on_onnxruntime, stage)
+
+    def _answer(self, batches: Iterable[Batch], run: Run) -> tuple[Criteria, Iterator[Answered]]:
+        """The criteria, from the first few batches, and the float outputs of all, as they are asked for."""
+        answered = ((batch, run(batch.feed, batch.record.origin)) for batch in batches)
+        examples: list[Answered] = []
+        samples = 0
+        size = 0
+        for batch, outputs in answered:
+            examples.append((batch, outputs))
+            samples += batch.record.samples
+            size += sum(output.nbytes for output in outputs.values() if isinstance(output, np.ndarray))
+            if samples >= _EXAMPLE_SAMPLES or size >= _EXAMPLE_BYTES:
+                break
+        if not examples:
+            raise CalibrantError("There are no samples to verify on. Give --data or --eval-data.")
+        criteria = criteria_for(self._float.network, self._float.metadata, self.task, examples)
+        return criteria, chain(iter(examples), answered)
+
+    def _accuracy(self, name: str, run: Run, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
+        meter = AccuracyMeter(criteria)
+        for batch, want in answered:
+            got = run(batch.feed, batch.record.origin)
+            missing = [rule.name for rule in criteria.rules if rule.name not in got]
+            if missing:
+                raise CalibrantError(f"{name} lacks the output {missing[0]!r} of {self.source.name}. Check the paths.")
+            meter.add(batch, want, got)
+        accuracy = meter.result()
+        if self.labels_required and accuracy.scoring.label_problem:
+            raise CalibrantError(
+                f"The labels do not fit: {accuracy.scoring.label_problem}. "
+                f"The task was taken to be {accuracy.task.name}. Mend the labels, or leave them out."
+            )
+        return accuracy
 
 
-def _draws(node: ir.Node) -> bool:
-    return node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) and "seed" not in node.attributes
+class Reference:
+    """The float model's outputs for some batches: in memory up to a bound, and on disk beyond it."""
+
+    def __init__(self, verifier: Verifier, criteria: Criteria, answered: Iterable[Answered]) -> None:
+        self._verifier = verifier
+        self._criteria = criteria
+        folder = tempfile.mkdtemp(prefix="calibrant-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        store = Store(Path(folder), _REFERENCE_BYTES)
+        self._answered: list[Answered] = []
+        for batch, outputs in answered:
+            held = Activations(store, {})
+            held.advance(outputs, kept=outputs)
+            self._answered.append((batch, held))
+
+    @property
+    def task(self) -> Task:
+        return self._criteria.task
+
+    def accuracy(self, quantized: LoadedModel, stage: Stage | None = None) -> Accuracy:
+        """Run a quantized model on the same batches. With a `stage`, weights that it holds are not written again."""
+        answered = ((batch, dict(outputs)) for batch, outputs in self._answered)
+        return self._verifier.accuracy(quantized, self._criteria, answered, stage)
 
 
-def _holds_scores(output: ir.Value) -> bool:
-    name, maker = str(output.name), output.producer()
-    if _SCORES.search(name) or _FEATURES.search(name):
-        return _SCORES.search(name) is not None
-    while (
-        maker is not None and maker.op_type in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze") and maker.inputs[0]
-    ):
-        maker = maker.inputs[0].producer()
-    flat = output.shape is not None and len(output.shape) == 2
-    return maker is not None and (
-        maker.op_type in ("LogSoftmax", "Softmax") or (flat and maker.op_type in ("Add", "Gemm", "MatMul"))
-    )
+def _noting(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
+    """Passes the batches on, and adds the first few to a list."""
+    for batch in batches:
+        if len(first) < _ANALYSED_BATCHES:
+            first.append(batch)
+        yield batch
+
+
+def _random_node(network: Network) -> str | None:
+    """One that draws random numbers without a seed."""
+    for op in network.ops:
+        if op.kind.startswith(("Random", "Bernoulli", "Multinomial")) and "seed" not in op.attributes:
+            return op.name
+    return None

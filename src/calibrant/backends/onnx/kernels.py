@@ -3,75 +3,110 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import all_nodes
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Providers, Session
+from calibrant.data import Batch
 from calibrant.measure.kernels import NodeKernel
 from calibrant.network.graph import Network
 from calibrant.network.weighted import INTEGER_KERNELS, WeightedNode, weighted_nodes
+
+_COMPUTING = re.compile("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN")
+_MARK = re.compile(r"<<\d+>>")
 
 
 def observed_kernels(
     model: ir.Model, network: Network, name: str, reasons: Mapping[str, str], providers: Providers
 ) -> list[NodeKernel]:
-    nodes, marked = weighted_nodes(network), model.clone()
+    """A fused node keeps the name of one that it replaces as part of its own, or else its operands."""
+    nodes = weighted_nodes(network)
     marks = {node.op.name: f"<<{index}>>" for index, node in enumerate(nodes)}
-    for inner in all_nodes(marked):  # fused nodes keep a name as part of theirs
+    marked = model.clone()
+    for inner in marked.graph.all_nodes():
         inner.name = marks.get(str(inner.name), inner.name)
-    with staging() as stage:
-        path = stage.weights.with_name("optimized.onnx")
-        Session.of(marked, name, stage, providers=providers, level="extended", optimized_to=path)
-        optimized = list(_nodes(onnx.load(path, load_external_data=False).graph))
-    running = [node for node in optimized if re.search("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN", node.op_type)]
-    by_mark = {mark: node.op_type for node in running for mark in re.findall(r"<<\d+>>", node.name)}
-    by_operand = {operand: node.op_type for node in running for operand in (*node.input, *node.output)}
+    kinds = {node.kind for node in nodes}
+    optimized = _optimized_nodes(marked, name, providers)
+    running = [node for node in optimized if _COMPUTING.search(node.op_type) or node.op_type in kinds]
+    by_mark = {mark: node.op_type for node in running for mark in _MARK.findall(node.name)}
+    by_operand = {operand: node.op_type for node in running for operand in (*node.input, *node.output) if operand}
+
     kernels = []
     for node in nodes:
-        kernel = (
-            by_mark.get(marks[node.op.name]) or by_operand.get(node.weight) or by_operand.get(node.op.outputs[0], "")
-        )
-        integer = kernel in INTEGER_KERNELS
-        reason = "" if integer else reasons.get(node.op.name) or _why_float(network, node, kernel)
-        kernels.append(NodeKernel(node.op.name, node.kind, integer, kernel, reason))
+        kernel = by_mark.get(marks[node.op.name]) or by_operand.get(node.weight) or by_operand.get(node.op.outputs[0])
+        if kernel in INTEGER_KERNELS:
+            reason = ""
+        elif kernel:
+            reason = reasons.get(node.op.name) or _why_float(network, node)
+        else:
+            reason = reasons.get(node.op.name) or "it is not in the optimized graph"
+        kernels.append(NodeKernel(node.op.name, node.kind, kernel in INTEGER_KERNELS, kernel or "", reason))
     return kernels
 
 
 def predicted_kernels(network: Network, reasons: Mapping[str, str]) -> list[NodeKernel]:
+    """For a runtime that is not at hand: a node counts as integer if both its operands are quantized."""
     kernels = []
     for node in weighted_nodes(network):
         integer = node.weight_quantized and node.input_quantized
-        reason = "" if integer else reasons.get(node.op.name) or _why_float(network, node, node.kind)
+        reason = "" if integer else reasons.get(node.op.name) or _why_float(network, node)
         kernels.append(NodeKernel(node.op.name, node.kind, integer, "", reason))
     return kernels
 
 
-def _why_float(network: Network, node: WeightedNode, kernel: str) -> str:
-    if not kernel:
-        return "it is not in the optimized graph"
+def with_multiply_adds(
+    kernels: Sequence[NodeKernel], model: ir.Model, network: Network, name: str, batch: Batch, providers: Providers
+) -> list[NodeKernel]:
+    """Runs the model once to learn its shapes. Nodes inside If, Loop and Scan are left uncounted."""
+    nodes = [node for node in weighted_nodes(network) if node.op.scope == 0 and node.input]
+    if not nodes:
+        return list(kernels)
+    outputs = {node.op.name: next(filter(None, node.op.outputs)) for node in nodes}
+    tensors = {node.input for node in nodes} | set(outputs.values())
+    probe = model.clone()
+    values = ir.convenience.create_value_mapping(probe.graph)
+    for tensor in sorted(tensors):
+        query = ir.node("Shape", [values[tensor]], outputs=[ir.val(f"{tensor}^shape", ir.DataType.INT64)])
+        probe.graph.append(query)
+        probe.graph.outputs.append(query.outputs[0])
+    session = Session.of(probe, name, providers=providers, level="none", packed=False)
+    found = session.run(batch.feed, batch.record.origin)
+    shapes = {tensor: found[f"{tensor}^shape"].tolist() for tensor in tensors}
+    counts = {node.op.name: node.multiply_adds(shapes[node.input], shapes[outputs[node.op.name]]) for node in nodes}
+    return [replace(kernel, multiply_adds=counts.get(kernel.name)) for kernel in kernels]
+
+
+def _optimized_nodes(model: ir.Model, name: str, providers: Providers) -> list[onnx.NodeProto]:
+    with staging() as stage:
+        path = stage.weights.with_name("optimized.onnx")
+        Session.of(model, name, stage, providers=providers, level="extended", optimized_to=path)
+        return list(_all_nodes(onnx.load(path, load_external_data=False).graph))
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _all_nodes(attribute.g)
+
+
+def _why_float(network: Network, node: WeightedNode) -> str:
     if not node.weight_quantized:
         return "its weight is not quantized"
     if not node.input_quantized:
         return "its input is not quantized"
-    zero_point = (
-        network.constants.get(network.producer[node.op.inputs[0]].input(2))
-        if node.op.inputs[0] in network.producer
-        else None
-    )
+    zero_point = network.constants.get(network.producer[node.input].input(2))
     number = zero_point.read().dtype.name if zero_point else "uint8"
     if number not in ("uint8", "int8"):
         return f"the runtime has no kernel for {number} activations"
-    reader = network.only_consumer(network.after_activation(node.op.outputs[0]))
-    if node.kind == "Conv" and (reader is None or reader.kind != "QuantizeLinear"):
+    consumer = network.only_consumer(network.after_activation(node.op.outputs[0]))
+    if node.kind == "Conv" and (consumer is None or consumer.kind != "QuantizeLinear"):
         return "its output is not quantized"
-    return "the runtime did not fuse it" + ("; uint8 activations fuse more often" if number == "int8" else "")
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        yield from (inner for attribute in node.attribute if attribute.HasField("g") for inner in _nodes(attribute.g))
+    if number == "int8":
+        return "the runtime did not fuse it; uint8 activations fuse more often"
+    return "the runtime did not fuse it"

@@ -1,0 +1,84 @@
+"""`OnnxRunnable`: an ONNX model as verification sees it, run by ONNX Runtime."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from calibrant.backends.onnx.describe import describe
+from calibrant.backends.onnx.kernels import observed_kernels, predicted_kernels, with_multiply_adds
+from calibrant.backends.onnx.load import LoadedModel
+from calibrant.backends.onnx.normalize import flattened
+from calibrant.backends.onnx.save import Stage
+from calibrant.backends.onnx.session import Providers, Session
+from calibrant.data import Batch
+from calibrant.errors import CalibrantError
+from calibrant.files import read_json
+from calibrant.measure.kernels import Audit, account_for_weights
+from calibrant.measure.runnable import Run
+from calibrant.network.graph import Network
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxRunnable:
+    loaded: LoadedModel
+    providers: Providers = None
+    # For another runtime's model, ONNX Runtime only simulates the rounding: it fuses nothing.
+    simulated: bool = False
+    stage: Stage | None = None  # where its weights may be written already
+
+    @property
+    def name(self) -> str:
+        return self.loaded.name
+
+    @property
+    def size(self) -> int:
+        return self.loaded.size
+
+    @cached_property
+    def network(self) -> Network:
+        return describe(self._flattened)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return metadata_of(self.loaded)
+
+    def session(self) -> Session:
+        level = "none" if self.simulated else "all"
+        return Session.of(self.loaded.model, self.name, self.stage, providers=self.providers, level=level)
+
+    def start(self) -> Run:
+        return self.session().run
+
+    def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
+        if self.simulated:
+            kernels = predicted_kernels(self.network, reasons)
+        else:
+            kernels = observed_kernels(self._flattened, self.network, self.name, reasons, self.providers)
+        is_mixed = len({kernel.integer for kernel in kernels}) > 1
+        if batch and is_mixed:  # otherwise the share on integers is all or none, without another run
+            kernels = with_multiply_adds(kernels, self._flattened, self.network, self.name, batch, self.providers)
+        fusion = "predicted" if self.simulated else "observed"
+        return Audit(fusion, kernels, account_for_weights(self.network, kernels, reasons))
+
+    @cached_property
+    def _flattened(self) -> ir.Model:
+        return flattened(self.loaded.model)
+
+
+def metadata_of(loaded: LoadedModel) -> dict[str, str]:
+    """The model's own, and the names of its classes from a Hugging Face config.json beside it."""
+    metadata = dict(loaded.model.metadata_props)
+    if not loaded.files:
+        return metadata
+    try:
+        config = read_json(loaded.files[0].with_name("config.json"))
+    except CalibrantError:
+        return metadata  # there is none, or it is another program's
+    if isinstance(config, dict) and "id2label" in config:
+        metadata.setdefault("id2label", json.dumps(config["id2label"], ensure_ascii=False))
+    return metadata

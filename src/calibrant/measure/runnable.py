@@ -1,0 +1,37 @@
+"""`Runnable`: what verification asks of a model, float or quantized, whichever backend holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from calibrant.data import Batch, Feed
+from calibrant.measure.kernels import Audit
+from calibrant.network.graph import Network
+
+Run = Callable[[Feed, str], Mapping[str, Any]]
+"""Calls a whole model on a feed, and gives its outputs by name. The text names the batch in errors."""
+
+
+class Runnable(Protocol):
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    @property
+    def size(self) -> int:
+        """In bytes, as stored."""
+
+    @property
+    def network(self) -> Network:
+        """Its operators and constants."""
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """What its exporter noted, such as the names of its classes."""
+
+    def start(self) -> Run:
+        """Load it into the runtime."""
+
+    def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
+        """What runs on integers. `reasons` say why nodes were left in float; a batch lets multiply-adds be counted."""

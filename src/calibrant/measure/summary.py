@@ -1,0 +1,146 @@
+"""The result as a short table, for a terminal or a notebook, and as plain values for JSON."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from calibrant.measure.figures import (
+    NOT_MEASURED,
+    BudgetOutcome,
+    Figures,
+    details_of,
+    drop_of,
+    latencies_of,
+    verdict_of,
+)
+from calibrant.measure.kernels import WeightAccount
+from calibrant.measure.metrics import BEST_SQNR, OutputComparison
+from calibrant.measure.notices import remarks_of
+from calibrant.measure.timing import Work
+from calibrant.measure.wording import (
+    describe_agreement,
+    describe_latency,
+    describe_metric,
+    describe_output,
+    megabytes,
+    percent,
+)
+
+_MOST_LISTED = 6  # outputs, or reasons
+_MOST_SAMPLES = 3
+_LATENCY_LABELS = {Work.BATCH: "latency", Work.PROMPT: "latency, prompt", Work.TOKEN: "latency, each token"}
+
+Row = tuple[str, str]
+
+
+def summary_rows(figures: Figures) -> list[Row]:
+    """Each is a label and its text."""
+    rows = list(_accuracy_rows(figures))
+    budget = details_of(figures).budget
+    if budget:
+        rows.append(("budget", describe_budget(budget)))
+    share = figures.quantized_bytes / figures.float_bytes
+    rows.append(("size", f"{megabytes(figures.float_bytes)} -> {megabytes(figures.quantized_bytes)} ({share:.0%})"))
+    timed = [(_LATENCY_LABELS[latency.work], describe_latency(latency)) for latency in latencies_of(figures)]
+    rows += timed or [("latency", NOT_MEASURED)]
+    rows += _kernel_rows(figures)
+    rows += _weight_rows(figures)
+    rows += [("note", remark) for remark in remarks_of(figures)]
+    return rows
+
+
+def details_as_dict(figures: Figures) -> dict[str, Any]:
+    """What JSON has beside the public fields."""
+    details = details_of(figures)
+    worst = details.scoring.worst if details.scoring else ()
+    weights = asdict(details.weights) if details.weights else None
+    return {
+        "verdict": verdict_of(figures).value,
+        "drop": drop_of(figures),
+        "worst_samples": [{"name": each.sample.name, "change": each.change.text} for each in worst],
+        "latencies": [
+            asdict(latency) | {"work": latency.work.value, "speedup": latency.speedup, "noisy": latency.is_noisy}
+            for latency in latencies_of(figures)
+        ],
+        "weights": weights,
+        "budget": asdict(details.budget) if details.budget else None,
+        "remarks": remarks_of(figures),
+    }
+
+
+def describe_budget(budget: BudgetOutcome) -> str:
+    text = f"{budget.goal}: {'met' if budget.met else 'NOT MET'}"
+    if budget.float_score is not None and budget.quantized_score is not None:
+        text += f"; by your metric, float scores {budget.float_score:.6g} and this model {budget.quantized_score:.6g}"
+    return text
+
+
+def describe_weights(weights: WeightAccount) -> str:
+    stored = f"{percent(weights.integer_bytes_share or 0)} of their bytes are stored as integers"
+    if weights.integer_multiply_adds_share is None:
+        return f"{stored}; multiply-adds were not counted"
+    return f"{stored}, and {percent(weights.integer_multiply_adds_share)} of their multiply-adds run on integers"
+
+
+def _accuracy_rows(figures: Figures) -> Iterator[Row]:
+    if not figures.outputs:
+        yield "accuracy", NOT_MEASURED
+        return
+    scoring = details_of(figures).scoring
+    basis = f"on {figures.samples} {figures.data} samples"
+    yield "accuracy", f"{basis}; task: {scoring.score.name}" if scoring else basis
+    if scoring and scoring.metric_drop:
+        yield "  with labels", describe_metric(scoring)
+    if scoring:
+        yield "  against float", describe_agreement(scoring)
+    shown = _listed_outputs(figures.outputs)
+    for output in shown:
+        yield f"  {output.name}", describe_output(output)
+    if len(shown) < len(figures.outputs):
+        yield "", f"and {len(figures.outputs) - len(shown)} closer outputs"
+    for place, worst in enumerate(scoring.worst[:_MOST_SAMPLES] if scoring else ()):
+        yield "" if place else "  worst samples", f"{worst.sample.name}: {worst.change.text}"
+
+
+def _listed_outputs(outputs: Sequence[OutputComparison]) -> Sequence[OutputComparison]:
+    """All, or the worst few. A decoder's logits must not get lost among its caches."""
+    if len(outputs) <= _MOST_LISTED:
+        return outputs
+
+    def rank(output: OutputComparison) -> tuple[bool, float]:
+        return output.float_perplexity is None, BEST_SQNR if output.sqnr_db is None else output.sqnr_db
+
+    return sorted(outputs, key=rank)[:_MOST_LISTED]
+
+
+def _kernel_rows(figures: Figures) -> Iterator[Row]:
+    if figures.fusion == NOT_MEASURED:
+        yield "kernels", NOT_MEASURED
+        return
+    integer = sum(kernel.integer for kernel in figures.kernels)
+    yield "kernels", f"{integer} of {len(figures.kernels)} weighted nodes on integer kernels ({figures.fusion})"
+    yield from _exception_rows([(kernel.name, kernel.reason) for kernel in figures.kernels if not kernel.integer])
+
+
+def _weight_rows(figures: Figures) -> Iterator[Row]:
+    weights = details_of(figures).weights
+    if weights is None or not weights.bytes:
+        return
+    yield "weights", describe_weights(weights)
+    listed = {kernel.name for kernel in figures.kernels if not kernel.integer}
+    yield from _exception_rows([(each.name, each.reason) for each in weights.in_float if each.node not in listed])
+
+
+def _exception_rows(exceptions: Sequence[tuple[str, str]]) -> Iterator[Row]:
+    """From names and reasons, a row for each of the commonest reasons."""
+    by_reason = defaultdict(list)
+    for name, reason in exceptions:
+        by_reason[reason].append(name)
+    for reason, names in sorted(by_reason.items(), key=lambda entry: -len(entry[1]))[:_MOST_LISTED]:
+        subject = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+        yield "  float", f"{subject}: {reason}"
+    if len(by_reason) > _MOST_LISTED:
+        yield "", f"and {len(by_reason) - _MOST_LISTED} more reasons; --json lists all"

@@ -1,0 +1,79 @@
+"""The measure for a model whose task is not known.
+
+The agreement is that of the worst output: 1 - its relative RMS error, in its worst part (see parts.py), or for integers
+and text the share that is equal. So 0.99 is 40 dB. Its records are the errors that are measured for every model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant.data import Feed, Sample
+from calibrant.tasks.labels import LabelMismatch
+from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
+
+_NO_SIGNAL = 1e-60
+
+
+@dataclass(frozen=True, eq=False)
+class SampleError:
+    """One sample's sums, for each part of each float output and for each other output."""
+
+    signal: np.ndarray
+    noise: np.ndarray
+    entries: np.ndarray
+    unequal: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Generic(Task):
+    name = "generic"
+    # Each output is judged by its own SQNR or equal share, which says the same and names the output.
+    noticeable_below = 0.0
+    collapsed_below = 0.0
+
+    def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[SampleError]:
+        return []
+
+    def agreement(self, records: Sequence[SampleError]) -> Agreement:
+        signal = np.array([record.signal for record in records])
+        noise = np.array([record.noise for record in records])
+        entries = np.array([record.entries for record in records])
+        unequal = np.array([record.unequal for record in records])
+
+        def statistic(counts: np.ndarray) -> float:
+            total = SampleError(counts @ signal, counts @ noise, counts @ entries, counts @ unequal)
+            is_measured = total.signal.any() or total.noise.any() or total.entries.any()
+            return max(1 - max(_relative_error(total), _unequal_share(total)), 0.0) if is_measured else math.nan
+
+        return Agreement("1 - relative error", statistic)
+
+    def metric(self, records: Sequence[SampleError], samples: Sequence[Sample]) -> Metric:
+        raise LabelMismatch("the model's task is not known. Name it with --task")
+
+    def changes(self, records: Sequence[SampleError]) -> list[Change]:
+        # Against the mean signal, so that a sample with next to none does not come first for that reason alone.
+        signal = np.mean([record.signal for record in records], axis=0)
+        changes = []
+        for record in records:
+            error = _relative_error(SampleError(signal, record.noise, record.entries, record.unequal))
+            unequal = _unequal_share(record)
+            if unequal > error:
+                changes.append(Change(unequal, f"{unequal:.1%} of an output differs"))
+            elif error < 10:
+                changes.append(Change(error, f"an error of {error:.2%} of the usual signal"))
+            else:
+                changes.append(Change(error, "an error far larger than the usual signal"))
+        return changes
+
+
+def _relative_error(error: SampleError) -> float:
+    return math.sqrt(np.max(error.noise / np.maximum(error.signal, _NO_SIGNAL), initial=0))
+
+
+def _unequal_share(error: SampleError) -> float:
+    return float(np.max(error.unequal / np.maximum(error.entries, _NO_SIGNAL), initial=0))

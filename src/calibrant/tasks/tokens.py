@@ -1,0 +1,73 @@
+"""A class for each token or frame, as in tagging, masked language models and CTC. Padding does not count."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant.data import Feed, Sample
+from calibrant.tasks.maps import MapAgreement, compare_maps, label_map, map_agreement, map_change
+from calibrant.tasks.scores import NO_CLASS, chosen_classes
+from calibrant.tasks.signature import Signature, image_input, real_tokens
+from calibrant.tasks.statistic import ratio
+from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """One sample's tokens. The last three are 0 without labels."""
+
+    agreement: MapAgreement
+    labelled: int = 0
+    float_correct: int = 0
+    quantized_correct: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class TokenClassification(Task):
+    name = "token-classification"
+
+    def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Tagged]:
+        scores = want[self.outputs[0]]
+        float_classes = chosen_classes(scores, axis=2)
+        quantized_classes = chosen_classes(got[self.outputs[0]], axis=2)
+        is_real = real_tokens(feed, scores.shape[:2])
+        records = []
+        for sample, before, after, real in zip(samples, float_classes, quantized_classes, is_real, strict=False):
+            agreement = compare_maps(before[real], after[real])
+            if sample.label is None:
+                records.append(Tagged(agreement))
+                continue
+            labels = label_map(sample, before.shape, scores.shape[2])
+            counted = real & (labels != NO_CLASS)
+            correct = [int(np.sum((classes == labels) & counted)) for classes in (before, after)]
+            records.append(Tagged(agreement, int(counted.sum()), *correct))
+        return records
+
+    def agreement(self, records: Sequence[Tagged]) -> Agreement:
+        return map_agreement([record.agreement for record in records], "token")
+
+    def metric(self, records: Sequence[Tagged], samples: Sequence[Sample]) -> Metric:
+        labelled = [record.labelled for record in records]
+        return Metric(
+            "token accuracy",
+            ratio([record.float_correct for record in records], labelled),
+            ratio([record.quantized_correct for record in records], labelled),
+            trials=sum(labelled),
+        )
+
+    def changes(self, records: Sequence[Tagged]) -> list[Change]:
+        return [map_change(record.agreement, "token") for record in records]
+
+
+def find(signature: Signature, named: bool) -> TokenClassification | None:
+    sequences = [output for output in signature.per_sample if output.is_float and len(output.shape) == 3]
+    sequences = [output for output in sequences if output.shape[2] > 1]
+    scores = [output for output in sequences if output.holds_scores and output.producer != "Sigmoid"]
+    if named:
+        scores = (scores or sequences)[:1]
+    elif image_input(signature.feed) and len(signature.outputs) > 1:
+        return None  # more likely a detector of a form that is not known
+    return TokenClassification((scores[0].name,)) if len(scores) == 1 else None
