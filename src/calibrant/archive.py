@@ -16,40 +16,68 @@ from calibrant.files import MAX_TEXT_BYTES, PathLike, atomic_write, check_versio
 
 Arrays = dict[str, np.ndarray]
 
+_METADATA_KEY = "calibrant"
+# How our header begins once safetensors has quoted it as a string in its own, which it puts first in the file.
+_BEFORE_KIND = rb'"calibrant":"{\"kind\": \"'
+
 
 def write_archive(path: PathLike, kind: str, version: int, content: Mapping[str, Any], arrays: Arrays) -> None:
+    """Write a file atomically.
+
+    Args:
+        path: Where to write it.
+        kind: What it holds, such as "plan". A reader of another kind refuses it.
+        version: The version of that kind's layout.
+        content: Anything that JSON can hold.
+        arrays: Arrays by name, of types that safetensors has.
+    """
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     header = {"kind": kind, "version": version, "checksum": _checksum(content, arrays), "content": content}
     with atomic_write(path) as temporary:
+        # safetensors ignores the umask, so an empty file shows which permissions the user expects.
         temporary.touch()
         mode = temporary.stat().st_mode
         try:
-            safetensors.numpy.save_file(arrays, temporary, {"calibrant": json.dumps(header)})
+            safetensors.numpy.save_file(arrays, temporary, {_METADATA_KEY: json.dumps(header)})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
-        temporary.chmod(mode)  # safetensors ignores the umask
+        temporary.chmod(mode)
 
 
 def archive_kind(path: PathLike) -> str | None:
     """What Calibrant stored in this file, judged by its first bytes; None if it is no file of Calibrant's."""
     with existing_file(path).open("rb") as file:
-        _, found, rest = file.read(256).partition(rb'"calibrant":"{\"kind\": \"')
-    return rest.partition(b"\\")[0].decode(errors="replace") if found else None
+        start = file.read(256)
+    _, found, rest = start.partition(_BEFORE_KIND)
+    if not found:
+        return None
+    kind, _, _ = rest.partition(b"\\")
+    return kind.decode(errors="replace")
+
+
+def archive_version(path: PathLike) -> int:
+    """The format version of a file that `read_archive` accepts."""
+    with safetensors.safe_open(path, "numpy") as file:
+        return _header(file, path)["version"]
 
 
 @contextmanager
 def read_archive(path: PathLike, kind: str, newest: int) -> Iterator[tuple[dict[str, Any], Arrays]]:
-    """Yield a file's content and arrays. A field that the block finds missing or malformed is reported as damage."""
+    """Yield a file's content and arrays. A field that the block finds missing or malformed is reported as damage.
+
+    Args:
+        path: The file.
+        kind: What it must hold.
+        newest: The newest version of that kind that the caller can read.
+    """
     found = archive_kind(path)
     if found != kind:
         actual = f" It is a {found} file." if found else ""
         raise CalibrantError(f"{path} is not a Calibrant {kind} file.{actual} Check the path.")
     try:
-        with Path(path).open("rb") as start:
-            if int.from_bytes(start.read(8), "little") > MAX_TEXT_BYTES:
-                raise ValueError(f"its header is larger than {MAX_TEXT_BYTES >> 20} MiB")
+        _check_header_size(path)
         with safetensors.safe_open(path, "numpy") as file:
-            header = parse_json(file.metadata()["calibrant"], path)
+            header = _header(file, path)
             check_version(header["version"], newest, path)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if header["checksum"] != _checksum(header["content"], arrays):
@@ -61,15 +89,20 @@ def read_archive(path: PathLike, kind: str, newest: int) -> Iterator[tuple[dict[
         raise CalibrantError(f"{path} is damaged or truncated ({error}). Copy or create it again.") from error
 
 
+def _check_header_size(path: PathLike) -> None:
+    with Path(path).open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+    if size > MAX_TEXT_BYTES:
+        raise ValueError(f"its header is larger than {MAX_TEXT_BYTES >> 20} MiB")
+
+
+def _header(file: Any, path: PathLike) -> dict[str, Any]:
+    return parse_json(file.metadata()[_METADATA_KEY], path)
+
+
 def _checksum(content: Mapping[str, Any], arrays: Arrays) -> str:
     digest = xxhash.xxh3_64(json.dumps(content).encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def archive_version(path: PathLike) -> int:
-    """The format version of a file that `read_archive` accepts."""
-    with safetensors.safe_open(path, "numpy") as file:
-        return parse_json(file.metadata()["calibrant"], path)["version"]

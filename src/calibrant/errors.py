@@ -16,16 +16,23 @@ class CalibrantWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issue a `CalibrantWarning`. The message names the cause and the remedy."""
     warnings.warn(message, CalibrantWarning, stacklevel=3)
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name from a model cannot steer a terminal."""
+    """The text with control characters spelt out, so that a name from a model cannot steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def choose(what: str, given: object, known: Iterable[str]) -> str:
-    """The one of `known` that `given` names, in any letter case."""
+    """The one of `known` that `given` names, in any letter case.
+
+    Args:
+        what: What is being chosen, for the error: "Unknown <what> ...".
+        given: What the user wrote.
+        known: The valid names. The error lists them, and suggests the closest.
+    """
     names = list(known)
     for name in names:
         if name.lower() == str(given).strip().lower():
@@ -34,12 +41,13 @@ def choose(what: str, given: object, known: Iterable[str]) -> str:
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:
+    """A question that offers the known name closest to `given`, after a space; empty if none is close."""
     close = difflib.get_close_matches(given, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra installs it."""
+    """Import an optional dependency, or raise an error that says to install Calibrant's `extra`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -50,6 +58,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def some_names(names: Sequence[str], most: int = 10) -> str:
-    """The first few names, quoted, and how many more there are."""
+    """The first `most` names, quoted, and how many more there are."""
     listed = ", ".join(map(repr, names[:most]))
     return f"{listed} and {len(names) - most} more" if len(names) > most else listed

@@ -1,6 +1,5 @@
-"""Reading and writing files safely: bounded, tolerant of editors, and never half-written."""
+"""Reading and writing files safely: bounded in size, tolerant of editors, and never half-written."""
 
-import codecs
 import json
 import os
 import uuid
@@ -15,35 +14,43 @@ from calibrant.errors import CalibrantError
 
 PathLike = str | os.PathLike[str]
 
+# Far beyond any real recipe, config or cache, and small enough that a wrong path cannot exhaust memory or the stack.
 MAX_TEXT_BYTES = 64 << 20
 MAX_NESTING = 64
+
+_LONGEST_STEM = 50  # characters of up to four bytes each, so that a temporary name stays within 255 bytes
 
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once the block succeeds; a failure leaves `path` as it was."""
+    """Yield a temporary path, which replaces `path` once the block succeeds. Missing folders are made.
+
+    After any failure, a full disk included, `path` is as it was and the temporary file is gone.
+    """
     target = Path(path)
-    if target.is_dir():
-        raise CalibrantError(f"{target} is a folder. Give the name of the file to write.")
-    temporary = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        _check_replaceable(target)
         target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = target.with_name(f".{target.name[:_LONGEST_STEM]}.{uuid.uuid4().hex[:8]}.partial")
         try:
             yield temporary
+            # Some file systems report a full disk only now, and a crash must not leave the name on unwritten data.
             with temporary.open("rb+") as written:
                 os.fsync(written.fileno())
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
+        remedy = "Check the folder's permissions" if isinstance(error, PermissionError) else "Free some space"
         raise CalibrantError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another path."
+            f"Cannot write {target}: {error.strerror or error}. {remedy} or choose another path."
         ) from error
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Write UTF-8 atomically. Bytes of a file name that were not text are spelt out."""
     with atomic_write(path) as temporary:
-        temporary.write_bytes(text.encode())
+        temporary.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
@@ -54,20 +61,34 @@ def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
 
 
 def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
-    """Raise before the work, rather than after it, if an output cannot be written or would replace another file."""
-    targets, sources = [Path(path) for path in outputs if path], [path for path in inputs if path]
+    """Raise before the work, rather than after it, if an output cannot be written or would replace another file.
+
+    Args:
+        outputs: The files that the job will write. None stands for one that was not asked for.
+        inputs: The files that it reads.
+    """
+    targets = [Path(path) for path in outputs if path]
+    sources = [path for path in inputs if path]
+    resolved = [target.resolve() for target in targets]
     for target in targets:
         refuse_overwrite(target, sources)
-        if sum(target.resolve() == other.resolve() for other in targets) > 1:
+        if resolved.count(target.resolve()) > 1:
             raise CalibrantError(f"{target} is given for two outputs. Give each its own path.")
-        if target.is_dir():
-            raise CalibrantError(f"{target} is a folder. Give the name of the file to write.")
+        _check_replaceable(target)
         folder = next(parent for parent in target.absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise CalibrantError(f"Cannot write {target}: {folder} is not a writable folder. Choose another path.")
 
 
+def _check_replaceable(target: Path) -> None:
+    if target.is_dir():
+        raise CalibrantError(f"{target} is a folder. Give the name of the file to write.")
+    if target.exists() and not target.is_file():
+        raise CalibrantError(f"{target} is a device or a pipe, which a file must not replace. Give the name of a file.")
+
+
 def existing_file(path: PathLike) -> Path:
+    """The path, if it is that of a file that can be read."""
     file = Path(path)
     if not file.is_file():
         problem = "is not a file" if file.exists() else "does not exist"
@@ -78,15 +99,11 @@ def existing_file(path: PathLike) -> Path:
 
 
 def read_bytes(path: PathLike, limit: int = MAX_TEXT_BYTES) -> bytes:
+    """The content of a file of at most `limit` bytes."""
     file = existing_file(path)
     if file.stat().st_size > limit:
         raise CalibrantError(f"{file} is larger than the limit of {limit >> 20} MiB. Check that it is the right file.")
     return file.read_bytes()
-
-
-def encoding_of(start: bytes) -> str:
-    """The codec for text that begins with these bytes: UTF-16 if a byte order mark says so, otherwise UTF-8."""
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def decode_text(content: bytes, origin: object) -> str:
@@ -99,35 +116,43 @@ def decode_text(content: bytes, origin: object) -> str:
 
 
 def read_text(path: PathLike, limit: int = MAX_TEXT_BYTES) -> str:
+    """The text of a file of at most `limit` bytes, with its line ends as they are."""
     return decode_text(read_bytes(path, limit), path)
 
 
 def parse_json(text: str, origin: object) -> Any:
-    too_deep = CalibrantError(
-        f"{origin} is nested more than {MAX_NESTING} levels deep. Check that it is the right file."
-    )
+    """The document in a JSON text, shallow enough to be walked by recursion. `origin` names it in errors."""
+    too_deep = f"{origin} is nested more than {MAX_NESTING} levels deep. Check that it is the right file."
     try:
         document = json.loads(text)
     except RecursionError:
-        raise too_deep from None
+        raise CalibrantError(too_deep) from None
     except ValueError as error:
         raise CalibrantError(f"{origin} is not valid JSON: {error}. Correct it or write it again.") from error
-    level = [document]
-    for _ in range(MAX_NESTING):
-        children = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-        if not level:
-            return document
-    raise too_deep
+    if _nesting(document) > MAX_NESTING:
+        raise CalibrantError(too_deep)
+    return document
+
+
+def _nesting(document: Any) -> int:
+    """How many levels of lists and objects a JSON document has."""
+    levels = 0
+    items = [document]
+    while containers := [item for item in items if isinstance(item, dict | list)]:
+        levels += 1
+        items = []
+        for container in containers:
+            items.extend(container.values() if isinstance(container, dict) else container)
+    return levels
 
 
 def read_json(path: PathLike, limit: int = MAX_TEXT_BYTES) -> Any:
+    """The document in a JSON file of at most `limit` bytes."""
     return parse_json(read_text(path, limit), path)
 
 
 def check_version(found: object, newest: int, origin: object) -> None:
+    """Raise unless `found` is a format version from 1 to `newest`. `origin` names the file in errors."""
     if type(found) is not int or found < 1:
         raise CalibrantError(f"{origin} has no valid format version ({found!r}). Write the file again.")
     if found > newest:

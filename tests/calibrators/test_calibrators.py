@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import calibrant
 from calibrant import MSE, BatchPercentile, Entropy, MinMax, MovingAverage, Percentile, Scheme
+from calibrant.calibrators import CALIBRATORS, as_calibrator, checked_range
 from tests.support import feeds, mlp
 
 AFFINE, SYMMETRIC = Scheme("uint8"), Scheme("int8", symmetric=True)
@@ -95,3 +98,73 @@ def test_a_users_own_calibrator_sets_the_ranges():
     assert [entry["scale"] for entry in plan.to_dict()["activations"]] == pytest.approx([0.02] * 3)
     with pytest.raises(calibrant.CalibrantError, match="finite values"):
         calibrant.quantize(mlp(), feeds(8, 32), method=Fixed(np.nan))
+
+
+class PublicOnly:
+    """Statistics as a user's calibrator may use them."""
+
+    def __init__(self, stats):
+        self.__stats = stats
+
+    def __getattr__(self, name):
+        assert not name.startswith("_")
+        if name in ("without_masks", "magnitudes"):
+            return lambda: PublicOnly(getattr(self.__stats, name)())
+        return getattr(self.__stats, name)
+
+
+@pytest.mark.parametrize("name", CALIBRATORS)
+def test_built_in_calibrators_need_only_public_members(sample, name):
+    _, stats = sample
+    method = as_calibrator(name)
+    assert method.compute_range(PublicOnly(stats), SYMMETRIC) == method.compute_range(stats, SYMMETRIC)
+
+
+@pytest.mark.parametrize("name", CALIBRATORS)
+def test_masks_are_ignored_and_empty_statistics_refused(name):
+    stats = calibrant.ActivationStats()
+    with pytest.raises(calibrant.CalibrantError, match="empty"):
+        as_calibrator(name).compute_range(stats, AFFINE)
+    stats.update(np.r_[np.linspace(-1, 1, 5000), [-1e9] * 100])
+    assert as_calibrator(name).compute_range(stats, AFFINE) == pytest.approx((-1, 1), rel=0.05)
+
+
+def test_a_moving_average_takes_the_extremes_of_each_group():
+    stats = calibrant.ActivationStats()
+    for batch in ([-1, 4], [-2, 2], [-6, 8]):
+        stats.update(batch)
+    assert MovingAverage(0.25, group=2).compute_range(stats, AFFINE) == (-3, 5)
+
+
+@pytest.mark.parametrize("scheme", [AFFINE, SYMMETRIC], ids=str)
+def test_a_percentile_does_not_clip_all_of_a_sparse_tensor(scheme):
+    stats = calibrant.ActivationStats()
+    stats.update(np.r_[np.zeros(1000), 3])
+    assert Percentile(99).compute_range(stats, scheme) == (0, 3)
+
+
+def test_entropy_keeps_at_least_half_of_the_values():
+    stats = calibrant.ActivationStats()
+    stats.update(np.random.default_rng(1).uniform(0.5, 1, 20_000))
+    assert Entropy().compute_range(stats, SYMMETRIC)[1] >= 0.75
+
+
+def test_entropy_gives_an_unsigned_range_all_of_its_levels():
+    stats = calibrant.ActivationStats()
+    stats.update(SAMPLES["relu"])
+    seven_bits = Scheme("uint8", reduce_range=True)
+    assert Entropy().compute_range(stats, seven_bits) == Entropy().compute_range(stats, SYMMETRIC)
+    assert Entropy(256).compute_range(stats, AFFINE) == (0, stats.max_val)
+
+
+@pytest.mark.parametrize("result", [None, 1.0, (1, 2, 3), ("a", "b"), (2, 1)])
+def test_a_result_that_is_no_range_names_the_tensor(result):
+    method = SimpleNamespace(compute_range=lambda stats, scheme: result)
+    with pytest.raises(calibrant.CalibrantError, match="'hidden'"):
+        checked_range(method, calibrant.ActivationStats(), AFFINE, "hidden")
+
+
+def test_names_and_classes():
+    assert as_calibrator("Moving_Average") == MovingAverage()
+    with pytest.raises(calibrant.CalibrantError, match="not a class"):
+        as_calibrator(MSE)

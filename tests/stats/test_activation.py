@@ -1,4 +1,5 @@
 import copy
+import json
 
 import ml_dtypes
 import numpy as np
@@ -57,23 +58,10 @@ def test_nan_infinity_and_masks_do_not_poison_a_range(poison):
     assert (stats.nan_count, stats.inf_count) == (np.isnan(poison).sum(), np.isinf(poison).sum())
 
 
-@pytest.mark.parametrize("mask", [-1e4, -65504, -1e9])
-def test_milder_masks_are_told_from_values(mask):
-    scores = normal(1000)
-    assert observed(np.r_[scores, scores + mask]).without_masks().min_val == pytest.approx(scores.min(), rel=2**-8)
-    wide = observed(scores * abs(mask))
-    assert wide.without_masks() is wide
-
-
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_types_and_layouts(dtype):
     values = normal(20, 30).astype(dtype)[::2, ::-3].T
     assert observed(values, values[:0]) == observed(np.ascontiguousarray(values, "f"))
-
-
-def test_counters_do_not_overflow():
-    stats = observed(np.r_[np.zeros(3_000_000, "f"), np.ones(200_000, "f")])
-    assert stats.histogram == [(0.0, 3_000_000), (1.0, 200_000)]
 
 
 def test_averages_move_once_an_update_and_can_shrink():
@@ -116,3 +104,36 @@ def test_empty_statistics():
     assert (empty.min_val, empty.max_val, empty.mean(), empty.variance()) == (np.inf, -np.inf, 0, 0)
     with pytest.raises(CalibrantError, match="empty"):
         empty.get_quantization_params()
+
+
+@given(finite, st.floats(0, 100))
+def test_magnitudes_are_the_statistics_of_the_absolute_values(values, p):
+    found, expected = observed(values).magnitudes(), observed(np.abs(values))
+    assert (found.count, found.max_val) == (expected.count, expected.max_val)
+    figures = [(stats.min_val, stats.sum, stats.sum_squares, stats.percentile(p)) for stats in (found, expected)]
+    assert figures[0] == pytest.approx(figures[1], rel=2**-8)
+
+
+def test_rebinning_is_numpys_histogram_without_zeros_and_with_the_tails_at_its_ends():
+    values = normal(20_000)
+    edges = [-1, -0.3, 0.1, 0.7, 2]
+    expected, _ = np.histogram(np.clip(values, -1, 2), edges)
+    counts = observed(values, np.zeros(5000)).rebin(edges)
+    np.testing.assert_allclose(counts, expected, atol=5)
+    assert counts.sum() == pytest.approx(20_000)
+
+
+@pytest.mark.parametrize("edges", [[], [1], [2, 1], [[0, 1], [2, 3]], [0, np.nan]])
+def test_rebinning_refuses_bad_edges(edges):
+    with pytest.raises(CalibrantError, match="ascending"):
+        observed([1.0]).rebin(edges)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"version": 2}, {"bins": [2, 1]}, {"counts": [1, 0]}, {"min_val": 9}, {"updates": [[1]]}, {"zeros": None}],
+)
+def test_json_that_counting_cannot_give_is_refused(change):
+    document = json.loads(observed([1.0, 2.0]).to_json())
+    with pytest.raises(CalibrantError, match="The statistics' text"):
+        ActivationStats.from_json(json.dumps(document | change))

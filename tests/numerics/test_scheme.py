@@ -60,3 +60,28 @@ def test_errors_name_the_choices():
         Scheme("int88")
     with pytest.raises(CalibrantError, match="NaN or infinity"):
         Scheme().fit(np.array([np.inf]))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "bounds"),
+    [
+        (Scheme("int8", narrow=True), (-127, 127)),
+        (Scheme("int8", narrow=True, reduce_range=True), (-63, 63)),
+        (Scheme("uint8", reduce_range=True), (0, 127)),
+        (Scheme("int4"), (-8, 7)),
+        (Scheme("fp8", narrow=True, reduce_range=True), (-448, 448)),
+    ],
+    ids=str,
+)
+def test_codes_saturate_at_the_bounds(scheme, bounds):
+    assert tuple(scheme.grid(-1, 1).quantize([-1e30, 1e30]).astype(int)) == scheme.bounds == bounds
+
+
+def test_scales_have_a_floor():
+    grid = Scheme("uint8", granularity="channel").grid([0, 0, 0], [0, 1e-42, 255])
+    assert grid.scale.tolist() == [1, np.finfo("f").tiny, 1]
+    assert Scheme("uint8").grid(-1, 1, min_scale=0.5).range == (-1, 126.5)
+
+
+def test_unsigned_symmetric_codes_have_zero_in_the_middle():
+    assert Scheme("uint8", symmetric=True).grid(-1, 0.5).quantize([-1, 0, 1]).tolist() == [1, 128, 255]
