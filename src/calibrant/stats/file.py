@@ -109,7 +109,7 @@ def _encode_sensitivities(sensitivities: Mapping[str, Mapping[BatchKey, np.ndarr
     if not names:
         return names
     index = []
-    lengths = []
+    lengths: list[int] = []
     values = []
     for number, name in enumerate(names):
         for position, digest in sorted(sensitivities[name]):

@@ -201,8 +201,8 @@ class Collector:
     def _check_mergeable(self, other: Statistics, origin: object) -> None:
         if other.fingerprint != self.fingerprint:
             raise CalibrantError(
-                f"Cannot merge {origin}: they come from another model or other weights. Calibrate every shard on the "
-                "same model."
+                f"Cannot merge {origin}: they come from another model or other weights, or from an older version of "
+                "Calibrant. Calibrate every shard on the same model, with one version."
             )
         if other.rows != self.rows:
             raise CalibrantError(
