@@ -132,7 +132,12 @@ class _Labeller:
         if not can_be_read_again(self._data):
             return ()
         parts = _parts(self._data, self._specs)
-        return class_names(sample.label for rows in parts for sample in self._with_own_labels(rows))
+        try:
+            return class_names(sample.label for rows in parts for sample in self._with_own_labels(rows))
+        except CalibrantError:
+            if self._data.labels is not None:
+                raise
+            return ()  # the faulty file is reported if the reading gets that far
 
 
 def _load(

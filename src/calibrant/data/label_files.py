@@ -44,7 +44,8 @@ def read_labels(path: Path, data_files: Sequence[Path]) -> LabelValues:
 class _KnownFiles:
     def __init__(self, files: Sequence[Path]) -> None:
         self._names = {plain_name(file.name).name for file in files}
-        self._stems = {plain_name(file.name).stem for file in files}
+        # A lone file called 1.npy is not what a column of row numbers refers to.
+        self._stems = {plain_name(file.name).stem for file in files} if len(files) > 1 else set()
 
     def any_among(self, cells: Iterable[Any]) -> bool:
         """Whether one of the cells names a data file, with or without its suffix."""

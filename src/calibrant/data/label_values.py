@@ -1,5 +1,6 @@
 """What labels are called, and how they are turned from cells and arrays into plain values."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -7,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.errors import CalibrantError, some_names
+from calibrant.errors import CalibrantError, some_names, warn
 
 _USUAL_KEYS = ("label", "labels", "target", "targets", "y")
 _INTEGER = re.compile(r"[+-]?\d{1,18}")
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NO_NUMBER = re.compile(r"[+-]?(nan|inf|infinity)|n/?a|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)  # also "#DIV/0!"
+_NEARLY_A_NUMBER = re.compile(r"[\d\s.,+-]+")
 # If this many labels are numbers, all are taken to be. More would delay the first batch of a long file.
 _LABELS_INSPECTED = 10_000
 
@@ -65,18 +68,30 @@ def class_names_in_cells(cells: Iterable[Any]) -> tuple[str, ...]:
     """The class names in a file's column of labels. There are none if it holds numbers, even written as text."""
     unread = iter(cells)
     first = list(islice(unread, _LABELS_INSPECTED))
-    if not any(isinstance(label_in_cell(cell, ()), str) for cell in first):
+    texts = [cell for cell in first if isinstance(label_in_cell(cell, ()), str)]
+    if not texts:
         return ()
+    if sum(1 for cell in first if _NEARLY_A_NUMBER.fullmatch(str(cell))) > len(first) / 2:
+        warn(
+            f"Most labels look like numbers, but {texts[0]!r} is no plain one, so they are taken as names of classes. "
+            "If they are numbers, write all of them as in 1200 or 0.5."
+        )
     return class_names(cell.strip() or None for cell in chain(first, unread) if isinstance(cell, str))
 
 
 def label_in_cell(cell: Any, classes: Sequence[str]) -> Any:
-    """The label in one cell of a column with these class names. An empty cell holds none."""
+    """The label in one cell of a column with these class names. An empty cell holds none, nor does "n/a"."""
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return None
     if not isinstance(cell, str):
         return plain_label(cell)
     text = cell.strip()
-    if not classes and _INTEGER.fullmatch(text):
+    if not text:
+        return None
+    if classes:
+        return text
+    if _INTEGER.fullmatch(text):
         return int(text)
-    if not classes and _DECIMAL.fullmatch(text):
+    if _DECIMAL.fullmatch(text):
         return float(text)
-    return text or None
+    return None if _NO_NUMBER.fullmatch(text) else text

@@ -115,6 +115,8 @@ def _from_folders(data: Data, files: Sequence[Path]) -> LabelsByFile:
 
 def _checked(labels: dict[Any, Any], classes: tuple[str, ...], files: Sequence[Path], origin: str) -> LabelsByFile:
     missed = [str(file) for file in files if labels.get(file) is None]
+    if len(missed) == len(files):
+        raise CalibrantError(f"None of the data's files has a label in {origin}. Fill them in.")
     if missed:
         warn(f"{len(missed)} of {len(files)} files have no label in {origin}: {some_names(missed, 5)}.")
     return LabelsByFile(labels, classes)

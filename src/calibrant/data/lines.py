@@ -37,6 +37,7 @@ def _decoded(file: Path) -> Iterator[str]:
             chunks = iter(partial(stream.read, _CHUNK_BYTES), b"")
             texts, _ = webencodings.iter_decode(chunks, "utf-8", errors="strict")
             yield from map(newlines.decode, texts)
+            yield newlines.decode("", final=True)
     except UnicodeError as error:
         raise CalibrantError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:

@@ -43,8 +43,12 @@ def read_records(file: Path, is_header: HeaderTest) -> Iterator[Record]:
 
 
 def is_json_document(file: Path) -> bool:
-    """Whether the file holds one JSON value. Hugging Face and pandas also save JSON Lines under the name .json."""
-    if file.suffix.lower() != ".json":
+    """Whether the file holds one JSON value. The suffix does not tell: Hugging Face saves JSON Lines as .json."""
+    suffix = file.suffix.lower()
+    if suffix in JSON_LINES_SUFFIXES:
+        first_line = next(read_lines(file), "").strip()
+        return first_line == "[" or first_line.startswith("[{")
+    if suffix != ".json":
         return False
     try:
         return len(list(islice(_json_lines(file), 2))) < 2

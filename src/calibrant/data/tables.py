@@ -30,6 +30,11 @@ class _Header:
         return next(csv.reader([self.line], delimiter=self.separator))
 
     @property
+    def is_spaced(self) -> bool:
+        """As in "id, text, label"."""
+        return self.separator != "\t" and 0 < self.line.count(f"{self.separator} ") == len(self.cells) - 1
+
+    @property
     def width(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
 
@@ -45,6 +50,7 @@ def read_table(file: Path, is_header: HeaderTest) -> Iterator[tuple[int, dict[st
         islice(read_lines(file), header.number - 1, None),
         delimiter=header.separator,
         quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=header.is_spaced,
         strict=True,
     )
     number = header.number

@@ -43,8 +43,13 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
         for file in files:
             yield from _arrays_in_records(file, specs)
         return
-    cells = _label_cells(_records(files, data), data)
-    yield from read_texts(_records(files, data), data, specs, class_names_in_cells(cells))
+    try:
+        classes = class_names_in_cells(_label_cells(_records(files, data), data))
+    except CalibrantError:
+        if data.labels is not None:
+            raise
+        classes = ()  # the faulty record is reported if the reading gets that far
+    yield from read_texts(_records(files, data), data, specs, classes)
 
 
 def read_texts(
