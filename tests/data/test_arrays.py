@@ -90,3 +90,11 @@ def test_hdf5_links_to_other_files_are_not_followed(tmp_path):
         file["x"] = h5py.ExternalLink(str(tmp_path / "other.h5"), "x")
     with pytest.raises(CalibrantError, match="lacks the model's input 'x'"):
         read(tmp_path / "a.h5")
+
+
+def test_an_hdf5_dataset_whose_bytes_are_in_another_file_is_refused(tmp_path):
+    ROWS.tofile(tmp_path / "other.bin")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", ROWS.shape, ROWS.dtype, external=[(str(tmp_path / "other.bin"), 0, ROWS.nbytes)])
+    with pytest.raises(CalibrantError, match="stored in another file"):
+        read(tmp_path / "a.h5")

@@ -142,3 +142,8 @@ def test_an_outlier_batch_is_named_even_if_held_out(position):
 def test_poor_data_gets_a_warning(job, data, message):
     with pytest.warns(CalibrantWarning, match=message):
         job(mlp(), data)
+
+
+def test_a_batch_is_silent_only_if_all_of_its_inputs_are_zero():
+    found = read([(ROWS, ROWS * 0), (ROWS * 0, ROWS * 0)], [*X, floats("state", "N", 4)])
+    assert [batch.record.silent for batch in found] == [False, True]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 
 from calibrant import CalibrantError
 from tests.data.reading import ROWS, TEXT, X, floats, integers, read
@@ -46,3 +47,9 @@ def test_a_cache_of_unknown_size_is_refused():
 def test_a_name_that_begins_with_past_does_not_make_a_cache(forgotten):
     with pytest.raises(CalibrantError, match=f"lacks the model's input '{forgotten.name}'"):
         read([{"x": ROWS}], [*X, forgotten])
+
+
+def test_texts_are_joined_by_line_breaks():
+    characters = Tokenizer(models.BPE({"a": 0, "b": 1, "\n": 2}, []))
+    (batch,) = read(["ab", "b"], TEXT[:1], tokenizer=characters)
+    assert batch.feed["input_ids"].tolist() == [[0, 1, 2, 1, 2]]

@@ -30,11 +30,11 @@ def match_names(names: Sequence[str], files: Sequence[Path], origin: str) -> dic
     for file in files:
         path = plain_name(file.absolute())
         endings = (*_endings(path.parts), *_endings(path.with_suffix("").parts))
-        ending = next((ending for ending in endings if ending in names_by_ending), None)
-        if ending is not None:
-            rivals[file] = names_by_ending[ending]
+        shared = next((ending for ending in endings if ending in names_by_ending), ())
+        if shared:
+            rivals[file] = names_by_ending[shared]
             for name in rivals[file]:
-                claims[name][file] = len(ending)
+                claims[name][file] = len(shared)
 
     matched: dict[Path, str] = {}
     for name, depths in claims.items():
