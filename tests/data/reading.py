@@ -1,7 +1,9 @@
 """Small models' inputs, and ways to look at what is read for them."""
 
+import json
+
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from calibrant import Data
 from calibrant.data import InputSpec, batches
@@ -29,9 +31,11 @@ def tokenizer(special_tokens=False):
     vocabulary = {"?": 0, "a": 1, "b": 2, ",": 3, "é": 4, "[CLS]": 5, "[SEP]": 6}
     made = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     made.pre_tokenizer = pre_tokenizers.Whitespace()
-    if special_tokens:
-        made.post_processor = processors.BertProcessing(("[SEP]", 6), ("[CLS]", 5))
-    return made
+    if not special_tokens:
+        return made
+    # Through JSON, which every version of the library reads.
+    bert = {"type": "BertProcessing", "sep": ["[SEP]", 6], "cls": ["[CLS]", 5]}
+    return Tokenizer.from_str(json.dumps(json.loads(made.to_str()) | {"post_processor": bert}))
 
 
 def read(source, specs=X, **options):
