@@ -57,7 +57,7 @@ def open_statistics(stats: Any) -> Statistics:
     return stats
 
 
-def check_statistics(stats: Statistics, prepared: Model[Any]) -> None:
+def check_statistics(stats: Statistics, prepared: OnnxModel) -> None:
     """Refuse another model's statistics. Those without a fingerprint, such as a cache's, are matched by tensor name."""
     if not stats.fingerprint:
         _check_names(stats, prepared)
@@ -67,9 +67,9 @@ def check_statistics(stats: Statistics, prepared: Model[Any]) -> None:
         )
 
 
-def _check_names(stats: Statistics, model: Model[Any]) -> None:
+def _check_names(stats: Statistics, model: OnnxModel) -> None:
     network = model.network
-    known = {*network.inputs, *network.producer, *network.constants}
+    known = {*network.inputs, *network.producer, *network.constants, *model.folded_away}
     unknown = [tensor for tensor in stats if tensor not in known]
     if not unknown:
         return

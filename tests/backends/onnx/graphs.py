@@ -2,9 +2,9 @@
 
 import numpy as np
 import onnx
-from onnx_ir import to_proto
 
 from calibrant.backends.onnx.load import load
+from calibrant.backends.onnx.maps import to_proto
 from calibrant.backends.onnx.prepare import prepare
 from tests import support
 

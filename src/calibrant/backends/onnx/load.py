@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from calibrant.backends.onnx.caches import head_sizes
 from calibrant.backends.onnx.limits import check_functions
+from calibrant.backends.onnx.maps import from_proto
 from calibrant.backends.onnx.save import stored_size
 from calibrant.backends.onnx.sparse import add_sparse_weights
 from calibrant.backends.onnx.weights import MALFORMED, own_weights
@@ -42,10 +45,16 @@ class LoadedModel:
         """What a batch must hold."""
         return [self._spec(value) for value in self.model.graph.inputs if not value.is_initializer()]
 
+    @cached_property
+    def _head_sizes(self) -> dict[str, int]:
+        return head_sizes(self.model)
+
     def _spec(self, value: ir.Value) -> InputSpec:
         if not isinstance(value.type, ir.TensorType):
             raise CalibrantError(f"Input {value.name!r} of {self.name} is not a tensor. Export it with tensor inputs.")
         shape = None if value.shape is None else tuple(map(_spec_size, value.shape))
+        if shape and value.name in self._head_sizes:
+            shape = (*shape[:-1], self._head_sizes[value.name])
         return InputSpec(str(value.name), value.type.dtype.numpy(), shape)
 
 
@@ -88,6 +97,6 @@ def load(model: Any, name: str | None = None) -> LoadedModel:
 
 
 def _from_proto(proto: onnx.ModelProto) -> ir.Model:
-    model = ir.from_proto(proto)
+    model = from_proto(proto)
     add_sparse_weights(model, proto)
     return model

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
 from calibrant.backends.model import Block
 from calibrant.backends.onnx.blocks import cut_into_blocks
+from calibrant.backends.onnx.folded import float_results
 from calibrant.backends.onnx.load import LoadedModel
-from calibrant.backends.onnx.observe import Observer, Probe, Setup, traced_skeleton
+from calibrant.backends.onnx.observe import Observer, Probe, Setup, probes_of_folded, traced_skeleton
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Providers, release_pool
 from calibrant.backends.onnx.write.model import write_plan
@@ -32,12 +34,14 @@ class OnnxModel:
         ir_model: Its prepared form.
         network: Describes `ir_model`.
         providers: The execution providers to run it on.
+        unfolded: The model before anything was folded, if the tensors that it has besides can be observed.
     """
 
     loaded: LoadedModel
     ir_model: ir.Model
     network: Network
     providers: Providers = None
+    unfolded: ir.Model | None = None
 
     @property
     def name(self) -> str:
@@ -47,10 +51,19 @@ class OnnxModel:
     def inputs(self) -> Sequence[InputSpec]:
         return self.loaded.specs
 
+    @cached_property
+    def folded_away(self) -> frozenset[str]:
+        """The float tensors of the given model that are no activations of `network`. They can still be observed."""
+        if self.unfolded is None:
+            return frozenset()
+        return float_results(self.loaded.model, self.unfolded) - self.network.floats
+
     @contextmanager
     def observer(self, needs: Needs) -> Iterator[Observer]:
         with staging() as stage:
-            probes = [Probe.of(self.ir_model, self.network, needs.tensors, stage)]
+            probes = [Probe.of(self.ir_model, self.network, needs.tensors - self.folded_away, stage)]
+            if self.unfolded is not None:
+                probes += probes_of_folded(self.unfolded, needs.tensors & self.folded_away, stage)
             traced = traced_skeleton(self.ir_model, stage)
             yield Observer(Setup(self.name, probes, needs.views, traced, self.providers), stage)
         release_pool()

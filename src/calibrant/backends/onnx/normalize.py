@@ -8,6 +8,8 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
 from calibrant.backends.onnx.edit import all_nodes, all_values, is_large, is_op, is_stored, stored, stored_shape
+from calibrant.backends.onnx.maps import from_proto
+from calibrant.backends.onnx.translations import FIRST_STOP, hide_from_converter, translate_hidden
 from calibrant.errors import CalibrantError
 from calibrant.network.operators import WEIGHTED
 
@@ -34,16 +36,9 @@ def flattened(model: ir.Model) -> ir.Model:
 
 def at_opset(model: ir.Model, opset: int) -> ir.Model:
     """The flattened model itself if its opset is at least this, otherwise a converted copy."""
-    current = model.opset_imports[""]
-    if current < opset:
-        try:
-            model = _through_proto(model, lambda proto: onnx.version_converter.convert_version(proto, opset))
-        except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-            raise CalibrantError(
-                f"This needs opset {opset}, and the model could not be converted from opset {current} ({error}). "
-                f"Export it again at opset {opset} or later."
-            ) from error
-        _gather_constants(model)
+    for stop in sorted({min(FIRST_STOP, opset), opset}):
+        if model.opset_imports[""] < stop:
+            model = _converted(model, stop)
     standard = onnx.helper.make_opsetid("", model.opset_imports[""])
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([standard], ignore_unknown=True))
     return model
@@ -70,6 +65,22 @@ def without_weights(model: ir.Model) -> ir.Model:
     return light
 
 
+def _converted(model: ir.Model, opset: int) -> ir.Model:
+    current = model.opset_imports[""]
+    model = model.clone()
+    hide_from_converter(model, opset)
+    try:
+        model = _through_proto(model, lambda proto: onnx.version_converter.convert_version(proto, opset))
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise CalibrantError(
+            f"This needs opset {opset}, and the model could not be converted from opset {current} ({error}). "
+            f"Export it again at opset {opset} or later."
+        ) from error
+    _gather_constants(model)
+    translate_hidden(model, current)
+    return model
+
+
 def _take_types_from_weights(model: ir.Model) -> None:
     """ONNX's inference stops at an operator that it does not know. The next layer's weight tells the type again."""
     for node in all_nodes(model):
@@ -84,15 +95,17 @@ def _take_types_from_weights(model: ir.Model) -> None:
 
 def _through_proto(model: ir.Model, tool: Callable[[onnx.ModelProto], onnx.ModelProto]) -> ir.Model:
     """Apply one of ONNX's own tools. They copy a model several times and stop at 2 GB, so they get no weights."""
-    changed = ir.from_proto(tool(ir.to_proto(without_weights(model))))
+    changed = from_proto(tool(ir.to_proto(without_weights(model))))
     for value in changed.graph.inputs:
         if value.name in model.graph.initializers:
-            value.const_value = model.graph.initializers[value.name].const_value
+            value.const_value = model.graph.initializers[str(value.name)].const_value
             changed.graph.register_initializer(value)
     passes.RemoveInitializersFromInputsPass()(changed)
     for output, declared in zip(changed.graph.outputs, model.graph.outputs, strict=True):
         if declared.shape is not None:
             output.shape = declared.shape
+        if output.type is None:  # it may hold maps
+            output.metadata_props.update(declared.metadata_props)
     changed.metadata_props.update(model.metadata_props)
     return changed
 
@@ -105,7 +118,7 @@ def _gather_constants(model: ir.Model) -> None:
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
 
 
-def _make_names_unique(items: Sequence[ir.Value] | Sequence[ir.Node]) -> None:
+def _make_names_unique(items: Sequence[ir.Value | ir.Node]) -> None:
     """The first to bear a name keeps it. Stored plans hold the new names, so the scheme must not change.
 
     onnx-ir's NameFixPass would let two branches use the same name.

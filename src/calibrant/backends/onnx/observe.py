@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.backends.onnx.chain import Chain, StagedSegment, stage_segments
+from calibrant.backends.onnx.folded import constant_names, pruned_to
 from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import Stage, staging
 from calibrant.backends.onnx.segments import Cutter, can_fetch, split
@@ -36,6 +37,7 @@ class Probe:
     segments: Sequence[StagedSegment]
     taps: Sequence[Tap]
     level: Level
+    is_constant: bool = False  # its tensors do not depend on the data, so only the first batch counts them
 
     @classmethod
     def of(cls, model: ir.Model, network: Network, tensors: Collection[str], stage: Stage) -> Probe:
@@ -51,6 +53,17 @@ class Probe:
         if is_convolutional:
             fetch |= {network.after_activation(layer.output) for layer in layers}
         return cls(stage_segments(split(model, fetch), stage), taps, "all" if is_convolutional else "none")
+
+
+def probes_of_folded(unfolded: ir.Model, tensors: Collection[str], stage: Stage) -> Iterator[Probe]:
+    """Probes for tensors that only the model before folding has. They run no more of it than they must."""
+    if not tensors:
+        return
+    constants = constant_names(unfolded).intersection(tensors)
+    for names, is_constant in ((constants, True), (set(tensors) - constants, False)):
+        if names:
+            segments = stage_segments(split(pruned_to(unfolded, names), names), stage)
+            yield Probe(segments, [Tap(name, name) for name in sorted(names)], "none", is_constant)
 
 
 def traced_skeleton(model: ir.Model, stage: Stage) -> bytes:
@@ -109,6 +122,8 @@ class Observer:
     def observe(self, batch: Batch, collector: Collector) -> None:
         """Add one batch's tensors to the collector."""
         for probe, chain in zip(self._setup.probes, self._chains, strict=True):
+            if probe.is_constant and batch.record.position > 0:
+                continue
             self._count(probe, batch.feed, batch, collector)
             for fetched in chain.run(batch.feed, batch.record.origin):
                 self._count(probe, fetched, batch, collector)

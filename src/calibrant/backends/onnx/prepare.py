@@ -32,24 +32,31 @@ def prepare(loaded: LoadedModel, providers: Providers = None, stored_fingerprint
             release name the tensors and nodes of the graph as that release prepared it, so they get that graph.
     """
     identity = fingerprint(loaded.model)
-    steps = _prepared
-    if stored_fingerprint and stored_fingerprint != identity and stored_fingerprint == first_fingerprint(loaded.model):
-        identity = stored_fingerprint
-        steps = _prepared_as_in_first_release
     try:
-        model = steps(loaded.model)
+        model = _in_float32(loaded.model)
+        is_another = stored_fingerprint not in (None, "", identity)
+        if is_another and stored_fingerprint == first_fingerprint(loaded.model):
+            _fold_as_in_first_release(model)
+            return OnnxModel(loaded, model, describe(model, str(stored_fingerprint)), providers)
+        add_runtime_types(model)
+        folded = _folded(model.clone())
     except CalibrantError:
         raise
     except (ValueError, LookupError, RuntimeError) as error:
         raise CalibrantError(
             f"{loaded.name} is not a valid ONNX model ({error.__cause__ or error}). Check it with onnx.checker."
         ) from error
-    return OnnxModel(loaded, model, describe(model, identity), providers)
+    return OnnxModel(loaded, folded, describe(folded, identity), providers, unfolded=model)
 
 
-def _prepared(given: ir.Model) -> ir.Model:
-    model = _in_float32(given)
-    add_runtime_types(model)
+def _in_float32(given: ir.Model) -> ir.Model:
+    """A flattened and typed copy, at an opset that can be quantized."""
+    model = at_opset(flattened(given), _PER_CHANNEL_OPSET)
+    widen(model)
+    return with_types(model)
+
+
+def _folded(model: ir.Model) -> ir.Model:
     merge_equal_weights(model)
     if expose_weights(model):
         model = with_types(model)
@@ -63,16 +70,7 @@ def _prepared(given: ir.Model) -> ir.Model:
     return model
 
 
-def _prepared_as_in_first_release(given: ir.Model) -> ir.Model:
-    model = _in_float32(given)
+def _fold_as_in_first_release(model: ir.Model) -> None:
     fold_constants(model)
     fold_affine(model)
     mark_tied_copies(model)
-    return model
-
-
-def _in_float32(given: ir.Model) -> ir.Model:
-    """A flattened and typed copy, at an opset that can be quantized."""
-    model = at_opset(flattened(given), _PER_CHANNEL_OPSET)
-    widen(model)
-    return with_types(model)

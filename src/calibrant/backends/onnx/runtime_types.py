@@ -1,11 +1,10 @@
 """Asks ONNX Runtime for the types that ONNX cannot infer: those behind the runtime's own operators."""
 
-from collections.abc import Iterator
-
 import onnx
 import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import all_nodes
+from calibrant.backends.onnx.maps import graph_protos
 from calibrant.backends.onnx.normalize import without_weights
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Session
@@ -13,12 +12,12 @@ from calibrant.errors import CalibrantError
 
 
 def add_runtime_types(model: ir.Model) -> None:
-    """Fill in the missing types and shapes of a flattened model, if any tensor that is read has no type.
+    """Fill in the missing types and shapes of a flattened model, if ONNX's own inference stopped short.
 
     The runtime infers them when it loads a model, and saves those that the model mentions by name.
     """
     computed = [value for node in all_nodes(model) for value in node.outputs if value.name]
-    if all(value.type is not None for value in computed if value.uses()):
+    if not any(_inference_stopped_at(value) for value in computed if value.uses()):
         return
     inferred = _inferred_types(model)
     for value in computed:
@@ -31,9 +30,15 @@ def add_runtime_types(model: ir.Model) -> None:
             value.shape = ir.serde.deserialize_type_proto_for_shape(found)
 
 
+def _inference_stopped_at(value: ir.Value) -> bool:
+    producer = value.producer()
+    assert producer is not None
+    return value.type is None or (value.shape is None and not onnx.defs.has(producer.op_type, producer.domain))
+
+
 def _inferred_types(model: ir.Model) -> dict[str, onnx.TypeProto]:
     proto = ir.to_proto(without_weights(model))
-    for graph in _graphs(proto.graph):
+    for graph in graph_protos(proto.graph):
         mentioned = {info.name for info in (*graph.value_info, *graph.output)}
         names = [name for node in graph.node for name in node.output if name and name not in mentioned]
         graph.value_info.extend(onnx.ValueInfoProto(name=name) for name in names)
@@ -44,16 +49,8 @@ def _inferred_types(model: ir.Model) -> dict[str, onnx.TypeProto]:
         except CalibrantError:  # a model for another runtime can still have its weights quantized
             return {}
         typed = onnx.load(saved, load_external_data=False)
-    infos = [info for graph in _graphs(typed.graph) for info in (*graph.value_info, *graph.output)]
+    infos = [info for graph in graph_protos(typed.graph) for info in (*graph.value_info, *graph.output)]
     return {info.name: info.type for info in infos if _holds_tensors(info.type)}
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
 
 
 def _holds_tensors(kind: onnx.TypeProto) -> bool:

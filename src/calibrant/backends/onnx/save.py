@@ -16,6 +16,7 @@ import onnx_ir as ir
 import xxhash
 
 from calibrant.backends.onnx.edit import is_large, stored
+from calibrant.backends.onnx.maps import to_proto
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike, atomic_write
 
@@ -40,7 +41,7 @@ def save(model: ir.Model, path: PathLike) -> None:
             for value in _weights(model):
                 value.const_value = _append(file, data_file.name, stored(value))
     with atomic_write(target) as temporary:
-        temporary.write_bytes(ir.to_proto(model).SerializeToString())
+        temporary.write_bytes(to_proto(model).SerializeToString())
     for stale in stale_files:
         stale.unlink(missing_ok=True)
 
@@ -52,7 +53,7 @@ def stored_size(model: ir.Model) -> int:
     for value in _weights(light):
         weight_bytes += stored(value).nbytes
         value.const_value = ir.Tensor(np.zeros(0, np.int64))
-    return weight_bytes + ir.to_proto(light).ByteSize()
+    return weight_bytes + to_proto(light).ByteSize()
 
 
 class Stage:

@@ -12,14 +12,16 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
+from calibrant.backends.onnx.installation import check_runtime
 from calibrant.backends.onnx.save import Stage, staging
 from calibrant.data import Feed
 from calibrant.errors import CalibrantError
 from calibrant.parallel import default_threads
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
+check_runtime()
 
-import onnxruntime as ort
+import onnxruntime as ort  # noqa: E402
 
 Providers = Sequence[Any] | None
 Level = Literal["none", "extended", "all"]
