@@ -25,7 +25,7 @@ from calibrant.files import read_bytes
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights beside the file
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class LoadedModel:
     """A model as it was given or written, with the name that messages call it by."""
 
