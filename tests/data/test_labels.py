@@ -35,7 +35,7 @@ def photos(write):
 def test_labels_that_batches_carry(source):
     found = samples(source, batch_size=4)
     assert [sample.label for sample in found] == SIX
-    assert all(type(sample.label) is int and sample.label_is_guessed for sample in found)
+    assert all(type(sample.label) is int for sample in found)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_key_of_array_files_gives_texts_with_the_classes_of_all_files(write):
     np.savez("set/2.npz", x=ROWS[:1], kind=["bee"])
     first = samples("set", labels="kind", max_batches=1)[0]
     assert first.name == f"{Path('set/1.npz')}, row 0"
-    assert (first.label, first.classes, first.label_is_guessed) == ("owl", ("bee", "cat", "owl"), False)
+    assert (first.label, first.classes) == ("owl", ("bee", "cat", "owl"))
 
 
 def test_labels_that_are_arrays():
@@ -83,7 +83,7 @@ def test_a_column_of_a_text_table(write, cells, expected, classes):
 def test_a_label_column_is_used_unasked_and_stays_with_its_text(write):
     write("t.jsonl", '{"text": " ", "label": 0}\n{"text": "a", "label": 1}\n')
     (sample,) = samples("t.jsonl", TEXT)
-    assert (sample.text, sample.label, sample.label_is_guessed) == ("a", 1, True)
+    assert (sample.text, sample.label) == ("a", 1)
 
 
 def test_labels_that_nobody_asked_for_do_not_bring_up_a_fault_beyond_the_last_batch(write):

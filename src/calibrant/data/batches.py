@@ -110,17 +110,13 @@ class _Labeller:
         samples = [rows.sample(row) for row in range(rows.count)]
         if rows.labels is None:
             return samples
-        is_guessed = self._data.labels is None
         try:
             labels = [plain_label(label) for label in rows.labels.whole()]
         except CalibrantError:
-            if is_guessed:
+            if self._data.labels is None:
                 return samples  # pickled, for instance, and nobody asked for them
             raise
-        return [
-            replace(sample, label=label, label_is_guessed=is_guessed)
-            for sample, label in zip(samples, labels, strict=True)
-        ]
+        return [replace(sample, label=label) for sample, label in zip(samples, labels, strict=True)]
 
     def _with_classes(self, sample: Sample) -> Sample:
         if isinstance(sample.label, str) and not sample.classes:

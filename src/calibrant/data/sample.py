@@ -33,4 +33,3 @@ class Sample:
     file: Path | None = None  # the data file that it was read from
     # Where labels are text: the names of all the set's classes, sorted. Empty for data that can be read only once.
     classes: tuple[str, ...] = ()
-    label_is_guessed: bool = False  # the data carried it unasked, so it may not be meant for this model

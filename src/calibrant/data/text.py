@@ -115,7 +115,6 @@ def _samples(source: Iterable[Record], data: Data, takes_pairs: bool, classes: t
             second_text=texts[1] if len(texts) == 2 else None,
             file=record.file,
             classes=classes,
-            label_is_guessed=label is not None and labels_from is LabelSource.CARRIED,
         )
 
 
