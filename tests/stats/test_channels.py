@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import calibrant
-from calibrant.stats import ChannelStats, View, row_samples
+from calibrant.stats import ChannelStats, View, Window, row_samples
 from tests.support import build, decibels, feeds, initializers, mlp, normal, session
 
 
@@ -62,3 +62,10 @@ def test_a_copy_and_its_original_change_apart():
     first.absorb(filled(4, 5))
     for channels, seeds in [(original, (1, 2, 3)), (first, (1, 4, 5)), (second, (1,))]:
         np.testing.assert_equal(channels.arrays(), filled(*seeds).arrays())
+
+
+def test_the_centre_taps_of_patches_are_the_tensors_own_rows():
+    array = np.arange(24, dtype="f").reshape(1, 2, 3, 4)
+    channels = ChannelStats()
+    channels.update(View("x", 1, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))), array, seed=0)
+    assert sorted(channels.rows(channels=2).tolist()) == array.reshape(2, -1).T.tolist()

@@ -156,3 +156,9 @@ def test_statistics_made_by_hand_are_a_sorted_mapping():
     assert list(Statistics({"b": ActivationStats(), "a": ActivationStats()})) == ["a", "b"]
     with pytest.raises(CalibrantError, match="whole number"):
         Statistics(rows=-1)
+
+
+def test_batches_extremes_are_in_the_order_of_the_data():
+    batches = [normal(2, 3, 5, seed=position) for position in range(4)]
+    merged = collected(2, 0).merge(collected(3, 1))
+    assert merged["x"].batch_extremes == [(batch.min(), batch.max()) for batch in batches]
