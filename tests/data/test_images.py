@@ -227,7 +227,7 @@ def test_known_processors_are_matched_without_transformers(tmp_path, photos, tra
             assert_same_pixels(pixels(tmp_path / "0.png", ANY_SIZE, preprocessor=tmp_path), processor, photos[:1])
         computed = crops(tmp_path, ANY_SIZE)
     if settings:
-        np.testing.assert_allclose(crops(tmp_path, ANY_SIZE), computed, rtol=0.01, atol=0.01)
+        np.testing.assert_allclose(crops(tmp_path, ANY_SIZE), computed, rtol=0.005, atol=0.005)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ A command's docstring is its help. Commands import what they need when they run,
 import errno
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError
 
@@ -19,7 +19,7 @@ from calibrant.errors import CalibrantError
 from calibrant.version import __version__
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_COMMANDS = (
+_COMMANDS: tuple[Callable[..., int | None], ...] = (
     quantizing.quantize,
     statistics.calibrate,
     statistics.merge,

@@ -62,7 +62,9 @@ class TransformersProcessor:
         """No processor tells how it crops or pads. So it is shown an image whose colours are their own coordinates."""
         across, down = np.meshgrid(_centres(image.width), _centres(image.height))
         # Red and blue are alike, so that their order does not matter.
-        ramps = np.rint(np.stack([across, down, across], axis=-1) * _WHITE).astype(np.uint8)
+        ramps = np.stack([across, down, across], axis=-1) * _WHITE
+        # Rounded at random, the 8 bits of many pixels average to a finer value.
+        ramps = (ramps + np.random.default_rng(0).random((*image, 1))).astype(np.uint8)
         arrays = self.process(Image.fromarray(ramps))
         shapes = {name: array.shape for name, array in arrays.items()}
         if np.any(self._white == self._black):
@@ -74,8 +76,8 @@ class TransformersProcessor:
         columns = np.flatnonzero(np.ptp(down, axis=0) > 0)
         if min(len(rows), len(columns)) < 2:
             return Frame(shapes, WHOLE)
-        left, right = _ends_of_ramp(across[rows[len(rows) // 2]], columns)
-        top, bottom = _ends_of_ramp(down[:, columns[len(columns) // 2]], rows)
+        left, right = _ends_of_ramp(across[rows].mean(axis=0), columns)
+        top, bottom = _ends_of_ramp(down[:, columns].mean(axis=1), rows)
         return Frame(shapes, (left, top, right, bottom))
 
 

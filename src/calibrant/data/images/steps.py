@@ -47,7 +47,7 @@ class Steps:
         part = (left * image.width, top * image.height, right * image.width, bottom * image.height)
         resized = image.resize((cut.resized.width, cut.resized.height), self.resample, part)
         window = resized.crop((cut.left, cut.top, cut.left + cut.window.width, cut.top + cut.window.height))
-        pixels = np.atleast_3d(window)
+        pixels = np.atleast_3d(np.asarray(window))
         if self.bgr:
             pixels = blue_first(pixels)
         return {PIXELS: self._padded(self.scaling.apply(pixels).transpose(2, 0, 1), cut.window)}
