@@ -3,11 +3,12 @@ import pty
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 
 import calibrant
-from tests.support import cnn, feeds, initializers, sqnr, strict_json
+from tests.support import cnn, feeds, initializers, session, sqnr, strict_json
 
 
 def test_help_loads_nothing_heavy():
@@ -25,6 +26,26 @@ def test_quantize_prints_a_table_or_json(cli, case):
     assert document["outputs"][0]["sqnr_db"] == pytest.approx(sqnr(case.model, case.out, feeds(16, 32)[7:8]), abs=0.01)
     assert (document["data"], document["float_bytes"]) == ("held-out", case.model.stat().st_size)
     assert strict_json(cli("compare", case.model, case.out, "--data", case.data, "--json").out)["samples"] == 192
+
+
+def test_compare_takes_a_task_and_labels(cli, case):
+    cli("quantize", case.model, "--data", case.data, "-o", case.out, "--no-verify")
+    labels = np.concatenate([session(case.model).run(None, feed)[0].argmax(1) for feed in feeds(16, 32)])
+    np.save(case.folder / "labels.npy", labels)
+    command = "compare", case.model, case.out, "--data", case.data, "--json", "--task"
+    task = strict_json(cli(*command, "classification", "--labels", case.folder / "labels.npy").out)["task"]
+    assert (task["name"], task["float"], task["quantized"]) == ("classification", 1, task["agreement"])
+    assert strict_json(cli(*command, "regression").out)["task"]["name"] == "regression"
+
+
+@pytest.mark.parametrize("command", ["quantize", "compare"])
+def test_a_report_can_leave_out_the_samples(cli, case, command):
+    cli("quantize", case.model, "--data", case.data, "-o", case.out, "--no-verify")
+    report = case.folder / "report.html"
+    files = ["-o", case.out] if command == "quantize" else [case.out]
+    for flags, shown in ([], True), (["--no-report-samples"], False):
+        cli(command, case.model, *files, "--data", case.data, "--report", report, *flags)
+        assert (".npz" in report.read_text()) == shown
 
 
 def test_progress_shows_on_a_terminal_only(cli, case):

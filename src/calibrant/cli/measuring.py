@@ -20,7 +20,9 @@ def compare(
     *,
     data: Path,
     target: str = "onnxruntime",
+    task: str | None = None,
     report: Path | None = None,
+    report_samples: bool = True,
     provider: Annotated[list[str] | None, Parameter(negative=())] = None,
     json: Switch = False,
     reading: Reading = Reading(),
@@ -37,8 +39,13 @@ def compare(
         Samples to run both on.
     target
         The runtime that the quantized model is meant for.
+    task
+        What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
+        regression, language-modelling or generic. By default it is recognised.
     report
         Also write an HTML page that shows where the error comes from.
+    report_samples
+        Show the samples that changed most in that page. They are pieces of your data.
     provider
         An ONNX Runtime execution provider; may be repeated.
     json
@@ -52,9 +59,9 @@ def compare(
     samples = reading.data(data)
     check_outputs([report], [*reference.files, *quantized.files])
     protect_inputs([report], [samples])
-    comparison = calibrant.compare(reference, quantized, samples, target=target, providers=provider)
+    comparison = calibrant.compare(reference, quantized, samples, target=target, providers=provider, task=task)
     if report:
-        comparison.report(report)
+        comparison.report(report, samples=report_samples)
     if json:
         print_json(comparison.to_dict())
     else:

@@ -34,6 +34,7 @@ def quantize(
     min_sqnr: float | None = None,
     verify: bool = True,
     report: Path | None = None,
+    report_samples: bool = True,
     save_plan: Path | None = None,
     json: Switch = False,
     reading: Reading = Reading(),
@@ -81,12 +82,15 @@ def quantize(
         Measure accuracy, latency and kernels.
     report
         Also write an HTML page that explains the result.
+    report_samples
+        Show the samples that changed most in that page. They are pieces of your data.
     save_plan
         Also write the plan, for --plan.
     json
         Print the result as JSON.
     """
     from calibrant.pipeline.overwriting import protect_inputs
+    from calibrant.pipeline.result import input_files
 
     outputs = [output, save_plan, report]
     samples = reading.data(data, labelled=eval_data is None)
@@ -113,12 +117,12 @@ def quantize(
         verify=verify,
         **running.arguments(),
     )
-    check_outputs([report, save_plan], result._inputs)
+    check_outputs([report, save_plan], input_files(result))  # now with the model's external data
     result.save(output)
     if save_plan:
         result.plan.save(save_plan)
     if report:
-        result.report(report)
+        result.report(report, samples=report_samples)
     if json:
         print_json(result.to_dict() | {"output": str(output)})
     else:
