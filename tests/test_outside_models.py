@@ -1,6 +1,8 @@
 """The pitfall cases, and six trained models that other people exported."""
 
 import csv
+import re
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -8,7 +10,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 import calibrant
-from tests.support import outside_script, session, sqnr
+from tests.support import optimized_operators, outside_script, session, sqnr
 
 
 @pytest.mark.parametrize("part", range(6))
@@ -83,14 +85,29 @@ def realistic(name, path, shared):
     return [{session(path).get_inputs()[0].name: array} for array in arrays]
 
 
+def integer_kernels(model, folder):
+    """Counted in the optimized graph, and in the branches of its If nodes."""
+    optimized_operators(model, folder)
+    graphs = [onnx.load(folder / "optimized.onnx").graph]
+    found = Counter()
+    for graph in graphs:
+        for node in graph.node:
+            graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+            if re.match(r"(Q|QLinear|DynamicQuantize)(Conv|Gemm|MatMul|LSTM)|\w+(Integer|NBits)", node.op_type):
+                found[node.op_type] += 1
+    return found
+
+
 @pytest.mark.parametrize(
     "name", ["mnist_cntk", "squeezenet_fp16", "ultraface_rfb320", "ppocr_mobile_v2_cls", "dtln_1", "silero_vad"]
 )
-def test_trained_models(shared, name):
+def test_trained_models(shared, name, tmp_path):
     path = shared / f"data/onnx_models/{name}.onnx"
     batches = realistic(name, path, shared)
     result = calibrant.quantize(path, [batch for index, batch in enumerate(batches) if index % 3])
     onnx.checker.check_model(result.model)
     assert sqnr(path, result, batches[::3]) > 18
-    assert any(kernel.integer for kernel in result.comparison.kernels)
-    assert all(kernel.integer or kernel.reason for kernel in result.comparison.kernels)
+    # Each node that is said to be on an integer kernel has one in the graph that the runtime runs, and no other does.
+    claimed = Counter(kernel.kernel for kernel in result.comparison.kernels if kernel.integer)
+    assert claimed == integer_kernels(result.model, tmp_path)
+    assert claimed

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 
@@ -6,12 +7,23 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import QuantType, quantize_static
-from tests.pipeline.test_auto import fragile
+from PIL import Image
 
 import calibrant
-from tests.support import cnn, feeds, token_feeds, transformer, write_case
+from calibrant.measure.figures import analysis_of
+from tests.support import build, cnn, feeds, normal, token_feeds, transformer, write_case
 
 HOSTILE = "<img src=x onerror=document.title='run'>\x1b[31m</script>[a]"
+
+
+def fragile():
+    """Its middle layer takes small differences of large, equal inputs."""
+    first, second = np.tile(normal(32, 32, scale=5), (2, 1)) + normal(64, 32, scale=0.02), normal(32, 48)
+    text = """(float[N, 32] x) => (float[N, 10] y) {
+        s = MatMul(x, w0) a = Gemm <transB = 1> (s, w1) m = MatMul(a, w2)
+        n = MatMul(m, w3) o = MatMul(n, w4) y = MatMul(o, w5) }"""
+    rotations = {f"w{i}": np.linalg.qr(normal(n, n, seed=i))[0] for i, n in ((0, 32), (3, 48), (4, 48))}
+    return build(text, w1=first, w2=np.r_[second, -second], w5=(48, 10), **rotations)
 
 
 class Reader:
@@ -41,7 +53,9 @@ def open_page(browser):
     def opened(path, width=1200):
         page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
         page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.on(
+            "request", lambda request: request.url.startswith((path.as_uri(), "data:")) or problems.append(request.url)
+        )
         page.goto(path.as_uri())
         return page
 
@@ -74,7 +88,7 @@ def test_the_table_sorts_and_searches(open_page, tmp_path):
 def test_own_error_is_apart_from_accumulated_error():
     steps = {
         step.node: step
-        for step in calibrant.quantize(fragile(), feeds(64, 32), method="minmax").comparison._analyse().steps
+        for step in analysis_of(calibrant.quantize(fragile(), feeds(64, 32), method="minmax").comparison).steps
     }
     assert steps["m_node"].own.sqnr_db < 10 < 30 < steps["n_node"].own.sqnr_db
     assert steps["n_node"].accumulated.sqnr_db < 10 < 30 < steps["a_node"].accumulated.sqnr_db
@@ -83,13 +97,13 @@ def test_own_error_is_apart_from_accumulated_error():
 def test_rescaled_tensors_are_compared_in_their_own_scale():
     result = calibrant.quantize(cnn(), feeds(8, 3, 12, 12))
     assert result.plan.rescalings
-    assert min(step.accumulated.sqnr_db for step in result.comparison._analyse().steps) > 22
+    assert min(step.accumulated.sqnr_db for step in analysis_of(result.comparison).steps) > 22
 
 
 def test_the_clipped_share_matches_numpy():
     data = feeds(64, 32, count=2)
     result = calibrant.quantize(fragile(), data, method=calibrant.Percentile(95))
-    tensor = next(tensor for tensor in result.comparison._analyse().tensors if tensor.name == "x")
+    tensor = next(tensor for tensor in analysis_of(result.comparison).tensors if tensor.name == "x")
     codes = np.rint(np.array([feed["x"] for feed in data]) / tensor.grid.scale) + tensor.grid.zero_point
     assert tensor.clipped == np.sum((codes < 0) | (codes > 255)) > 300
 
@@ -129,3 +143,59 @@ def test_the_notebook_view_escapes_names():
     model = onnx.compose.add_prefix(cnn(), "<b>", rename_inputs=False)
     view = calibrant.quantize(model, feeds(8, 3, 12, 12))._repr_html_()
     assert ("&lt;b&gt;logits" in view, "<b>" in view) == (True, False)
+
+
+def detector(threshold):
+    """Finds one object in the upper left quarter of an image that is brighter than the threshold."""
+    return build(
+        """(float[1, 3, 32, 32] x) => (float[1, 1, 4] boxes, float[1, 1, 1] scores) {
+            mean = ReduceMean <axes = [1, 2, 3], keepdims = 0> (x)
+            lead = Sub(mean, threshold)
+            logit = Mul(lead, gain)
+            scores = Sigmoid(logit)
+            boxes = Identity(box)
+        }""",
+        threshold=np.float32([[[threshold]]]),
+        gain=np.float32(100),
+        box=np.float32([[[0, 0, 16, 16]]]),
+    )
+
+
+@pytest.mark.parametrize("width", [1200, 375])
+def test_lost_boxes_are_drawn_on_the_photo_unless_samples_are_left_out(open_page, tmp_path, width):
+    (tmp_path / "photos").mkdir()
+    for name, grey in [("<b>secret", 128), ("bright", 250)]:
+        Image.new("RGB", (32, 32), (grey,) * 3).save(tmp_path / "photos" / f"{name}.png")
+    photos = calibrant.Data(tmp_path / "photos", mean=[0], std=[1])
+    comparison = calibrant.compare(detector(0.3), detector(0.7), photos)
+    comparison.report(tmp_path / "r.html")
+    page = open_page(tmp_path / "r.html", width)
+    assert "holds some of your data" in page.inner_text("#samples")
+    assert "<b>secret.png" in page.inner_text("#samples figure")
+    assert page.locator(".quantized .frame").count() == 0
+    photo = page.locator(".float img").bounding_box()
+    quarter = photo | {"width": photo["width"] / 2, "height": photo["height"] / 2}
+    assert page.locator(".float .frame").bounding_box() == pytest.approx(quarter, abs=1)
+    assert page.evaluate("document.images[0].naturalWidth") == 32
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+    comparison.report(tmp_path / "bare.html", samples=False)
+    assert not re.search("secret|data:image", (tmp_path / "bare.html").read_text())
+
+
+def test_texts_whose_label_changed_are_shown(open_page, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "good": 1, "fine": 2}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    text = """(int64[N, T] input_ids) => (float[N, 2] logits) {
+        rows = Gather(table, input_ids) logits = ReduceMax <axes = [1], keepdims = 0> (rows)
+    }"""
+    before, after = (build(text, table=np.float32([[0, 0], [0, 3], fine])) for fine in ([0, 1], [1, 0]))
+    onnx.save(before, tmp_path / "float.onnx")
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": {"0": "negative", "1": "positive"}}))
+    texts = calibrant.Data(["good", "fine <i>"], tokenizer=tokenizer)
+    calibrant.compare(tmp_path / "float.onnx", after, texts).report(tmp_path / "r.html")
+    page = open_page(tmp_path / "r.html")
+    assert page.locator("blockquote").all_inner_texts() == ["fine <i>"]
+    assert page.inner_text("figure strong") == "positive (73%) \u2192 negative (73%)"

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -5,8 +7,14 @@ from onnxruntime.quantization import quantize_dynamic
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning
+from calibrant.backends.onnx.load import load
+from calibrant.data import batches
 from calibrant.measure.metrics import OutputComparison
-from tests.support import build, decibels, feeds, mlp, normal, session, token_feeds, transformer
+from calibrant.pipeline import verification
+from calibrant.pipeline.evidence import Evidence
+from calibrant.pipeline.split import Split
+from calibrant.targets import ONNXRUNTIME
+from tests.support import build, decibels, feeds, mlp, normal, session, strict_json, token_feeds, transformer
 
 
 def log_softmax(logits):
@@ -102,3 +110,46 @@ def test_the_logits_are_listed_before_many_worse_outputs():
     logits = OutputComparison("logits", 40.0, 0.99, 0.9, 0.01, 20.0, 20.5)
     lines = str(calibrant.Comparison("m", "onnxruntime", 4, 1, outputs=[*caches, logits])).splitlines()
     assert [line.split()[0] for line in lines[1:4]] == ["logits", "present.0", "present.1"]
+
+
+def test_labels_give_the_metric_and_must_fit():
+    data = feeds(16, 32, count=4)
+    labels = np.concatenate([session(mlp()).run(None, feed)[0].argmax(1) for feed in data])
+    comparison = calibrant.compare(mlp(), mlp(w3=normal(48, 10)), data, labels=labels)
+    task = strict_json(json.dumps(comparison.to_dict()))["task"]
+    assert list(task) == ["name", "metric", "samples", "agreement", "float", "quantized", "interval"]
+    assert (task["float"], task["quantized"], comparison.to_dict()["verdict"]) == (1, task["agreement"], "collapsed")
+    assert "top-1 accuracy: 100.0% -> " in str(comparison)
+    with pytest.raises(CalibrantError, match=r"labels do not fit.*the model has 10"):
+        calibrant.compare(mlp(), mlp(), data, labels=labels + 10)
+
+
+def test_labels_that_were_not_asked_for_are_only_remarked_on():
+    pairs = [(feed["x"], np.full(16, 77)) for feed in feeds(16, 32, count=2)]
+    comparison = calibrant.compare(mlp(), mlp(), pairs)
+    assert (comparison.task.float, "were not used" in str(comparison)) == (None, True)
+
+
+def test_one_sample_is_too_few():
+    assert "Only 1 sample is too few" in str(calibrant.compare(mlp(), mlp(), feeds(1, 32, count=1)))
+
+
+def test_a_reference_on_disk_judges_as_compare_does(monkeypatch):
+    monkeypatch.setattr(verification, "_REFERENCE_BYTES", 1000)
+    data = feeds(16, 32, count=4)
+    source = load(mlp())
+    changed = mlp(b3=normal(10, scale=0.3))
+    reference = verification.Verifier(source, ONNXRUNTIME).reference(batches(calibrant.Data(data), source.specs))
+    comparison = calibrant.compare(mlp(), changed, data)
+    accuracy = reference.accuracy(load(changed))
+    assert (accuracy.sqnr_db, accuracy.task) == (comparison.sqnr_db, comparison.task)
+    assert 0 < accuracy.drop == 1 - comparison.task.agreement
+
+
+def test_samples_that_steered_a_search_are_not_held_out():
+    source = load(mlp())
+    evidence = Evidence(Split(), calibrant.Data(feeds(4, 32, count=2)), source, None, replay=False)
+    verifier = verification.Verifier(source, ONNXRUNTIME)
+    assert evidence.measure(verifier, source, {}).data == "held-out"
+    evidence.listed()
+    assert evidence.measure(verifier, source, {}).data == "tuning"

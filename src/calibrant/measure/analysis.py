@@ -10,7 +10,7 @@ from calibrant.measure.metrics import Error
 from calibrant.numerics import Grid
 from calibrant.stats import ActivationStats
 
-MASK = 9.9e3
+MASK = 9.9e3  # just inside -1e4, the smallest mask that attention commonly adds
 
 
 @dataclass(eq=False)
@@ -22,12 +22,14 @@ class Step:
     op: str
     weighted: bool
     reads: list[str]  # the quantized tensors that it reads
-    own: Error = field(default_factory=Error)
-    accumulated: Error = field(default_factory=Error)
+    own: Error = field(default_factory=Error)  # what is left when all earlier steps get the float model's values
+    accumulated: Error = field(default_factory=Error)  # what the running model has there
 
 
 @dataclass(eq=False)
 class QuantizedTensor:
+    """An activation's values, summed over batches, and the error of rounding it alone."""
+
     name: str
     grid: Grid
     stats: ActivationStats = field(default_factory=ActivationStats)
@@ -44,13 +46,12 @@ class QuantizedTensor:
             snapped = self.grid.snap(values)
         self.error.add(values, snapped, MASK if self.holds_masks else np.inf)
         low, high = self.grid.range
-        self.clipped += int(
-            np.count_nonzero((values < low - self.grid.scale / 2) | (values > high + self.grid.scale / 2))
-        )
+        half_step = self.grid.scale / 2
+        self.clipped += int(np.count_nonzero((values < low - half_step) | (values > high + half_step)))
 
 
 @dataclass(frozen=True)
 class Analysis:
-    steps: list[Step]
+    steps: list[Step]  # in the order of the model
     tensors: list[QuantizedTensor]
     samples: int

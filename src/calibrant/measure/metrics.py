@@ -26,6 +26,7 @@ class OutputComparison:
     quantized_perplexity: float | None = None
     mismatched_batches: int = 0  # their shapes differ, so they count in no figure
     worst_part: str = ""  # such as "columns 4 to 84", where its parts differ greatly in size
+    telling_samples: float | None = None  # about how many samples hold the signal of its sparsest part
     undefined_share: float = 0.0  # of the float model's own values that are NaN, and so count in no figure
 
     @property

@@ -68,6 +68,7 @@ class OutputError:
         self._rule = rule
         self._parts = rule.layout.parts if rule.layout else 0
         self._sums = np.zeros((3, self._parts))  # of the squares of the float values, the quantized ones and the errors
+        self._squared_signals = np.zeros(self._parts)  # the sum, over samples, of the square of each one's signal
         self._values = 0
         self._real = 0
         self._undefined = 0
@@ -92,7 +93,9 @@ class OutputError:
             error = _of_values(np.zeros((1, self._parts)), np.full((1, self._parts), _ENDLESS))
         else:
             error = self._add_values(self._rule.layout, want, got, feed, samples if is_batched else None)
-        return _spread(error, samples)
+        error = _spread(error, samples)
+        self._squared_signals += np.square(error.signal).sum(axis=0)
+        return error
 
     def result(self) -> OutputComparison:
         result = OutputComparison(self._rule.name, mismatched_batches=self._mismatched)
@@ -108,8 +111,15 @@ class OutputError:
             sqnr_db=min(by_part),
             cosine=_cosine(*self._sums.sum(axis=1)),
             worst_part=self._rule.layout.part_name(int(np.argmin(by_part))),
+            telling_samples=self._telling_samples(),
             undefined_share=self._undefined / self._values,
         )
+
+    def _telling_samples(self) -> float | None:
+        """Kish's effective sample size, (sum of w)**2 / sum of w**2, with each sample's signal as its w."""
+        has_signal = self._squared_signals > 0
+        sizes = np.square(self._sums[0, has_signal]) / self._squared_signals[has_signal]
+        return float(sizes.min()) if sizes.size else None
 
     def _add_entries(self, want: np.ndarray, got: np.ndarray, samples: int | None) -> SampleError:
         """`samples` is None if the first axis does not go over them."""

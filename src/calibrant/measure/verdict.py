@@ -64,6 +64,8 @@ def accuracy_problems(outputs: Sequence[OutputComparison], scoring: Scoring | No
             continue  # what their error does shows in the logits
         is_judged = scoring is not None and output.name in scoring.task.outputs
         problems += _output_problems(output, scoring if is_judged else None)
+        if scoring and not is_judged:
+            problems += _rare_signal(output, scoring.score.samples)
     return problems
 
 
@@ -131,6 +133,17 @@ def _gaps(output: OutputComparison) -> Iterator[Problem]:
             "so those values were not measured. Check the data and its preprocessing."
         )
         yield Problem(Verdict.UNMEASURED, warning)
+
+
+def _rare_signal(output: OutputComparison, samples: int) -> Iterator[Problem]:
+    """Where an output is mostly silent, its SQNR comes from far fewer samples than were run."""
+    telling = output.telling_samples
+    if telling is not None and telling < min(_FEWEST_SAMPLES, samples / 2) and output.sqnr_db != BEST_SQNR:
+        warning = (
+            f"Output {output.name!r} has rare peaks, which lie in only about {telling:.0f} of the {samples} samples. "
+            "That is too few to tell how well they are kept. Give more data to verify on."
+        )
+        yield Problem(Verdict.CLOSE, warning)
 
 
 def _output_problems(output: OutputComparison, scoring: Scoring | None) -> Iterator[Problem]:

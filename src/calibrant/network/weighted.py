@@ -43,6 +43,12 @@ _SMALLEST_TABLE = 257  # values; a smaller constant of such an operator is more 
 _LONGEST_WAY = 32  # operators between a stored weight and the one that computes with it
 
 
+def bits_of(dtype: str) -> int:
+    """The width of a number type, from a name such as "uint4" or "float8_e4m3fn"."""
+    digits = re.search(r"\d+", dtype)
+    return int(digits[0]) if digits else 8
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A stored tensor."""
@@ -57,18 +63,13 @@ class Weight:
         return "float32" if self.constant is None or self.constant.is_float else self.constant.read().dtype.name
 
     @property
-    def bits(self) -> int:
-        digits = re.search(r"\d+", self.dtype)
-        return int(digits[0]) if digits else 8
-
-    @property
     def bytes(self) -> int:
-        return math.ceil(self.size * self.bits / 8)
+        return math.ceil(self.size * bits_of(self.dtype) / 8)
 
     @property
     def is_quantized(self) -> bool:
         """Whether it is stored as integers, or as floats of at most 8 bits."""
-        return "int" in self.dtype or self.bits <= 8
+        return "int" in self.dtype or bits_of(self.dtype) <= 8
 
 
 @dataclass(frozen=True)

@@ -269,16 +269,13 @@ def _paired(boxes: Output, others: Sequence[Output], named: bool) -> Paired | No
 
 
 def _background(scores: np.ndarray, gives_logits: bool) -> int | None:
-    """The first class or the last, whichever is chosen more often; None if each class has a sigmoid of its own."""
+    """The first class if most candidates choose it, else the last; None if each class has a sigmoid of its own."""
     classes = scores.shape[2]
     if classes == 1 or (not gives_logits and not are_probabilities(scores)):
         return None
-    chosen = scores.argmax(axis=2)
-    first = np.mean(chosen == 0)
-    last = np.mean(chosen == classes - 1)
-    if gives_logits and max(first, last) < 0.5 and np.median(scores.max(axis=2)) < 0:
-        return None
-    return 0 if first > max(last, 0.5) else classes - 1
+    if gives_logits and np.median(scores.max(axis=2)) < -1:
+        return None  # most candidates are empty, and no class speaks for them
+    return 0 if np.mean(scores.argmax(axis=2) == 0) > 0.5 else classes - 1
 
 
 def _final_apart(boxes: Output, others: Sequence[Output], signature: Signature, named: bool) -> Final | None:

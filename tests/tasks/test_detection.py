@@ -1,0 +1,185 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnxruntime.quantization import QuantType, quantize_static
+from PIL import Image
+
+import calibrant
+from calibrant.backends.onnx.load import load
+from calibrant.backends.onnx.passes.half import widen
+from calibrant.data import Boxes
+from calibrant.measure.verdict import Verdict
+from tests.support import session
+from tests.tasks.judging import images, judge
+
+IMAGES = 8
+CLASSES = 3
+
+
+def scene(found=10, candidates=200, seed=0):
+    """Boxes on a grid, of which the first are objects, in a shuffled order: corners in pixels, and class scores."""
+    cells = np.arange(candidates)
+    starts = 4.0 * np.stack([cells % 16, cells // 16], axis=1)
+    scores = np.full((candidates, CLASSES), 0.001)
+    scores[cells[:found], cells[:found] % CLASSES] = 0.9
+    order = np.random.default_rng(seed).permutation(candidates)
+    return [np.tile(array[order], (IMAGES, 1, 1)).astype("f") for array in (np.hstack([starts, starts + 3]), scores)]
+
+
+def centred(corners):
+    return np.concatenate([(corners[..., :2] + corners[..., 2:]) / 2, corners[..., 2:] - corners[..., :2]], axis=-1)
+
+
+def with_background(scores):
+    return np.concatenate([scores, 1 - scores.sum(axis=2, keepdims=True)], axis=2)
+
+
+def yolov5(corners, scores):
+    return {"output0": np.dstack([centred(corners), scores.max(2), scores / scores.sum(2, keepdims=True)])}
+
+
+def yolov8(corners, scores):
+    return {"output0": np.dstack([centred(corners), scores]).swapaxes(1, 2)}
+
+
+def final(corners, scores):
+    kept = scores[0].max(1) > 0.1
+    return corners[:, kept], scores.max(2)[:, kept], scores.argmax(2)[:, kept]
+
+
+def in_one_list(corners, scores):
+    corners, scores, classes = final(corners, scores)
+    image = np.broadcast_to(np.arange(IMAGES)[:, None], scores.shape)
+    return {"detections": np.dstack([image, corners, classes, scores]).reshape(-1, 7).astype("f")}
+
+
+FORMS = {
+    "yolov5": yolov5,
+    "yolov5 transposed": lambda *scene: {"output0": yolov5(*scene)["output0"].swapaxes(1, 2)},
+    "yolov8": yolov8,
+    "yolov8 transposed": lambda *scene: {"output0": yolov8(*scene)["output0"].swapaxes(1, 2)},
+    "detr": lambda corners, scores: {"logits": np.log(with_background(scores)), "pred_boxes": centred(corners) / 64},
+    "rt-detr": lambda corners, scores: {"logits": np.log(scores / (1 - scores)), "pred_boxes": centred(corners) / 64},
+    "ssd": lambda corners, scores: {"scores": np.roll(with_background(scores), 1, axis=2), "boxes": corners / 64},
+    "final, apart": lambda *scene: dict(zip(("boxes", "scores", "labels"), final(*scene), strict=True)),
+    "final, joined": lambda *scene: {"dets": np.dstack(final(*scene)).astype("f")},
+    "final, in one list": in_one_list,
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize(("found", "agreement"), [(10, 1), (7, 0.7), (16, 10 / 16), (0, 0)])
+def test_boxes_are_matched_by_overlap(form, found, agreement):
+    accuracy = judge(form(*scene()), form(*scene(found, seed=1)), feed=images(IMAGES))
+    assert (accuracy.task.name, accuracy.task.agreement) == ("detection", pytest.approx(agreement))
+    assert not any(output.mismatched_batches for output in accuracy.outputs)
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_labelled_boxes_are_found_through_the_crop(form):
+    corners, scores, classes = (array[0] for array in final(*scene()))
+    on_file = corners / 64 * 0.5 + 0.25
+    label = Boxes(on_file, classes + 1, {1: "a", 2: "b", 3: "c"})
+    task = judge(form(*scene()), feed=images(IMAGES), labels=[label] * IMAGES, crop=(0.25, 0.25, 0.75, 0.75)).task
+    assert (task.metric, task.float) == ("mAP", 1)
+
+
+def test_lost_boxes_are_a_warning_whatever_the_sqnr():
+    want = yolov8(*scene(40))
+    want["output0"][:, 4:] *= 0.26 / 0.9
+    got = {"output0": want["output0"].copy()}
+    got["output0"][:, 4] *= 0.95
+    accuracy = judge(want, got, feed=images(IMAGES))
+    assert (accuracy.sqnr_db > 30, accuracy.task.agreement, accuracy.verdict) == (True, 26 / 40, Verdict.DIFFERENT)
+
+
+def test_images_without_objects_meet_no_budget():
+    accuracy = judge(yolov5(*scene(0)), feed=images(IMAGES))
+    assert (accuracy.task.name, accuracy.drop, accuracy.verdict) == ("detection", None, Verdict.UNMEASURED)
+
+
+def test_map_is_that_of_pycocotools():
+    coco = pytest.importorskip("pycocotools.coco")
+    from pycocotools.cocoeval import COCOeval
+
+    random = np.random.default_rng(0)
+    starts = random.uniform(0, 40, (IMAGES, 6, 2))
+    truth = np.dstack([starts, starts + random.uniform(10, 20, starts.shape)])
+    classes = random.integers(0, CLASSES, (IMAGES, 6))
+    boxes = (np.tile(truth, (1, 2, 1)) + random.normal(0, 1, (IMAGES, 12, 4))).astype("f")
+    found = {"boxes": boxes, "scores": random.random((IMAGES, 12), "f"), "labels": np.tile(classes, 2)}
+    labels = [Boxes(truth[i] / 64, classes[i], dict(enumerate("abc"))) for i in range(IMAGES)]
+
+    def entries(corners, classes):
+        for (image, index), category in np.ndenumerate(classes):
+            left, top, right, bottom = corners[image, index].tolist()
+            yield {"image_id": image, "category_id": int(category), "bbox": [left, top, right - left, bottom - top]}
+
+    known = coco.COCO()
+    known.dataset = {
+        "images": [{"id": index} for index in range(IMAGES)],
+        "categories": [{"id": index} for index in range(CLASSES)],
+        "annotations": [e | {"id": i, "area": 1, "iscrowd": 0} for i, e in enumerate(entries(truth, classes), 1)],
+    }
+    known.createIndex()
+    scored = zip(entries(boxes, found["labels"]), found["scores"].ravel().tolist(), strict=True)
+    evaluation = COCOeval(known, known.loadRes([entry | {"score": score} for entry, score in scored]), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    assert judge(found, feed=images(IMAGES), labels=labels).task.float == pytest.approx(evaluation.stats[0])
+
+
+def overlap(a, b):
+    sides = [
+        min(a[i] + a[i + 2] / 2, b[i] + b[i + 2] / 2) - max(a[i] - a[i + 2] / 2, b[i] - b[i + 2] / 2) for i in (0, 1)
+    ]
+    shared = max(sides[0], 0) * max(sides[1], 0)
+    return shared / (a[2] * a[3] + b[2] * b[3] - shared)
+
+
+def yolo_objects(rows):
+    kept = []
+    for row in sorted((r for r in rows[rows[:, 4] > 0.25] if r[4] * r[5:].max() > 0.25), key=lambda r: -r[4]):
+        if not any(row[5:].argmax() == other[5:].argmax() and overlap(row, other) > 0.45 for other in kept):
+            kept.append(row)
+    return kept
+
+
+def test_yolov5_agrees_with_a_count_by_hand(shared, tmp_path):
+    photos = sorted((shared / "data/photos").glob("*.jpg"))[:32]
+    pixels = [np.asarray(Image.open(path).resize((640, 640)), "f").transpose(2, 0, 1)[None] / 255 for path in photos]
+    feeds = [{"images": array} for array in pixels]
+    model = load(shared / "data/onnx_models/yolov5n_fp16.onnx").model
+    widen(model)
+    proto = ir.to_proto(model)
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    next(node for node in proto.graph.node if node.output == ["output0"]).attribute[0].i = onnx.TensorProto.FLOAT
+    onnx.save(proto, tmp_path / "float.onnx")
+
+    class Reader:
+        get_next = staticmethod(iter([*feeds[:2], None]).__next__)
+
+    quantize_static(tmp_path / "float.onnx", tmp_path / "static.onnx", Reader(), activation_type=QuantType.QUInt8)
+    ours = calibrant.quantize(proto, feeds[:8], method="minmax", verify=False).model
+
+    def objects(model):
+        running = session(model)
+        return [yolo_objects(running.run(None, feed)[0][0]) for feed in feeds[8:]]
+
+    wanted = objects(proto)
+    for quantized in (ours, onnx.load(tmp_path / "static.onnx")):
+        kept = [
+            any(box[5:].argmax() == other[5:].argmax() and overlap(box, other) >= 0.5 for other in found)
+            for boxes, found in zip(wanted, objects(quantized), strict=True)
+            for box in boxes
+        ]
+        comparison = calibrant.compare(proto, quantized, feeds[8:])
+        print(comparison, np.mean(kept))
+        assert (comparison.task.name, comparison.task.agreement) == (
+            "detection",
+            pytest.approx(np.mean(kept), abs=0.05),
+        )
+    assert "COLLAPSED" in comparison.warnings[0]
