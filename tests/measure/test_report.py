@@ -188,7 +188,7 @@ def test_texts_whose_label_changed_are_shown(open_page, tmp_path):
 
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "good": 1, "fine": 2}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    text = """(int64[N, T] input_ids) => (float[N, 2] logits) {
+    text = """(int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, 2] logits) {
         rows = Gather(table, input_ids) logits = ReduceMax <axes = [1], keepdims = 0> (rows)
     }"""
     before, after = (build(text, table=np.float32([[0, 0], [0, 3], fine])) for fine in ([0, 1], [1, 0]))

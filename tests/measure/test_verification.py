@@ -148,8 +148,9 @@ def test_a_reference_on_disk_judges_as_compare_does(monkeypatch):
 
 def test_samples_that_steered_a_search_are_not_held_out():
     source = load(mlp())
-    evidence = Evidence(Split(), calibrant.Data(feeds(4, 32, count=2)), source, None, replay=False)
+    evidence = Evidence(Split(), calibrant.Data(feeds(1, 32, count=40)), source, None, replay=False)
     verifier = verification.Verifier(source, ONNXRUNTIME)
     assert evidence.measure(verifier, source, {}).data == "held-out"
     evidence.listed()
-    assert evidence.measure(verifier, source, {}).data == "tuning"
+    again = evidence.measure(verifier, source, {})
+    assert (again.data, again.samples) == ("tuning", 40)

@@ -78,7 +78,7 @@ def test_boxes_are_matched_by_overlap(form, found, agreement):
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_labelled_boxes_are_found_through_the_crop(form):
-    corners, scores, classes = (array[0] for array in final(*scene()))
+    corners, _, classes = (array[0] for array in final(*scene()))
     on_file = corners / 64 * 0.5 + 0.25
     label = Boxes(on_file, classes + 1, {1: "a", 2: "b", 3: "c"})
     task = judge(form(*scene()), feed=images(IMAGES), labels=[label] * IMAGES, crop=(0.25, 0.25, 0.75, 0.75)).task

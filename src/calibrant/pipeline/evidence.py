@@ -1,8 +1,10 @@
 """The batches that a result is verified on, and what they were to the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
+
+import numpy as np
 
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.data import Batch, Data, batches
@@ -23,7 +25,8 @@ class Evidence:
     ) -> None:
         self._evaluation = evaluation
         self._specs = source.specs
-        self._unread = batches(evaluation, self._specs) if evaluation else iter(split.held_out or split.tuning)
+        self._kept = split.held_out or split.tuning
+        self._unread = batches(evaluation, self._specs) if evaluation else iter(self._kept)
         self._listed: list[Batch] = []
         self._has_steered = False
         self._calibrated = set(split.calibrated)
@@ -49,8 +52,11 @@ class Evidence:
         return replace(comparison, data=self._role(digests).value)
 
     def _all(self, digests: set[int]) -> Iterator[Batch]:
-        """Adds each batch's digest to the set. Beyond those listed, only files can be read a second time."""
-        if self._evaluation and self._evaluation.is_path:
+        """Adds each batch's digest to the set. Of a stream, only the listed batches can be read a second time."""
+        stream: Iterable[Batch]
+        if self._evaluation is None:
+            stream = self._kept
+        elif self._evaluation.is_path or isinstance(self._evaluation.source, Sequence | Mapping | np.ndarray):
             stream = batches(self._evaluation, self._specs)
         else:
             self._listed += islice(self._unread, _LISTED_BATCHES - len(self._listed))

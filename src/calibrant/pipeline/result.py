@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from calibrant.backends.onnx.maps import to_proto
 from calibrant.backends.onnx.save import save
 from calibrant.files import PathLike
 from calibrant.measure.comparison import Comparison
@@ -39,7 +40,7 @@ class Result:
     @property
     def model(self) -> onnx.ModelProto:
         """A new copy each time. Beyond 2 GB, use `save`."""
-        return ir.to_proto(self._model)
+        return to_proto(self._model)
 
     def save(self, path: PathLike) -> None:
         """Write the model.
