@@ -12,7 +12,12 @@ class Policy(nn.Module):
     def __init__(self):
         super().__init__()
         self.eyes = nn.Sequential(
-            *(layer for a, b in ((3, 32), (32, 64), (64, 128)) for layer in (nn.Conv2d(a, b, 3, 2), nn.ReLU())),
+            nn.Conv2d(3, 32, 3, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 3, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(64, 128, 3, stride=2),
+            nn.ReLU(),
             nn.AdaptiveAvgPool2d(1),
             nn.Flatten(),
         )

@@ -185,3 +185,10 @@ def test_a_module_that_cannot_be_copied_is_refused(net):
     net.lock = threading.Lock()
     with pytest.raises(CalibrantError, match=r"cannot be copied.*lock"):
         INT8.quantize_weights(net)
+
+
+def test_large_matrices_that_stay_float_are_named():
+    module = nn.Sequential(nn.Linear(32, 32), nn.GRUCell(32, 32))
+    for job in (INT8.quantize_weights, integer_copy):
+        with pytest.warns(CalibrantWarning, match=r"'1\.weight_ih', '1\.weight_hh' stay float"):
+            job(module)

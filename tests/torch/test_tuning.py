@@ -37,9 +37,10 @@ def test_eight_layers_are_as_accurate_as_through_onnx(make):
     data = list(torch.randn(8, 128, 32) @ MIXING)
     unseen = torch.randn(1024, 32) @ MIXING
     options = {"weights": "int4", "activations": "none", "block_size": 32, "verify": False}
-    through_onnx = session(calibrant.quantize(module, data, **options)).run(None, {"input": unseen.numpy()})[0]
+    as_written = session(calibrant.quantize(module, data, **options), optimize=False)
+    through_onnx = as_written.run(None, {"input": unseen.numpy()})[0]
     onnx_db = decibels(module(unseen).detach(), through_onnx)
-    assert closeness(module, INT4.quantize_weights(module, data=data), unseen) == pytest.approx(onnx_db, abs=0.4)
+    assert closeness(module, INT4.quantize_weights(module, data=data), unseen) == pytest.approx(onnx_db, abs=0.05)
     assert onnx_db > closeness(module, INT4.quantize_weights(module), unseen) + 3
 
 

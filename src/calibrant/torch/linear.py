@@ -17,6 +17,7 @@ from calibrant.backends.torch.layers import (
     is_linear,
     is_transposed_linear,
     linear_layers,
+    other_matrices,
     python_parts,
     warn_of_scripted_parts,
     weight_computed_by,
@@ -85,6 +86,8 @@ def _what_stays_float(module: nn.Module, plan: Plan) -> Iterator[str]:
             unplanned.setdefault(why, []).append(layer_name(name))
     for why, names in unplanned.items():
         yield f"The weights of {some_names(names)} stay float, because {why}."
+    if others := other_matrices(module):
+        yield f"{some_names(others)} stay float, because they are in no linear layer."
 
 
 def _why_unplanned(part: nn.Module) -> str | None:
@@ -92,6 +95,4 @@ def _why_unplanned(part: nn.Module) -> str | None:
         return "a hook computes them for each call"
     if isinstance(part, nn.Linear) or is_transposed_linear(part):
         return "these linear layers have a forward of their own"
-    if isinstance(part, nn.MultiheadAttention):
-        return "MultiheadAttention multiplies by them without a linear layer"
     return None

@@ -11,9 +11,11 @@ from torch import nn
 
 from calibrant.backends.torch.copying import copy_of, with_settled_weights
 from calibrant.backends.torch.layers import (
+    TABLES,
     check_module,
-    is_transposed_linear,
+    has_usual_weight,
     linear_layers,
+    other_matrices,
     python_parts,
     warn_of_scripted_parts,
     weight_computed_by,
@@ -25,9 +27,6 @@ from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.numerics import Scheme
 from calibrant.torch.matrix import as_matrix, as_tensor, calibrated_grid, matrix_scheme, row_axis
 from calibrant.torch.tuning import TunedWeight, tune
-
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 Filter = Callable[[str, torch.Tensor], bool]
 
@@ -109,7 +108,7 @@ class Quantizer:
         chosen = [stored for stored in everything if _is_chosen(stored, filter)]
         warn_of_scripted_parts(copied)
         if filter is None:
-            for message in _computed_weights(copied):
+            for message in _what_stays_float(copied):
                 warn(message)
         if not chosen:
             warn(f"NOTHING WAS QUANTIZED: no parameter of {type(module).__name__} passed the filter.")
@@ -185,25 +184,23 @@ def _is_chosen(stored: _Stored, filter: Filter | None) -> bool:
         return False
     if filter:
         return any(filter(name, tensor) for name in stored.names)
-    return any(attribute == "weight" and _has_usual_weight(module) for module, attribute in stored.holders)
-
-
-def _has_usual_weight(part: nn.Module) -> bool:
-    return isinstance(part, (nn.Linear, *_CONVOLUTIONS, *_TABLES)) or is_transposed_linear(part)
+    return any(attribute == "weight" and has_usual_weight(module) for module, attribute in stored.holders)
 
 
 def _is_table(stored: _Stored) -> bool:
     """Its rows are only looked up, so the nearest codes are the best."""
-    return all(isinstance(holder.module, _TABLES) for holder in stored.holders)
+    return all(isinstance(holder.module, TABLES) for holder in stored.holders)
 
 
-def _computed_weights(module: nn.Module) -> Iterator[str]:
+def _what_stays_float(module: nn.Module) -> Iterator[str]:
     names_by_cause: dict[str, list[str]] = {}
     for name, part in python_parts(module):
-        if _has_usual_weight(part) and (cause := weight_computed_by(part)):
+        if has_usual_weight(part) and (cause := weight_computed_by(part)):
             names_by_cause.setdefault(cause, []).append(name or type(part).__name__)
     for cause, names in names_by_cause.items():
         yield (
             f"The weights of {some_names(names)} are left as they are, because {cause} computes them for each call. "
             "To have them quantized, first remove it with the function for that in torch.nn.utils."
         )
+    if others := other_matrices(module):
+        yield f"Only the usual layers' weights are quantized, so {some_names(others)} stay float. Give a filter."

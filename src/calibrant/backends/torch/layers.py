@@ -18,6 +18,12 @@ from calibrant.stats import as_float32
 WEIGHT_HOOKS = {WeightNorm: "weight_norm", SpectralNorm: "spectral_norm", BasePruningMethod: "prune"}
 UNKNOWN_HOOK = "a hook"
 
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+# Of all parameters. Any lower, and every class token and table of positions would get a warning.
+_NOTABLE_SHARE = 0.05
+
 
 def is_transposed_linear(module: nn.Module) -> bool:
     """Hugging Face's Conv1D is a linear layer whose weight is (inputs, outputs)."""
@@ -28,6 +34,20 @@ def is_linear(module: nn.Module) -> bool:
     """Whether it only multiplies by its weight and adds its bias. One with a `forward` of its own may do more."""
     has_usual_forward = type(module).forward is nn.Linear.forward or is_transposed_linear(module)
     return has_usual_forward and "forward" not in vars(module)
+
+
+def has_usual_weight(module: nn.Module) -> bool:
+    """Whether it is a linear, convolution or embedding layer."""
+    return isinstance(module, (nn.Linear, *_CONVOLUTIONS, *TABLES)) or is_transposed_linear(module)
+
+
+def other_matrices(module: nn.Module) -> list[str]:
+    """The matrices outside such layers, as in an LSTM or in fused experts, if together they are large."""
+    layers = [part for _, part in python_parts(module) if has_usual_weight(part)]
+    usual = {parameter for layer in layers for parameter in layer.parameters()}
+    sizes = {name: each.numel() for name, each in module.named_parameters() if each.ndim > 1 and each not in usual}
+    total = sum(parameter.numel() for parameter in module.parameters())
+    return list(sizes) if sum(sizes.values()) > _NOTABLE_SHARE * total else []
 
 
 def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
