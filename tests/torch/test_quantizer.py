@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from calibrant import CalibrantError, CalibrantWarning, MinMax, Scheme
 from calibrant.torch import Quantizer
 from tests.support import normal
-from tests.torch.modules import INPUTS, Adapted, closeness
+from tests.torch.modules import INPUTS, Adapted, closeness, integer_copy
 
 INT8 = Quantizer(MinMax(), Scheme("int8", symmetric=True))
 INT4 = Quantizer(MinMax(), Scheme("int4", granularity="block", block_size=16))

@@ -67,22 +67,6 @@ class Int8Linear(nn.Module):
         self.register_buffer("zero_sum", torch.tensor(layer.codes.sum(axis=1, dtype=np.int32) * np.int32(zero_point)))
         self._read_row_scaling()
 
-    @classmethod
-    def in_place_of(cls, original: Any, layer: LayerPlan, given: ActivationPlan) -> Int8Linear:
-        """One whose `weight` and `bias` look like those of the float layer, for parents that read them.
-
-        Args:
-            original: The float layer.
-            layer: The plan's entry for the layer.
-            given: The plan's entry for its input.
-        """
-        made = cls(layer, given).to(original.weight)
-        made._is_transposed = is_transposed_linear(original)
-        if original.bias is not None:
-            made.bias = original.bias.detach().clone()
-            made.correction -= made.bias
-        return made
-
     @property
     def weight(self) -> torch.Tensor:
         """The float weight that the codes stand for. It cannot be changed, and is computed only if it is used."""
@@ -162,3 +146,13 @@ class Int8Linear(nn.Module):
             row_scaling = [self._step, self._row_floor or 0.0, self._row_magnitudes]
             self.register_buffer("row_scaling", torch.tensor(row_scaling, dtype=torch.float32, device=self.gain.device))
             self.register_buffer("correction", torch.zeros_like(self.bias, dtype=torch.float32))
+
+
+def replacement_for(original: Any, layer: LayerPlan, given: ActivationPlan) -> Int8Linear:
+    """An integer layer whose `weight` and `bias` look like those of the float one, for parents that read them."""
+    made = Int8Linear(layer, given).to(original.weight)
+    made._is_transposed = is_transposed_linear(original)
+    if original.bias is not None:
+        made.bias = original.bias.detach().clone()
+        made.correction -= made.bias
+    return made

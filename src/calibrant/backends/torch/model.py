@@ -14,7 +14,7 @@ from calibrant.backends.torch.calling import Caller
 from calibrant.backends.torch.copying import copy_of
 from calibrant.backends.torch.describe import describe, layer_name
 from calibrant.backends.torch.evaluation import evaluating, turn_off_fused_path
-from calibrant.backends.torch.int8_linear import Int8Linear
+from calibrant.backends.torch.int8_linear import Int8Linear, replacement_for
 from calibrant.backends.torch.layers import python_parts
 from calibrant.backends.torch.observe import observing
 from calibrant.backends.torch.tape import Tape
@@ -72,7 +72,7 @@ class TorchModel:
             for entry in plan.layers:
                 if entry.name in inputs:
                     layer = self.layers[entry.name]
-                    replacements[layer] = Int8Linear.in_place_of(layer, entry, inputs[entry.name])
+                    replacements[layer] = replacement_for(layer, entry, inputs[entry.name])
         copied = copy_of(self.module, replacements)
         for _, part in python_parts(copied):
             if any(isinstance(inner, Int8Linear) for inner in part.modules()):
