@@ -79,6 +79,17 @@ def test_inspect_reads_every_kind_of_file(cli, case):
     assert (inputs["name"], inputs["max"]) == ("x", max(feed["x"].max() for feed in feeds(16, 32)))
 
 
+def test_export_names_the_chosen_algorithm(cli, case):
+    stats = case.folder / "s.calib"
+    cli("calibrate", case.model, "--data", case.data, "-o", stats)
+    headers = {"entropy": "EntropyCalibration", "entropy2": "EntropyCalibration2", "minmax": "MinMaxCalibration"}
+    for algorithm, header in headers.items():
+        cli(
+            "export", stats, "--format", "tensorrt", "--algorithm", algorithm, "--trt-version", "10.3.0", "-o", case.out
+        )
+        assert case.out.read_text().splitlines()[0] == f"TRT-100300-{header}"
+
+
 @pytest.fixture
 def checked(cli, tmp_path):
     model = calibrant.quantize(cnn(), feeds(8, 3, 12, 12), verify=False).model

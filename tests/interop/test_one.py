@@ -112,6 +112,17 @@ def test_ranges_from_ones_hdf5_layout_and_raw_files(tmp_path):
     )
 
 
+def test_a_list_names_raw_files(tmp_path):
+    for index, feed in enumerate(DATA[:3]):
+        feed["x"].tofile(tmp_path / str(index))
+    (tmp_path / "list.txt").write_text(f" {tmp_path / '0'}\n\n{tmp_path / '2'}\n")
+    recorded = one.run(cnn(1), "record_minmax", data=tmp_path / "list.txt", data_format="list", max_percentile=50)
+    assert recorded["x"]["max"] == pytest.approx((DATA[0]["x"].max() + DATA[2]["x"].max()) / 2)
+    (tmp_path / "2").write_bytes(b"short")
+    with pytest.raises(CalibrantError, match="has 5 bytes"):
+        one.run(cnn(1), "record_minmax", data=tmp_path / "list.txt", data_format="list")
+
+
 def test_parallel_recording_is_parallel_and_the_same(monkeypatch):
     serial = one.run(cnn(), "record_minmax", data=DATA)
     barrier, observe = threading.Barrier(4, timeout=60), Observer.observe
