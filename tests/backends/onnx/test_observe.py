@@ -77,3 +77,26 @@ def test_no_copy_of_the_weights_outlives_an_interruption(stop, tmp_path, monkeyp
         assert list(tmp_path.glob("*/weights.bin"))
         raise stop
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stale_size_on_an_inner_tensor_is_not_enforced_at_a_cut():
+    text = "(float[N,8] x) => (float[N,8] y) <float[1,8] b> { a = MatMul(x, w) b = MatMul(a, w) y = MatMul(b, w) }"
+    assert calibrant.calibrate(build(text, w=(8, 8)), feeds(4, 8, count=1))["y"].count == 32
+
+
+def test_a_branch_still_returns_the_scan_output_of_a_tapped_loop():
+    model = build(
+        """(float[2] x) => (float[T,2] y) {
+            y = If <else_branch = e () => (float[T,2] once) { once = Unsqueeze(x, zero) },
+                    then_branch = t () => (float[T,2] turns) {
+                turns = Loop <body = b (int64 i, bool go) => (bool on, float[2] o) {
+                    on = Identity(go) o = Neg(x)
+                }> (three, yes)
+            }> (yes)
+        }""",
+        three=np.array(3),
+        zero=np.array([0]),
+        yes=np.array(True),
+    )
+    stats = calibrant.calibrate(model, [np.array([1, 2], "f")])
+    assert (stats["y"].count, stats["y"].min_val, stats["o"].count) == (6, -2, 6)

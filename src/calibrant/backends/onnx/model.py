@@ -14,6 +14,7 @@ from calibrant.backends.onnx.blocks import cut_into_blocks
 from calibrant.backends.onnx.folded import float_results
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.observe import Observer, Probe, Setup, probes_of_folded, traced_skeleton
+from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Providers, release_pool
 from calibrant.backends.onnx.write.model import write_plan
@@ -60,11 +61,13 @@ class OnnxModel:
 
     @contextmanager
     def observer(self, needs: Needs) -> Iterator[Observer]:
+        model = self.ir_model.clone()
+        add_runtime_types(model)
         with staging() as stage:
-            probes = [Probe.of(self.ir_model, self.network, needs.tensors - self.folded_away, stage)]
+            traced = traced_skeleton(model, stage)
+            probes = [Probe.of(model, self.network, needs.tensors - self.folded_away, stage)]
             if self.unfolded is not None:
                 probes += probes_of_folded(self.unfolded, needs.tensors & self.folded_away, stage)
-            traced = traced_skeleton(self.ir_model, stage)
             yield Observer(Setup(self.name, probes, needs.views, traced, self.providers), stage)
         release_pool()
 

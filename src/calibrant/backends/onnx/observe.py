@@ -16,7 +16,6 @@ import onnx_ir as ir
 
 from calibrant.backends.onnx.chain import Chain, StagedSegment, stage_segments
 from calibrant.backends.onnx.folded import constant_names, pruned_to
-from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import Stage, staging
 from calibrant.backends.onnx.segments import Cutter, can_fetch, split
 from calibrant.backends.onnx.session import Level, Providers, Session
@@ -41,8 +40,7 @@ class Probe:
 
     @classmethod
     def of(cls, model: ir.Model, network: Network, tensors: Collection[str], stage: Stage) -> Probe:
-        """A probe for these tensors of a model, which `network` describes."""
-        model = _typed_copy(model)
+        """A probe for these tensors of a model, which `network` describes. The model is changed by the taps."""
         taps = add_taps(model, tensors)
         fetch = {output for tap in taps for output in tap.outputs}
         # Fusions change the last bit of a value, and fetching a tensor prevents them. So they are allowed only where
@@ -67,17 +65,11 @@ def probes_of_folded(unfolded: ir.Model, tensors: Collection[str], stage: Stage)
 
 
 def traced_skeleton(model: ir.Model, stage: Stage) -> bytes:
-    """The model with every tensor of its main graph as an output."""
-    cutter = Cutter(_typed_copy(model))
+    """The model with every tensor of its main graph as an output. The model loses its inner shapes."""
+    cutter = Cutter(model)
     values = (value for node in cutter.nodes for value in node.outputs)
     tensors = {str(value.name) for value in values if isinstance(value.type, ir.TensorType) and can_fetch(value)}
     return stage.skeleton(cutter.segment(0, len(cutter.nodes), tensors).model)
-
-
-def _typed_copy(model: ir.Model) -> ir.Model:
-    copy = model.clone()
-    add_runtime_types(copy)
-    return copy
 
 
 @dataclass(frozen=True)
