@@ -100,3 +100,15 @@ def test_a_layer_in_a_loop_gets_the_rows_of_every_turn():
     assert_close(seen["a"][0], np.concatenate([X @ u, X @ u @ v @ u]))
     assert_close(seen["a"][1], np.concatenate([2 * X @ u, 4 * X @ u @ v @ u]))  # v is not solved yet
     assert_close(seen["z"][1], 16 * X @ u @ v @ u @ v)
+
+
+def test_a_sequence_crosses_cuts_even_when_empty():
+    model = build(
+        """(float[N,8] x) => (float[N,8] y) {
+            none = SequenceEmpty() a = MatMul(x, w) one = SequenceInsert(none, a) b = MatMul(a, w)
+            two = SequenceInsert(one, b) both = ConcatFromSequence <axis = 0> (two) y = MatMul(both, w)
+        }""",
+        w=(8, 8),
+    )
+    w = initializers(model)["w"]
+    assert_close(inputs_of_layers(model, {"x": X})["both"][0], np.concatenate([X @ w, X @ w @ w]))

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import calibrant
+from calibrant.backends.onnx.fingerprint import first_fingerprint
 from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.prepare import prepare
 from tests.support import build, normal
@@ -44,3 +45,10 @@ def test_a_fingerprint_of_the_first_release_is_accepted_for_its_model_only():
     assert fingerprint(RELEASED / "cnn.onnx") != stored
     assert fingerprint(RELEASED / "cnn.onnx", stored) == stored
     assert fingerprint(RELEASED / "decoder.onnx", stored) != stored
+
+
+def test_files_of_the_first_release_get_the_graph_that_they_name():
+    text = "(float[N,2,5,5] x) => (float[N,2,5,5] y) { p = Pad(x, pads) y = Conv(p, w) }"
+    loaded = load(build(text, pads=np.array([0, 0, 1, 1] * 2), w=(2, 2, 3, 3)))
+    assert "p" not in prepare(loaded).network.floats
+    assert "p" in prepare(loaded, stored_fingerprint=first_fingerprint(loaded.model)).network.floats

@@ -68,7 +68,7 @@ def traced_skeleton(model: ir.Model, stage: Stage) -> bytes:
     """The model with every tensor of its main graph as an output. The model loses its inner shapes."""
     cutter = Cutter(model)
     values = (value for node in cutter.nodes for value in node.outputs)
-    tensors = {str(value.name) for value in values if isinstance(value.type, ir.TensorType) and can_fetch(value)}
+    tensors = {str(value.name) for value in values if can_fetch(value)}
     return stage.skeleton(cutter.segment(0, len(cutter.nodes), tensors).model)
 
 

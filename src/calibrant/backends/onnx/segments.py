@@ -79,8 +79,8 @@ def split(model: ir.Model, fetch: Collection[str]) -> list[Segment]:
 
 
 def can_fetch(value: ir.Value) -> bool:
-    """Whether a value can pass from one session to the next: its type must be known, and NumPy must have it."""
-    return value.dtype is not None and value.dtype.numpy().isbuiltin == 1
+    """Whether a value is a tensor of a known type that NumPy has itself."""
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().isbuiltin == 1
 
 
 def _even_cuts(nodes: Sequence[ir.Node]) -> Iterator[int]:
