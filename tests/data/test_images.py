@@ -177,6 +177,16 @@ def test_figures_for_pixels_of_0_to_255_are_applied_to_those(tmp_path, mean, std
     np.testing.assert_allclose(image, (flat(5, 5) - np.array(mean)) / (std or 1), rtol=1e-6)
 
 
+def test_options_for_images_do_not_pass_unnoticed_with_arrays(tmp_path):
+    raw = flat(5, 5)[None]
+    np.save(tmp_path / "raw.npy", raw)
+    for source in (tmp_path / "raw.npy", raw, [raw]):
+        with pytest.warns(CalibrantWarning, match=r"\(mean, bgr\) have no effect"):
+            load(source, takes(5, 5, 3), mean=[0.5], bgr=True)
+        with no_warning():
+            load(source, takes(5, 5, 3))
+
+
 @pytest.mark.parametrize("named", [{}, {"image_processor_type": "ViTImageProcessor"}])
 @pytest.mark.parametrize(
     "settings", [{"image_mean": [123] * 3, "image_std": [58] * 3}, {"image_mean": [0.5] * 3, "do_rescale": False}]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.data import text
+from calibrant.data import images, text
 from calibrant.data.folders import Listing, Reason, list_folder, natural_order
 from calibrant.data.item import Item, Lazy
 from calibrant.data.kinds import KIND_BY_SUFFIX, READERS, kind_of
@@ -26,6 +26,8 @@ def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     source = data.source
     if data.is_path:
         return _from_paths([source], data, specs)
+    if isinstance(source, np.ndarray | Mapping) or hasattr(source, "detach"):
+        images.warn_of_unused_options(data)
     if isinstance(source, np.ndarray):
         return iter([Item(str(data), [Lazy.of(source)], is_whole_set=True)])
     if isinstance(source, Mapping):
@@ -77,6 +79,8 @@ def _from_iterable(source: Iterable[Any], data: Data, specs: Sequence[InputSpec]
     elif isinstance(first, str) and not any(spec.dtype == object for spec in specs):
         raise CalibrantError("Text needs a tokenizer. Pass calibrant.Data(texts, tokenizer=...).")
     else:
+        if not isinstance(first, Item):  # an item has been read with the options already
+            images.warn_of_unused_options(data)
         yield from (_batch_item(f"batch {index}", value) for index, value in enumerate(values))
 
 
@@ -117,6 +121,8 @@ def _from_paths(paths: Iterable[Any], data: Data, specs: Sequence[InputSpec]) ->
     listing = _listing(paths, data, specs)
     _warn_about(listing, data)
     for kind, files in groupby(listing.files, lambda file: kind_of(file, data)):
+        if READERS[kind] is not images.read_files:
+            images.warn_of_unused_options(data)
         yield from READERS[kind](list(files), data, specs)
 
 

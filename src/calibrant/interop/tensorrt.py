@@ -66,7 +66,7 @@ class IInt8Calibrator:
 
 
 class IInt8EntropyCalibrator(IInt8Calibrator):
-    """Chooses ranges as `calibrant.Entropy` does, under the header EntropyCalibration."""
+    """Chooses ranges as `calibrant.Entropy` does, under the header of TensorRT's first entropy calibrator."""
 
     def get_algorithm(self) -> CalibrationAlgoType:
         return CalibrationAlgoType.ENTROPY_CALIBRATION
