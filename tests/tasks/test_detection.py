@@ -94,6 +94,12 @@ def test_lost_boxes_are_a_warning_whatever_the_sqnr():
     assert (accuracy.sqnr_db > 30, accuracy.task.agreement, accuracy.verdict) == (True, 26 / 40, Verdict.DIFFERENT)
 
 
+def test_a_box_that_float_only_just_missed_is_not_invented():
+    corners, scores = scene(16)
+    nearly = np.where(scene(10)[1] == scores, scores, np.float32(0.2))
+    assert judge(yolov8(corners, nearly), yolov8(corners, scores), feed=images(IMAGES)).task.agreement == 1
+
+
 def test_images_without_objects_meet_no_budget():
     accuracy = judge(yolov5(*scene(0)), feed=images(IMAGES))
     assert (accuracy.task.name, accuracy.drop, accuracy.verdict) == ("detection", None, Verdict.UNMEASURED)
@@ -177,7 +183,6 @@ def test_yolov5_agrees_with_a_count_by_hand(shared, tmp_path):
             for box in boxes
         ]
         comparison = calibrant.compare(proto, quantized, feeds[8:])
-        print(comparison, np.mean(kept))
         assert (comparison.task.name, comparison.task.agreement) == (
             "detection",
             pytest.approx(np.mean(kept), abs=0.05),

@@ -218,15 +218,17 @@ def _cosine(signal: float, energy: float, noise: float) -> float:
 
 def _unordered_counts(want: np.ndarray, got: np.ndarray, by_rows: bool) -> tuple[int, int]:
     """The number of entries in the longer of two lists, and how many of them the other lacks."""
-    if by_rows and want.ndim > 1 and want.shape[1:] == got.shape[1:]:
-        lists = [[str(row.tolist()) for row in array] for array in (want, got)]
-    else:
-        # Each list along the last axis is a set of its own.
-        lists = [
-            [(index[:-1], entry) for index, entry in np.ndenumerate(np.atleast_1d(array))] for array in (want, got)
-        ]
-    entries = max(map(len, lists))
-    return entries, entries - (Counter(lists[0]) & Counter(lists[1])).total()
+    first = _as_bag(want, by_rows)
+    second = _as_bag(got, by_rows)
+    entries = max(first.total(), second.total())
+    return entries, entries - (first & second).total()
+
+
+def _as_bag(array: np.ndarray, by_rows: bool) -> Counter[Any]:
+    """Its rows, or else its entries, of which each list along the last axis is a set of its own."""
+    if by_rows and array.ndim > 1:
+        return Counter(tuple(row.ravel().tolist()) for row in array)
+    return Counter((index[:-1], entry) for index, entry in np.ndenumerate(np.atleast_1d(array)))
 
 
 def _in_order_of(want: np.ndarray, got: np.ndarray, is_batched: bool, may_change_length: bool) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Result:
     comparison: Comparison
     budget_met: bool | None
     _model: ir.Model
-    _inputs: list[Path]
+    _inputs: Sequence[Path]
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -79,6 +80,6 @@ def written_model(result: Result) -> ir.Model:
     return result._model
 
 
-def input_files(result: Result) -> list[Path]:
+def input_files(result: Result) -> Sequence[Path]:
     """The float model's files, which no output may replace."""
     return result._inputs

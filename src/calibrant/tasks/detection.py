@@ -1,7 +1,8 @@
 """Object detection. Boxes are matched by class and overlap, and never by their place in the output.
 
-The agreement is the number of matches over that of the boxes of whichever model finds more, so that boxes which are
-lost count against it, and so do boxes which are gained. The metric is COCO's mean average precision.
+The agreement is the share of the float model's boxes that are kept. Where the quantized model has more boxes, it is the
+share of those instead, so that invented boxes count against it too; one that the float model only just missed is not
+invented. The metric is COCO's mean average precision.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from calibrant.tasks.signature import Signature, batch_rows, image_input
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 _MATCH = np.array([0.5])  # the overlap from which two boxes are the same object
+_NEAR_MISS = 0.1  # below the threshold; a wider margin forgives more gained boxes
 # Average precision also ranks unsure boxes. These two are the usual bounds for COCO.
 _LOWEST_SCORE = 0.001
 _MOST_RANKED = 100
@@ -33,6 +35,7 @@ class Detected:
 
     found: tuple[Detections, Detections]  # by the float model, and by the quantized one
     matches: int
+    near_misses: int  # gained boxes that the float model has too, just below the threshold
     ranked: tuple[Detections, Detections]  # with labels, the unsure ones too
 
 
@@ -54,27 +57,31 @@ class Detection(Task):
     def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Detected]:
         threshold = self.detector.threshold
         is_labelled = any(isinstance(sample.label, Boxes) for sample in samples)
-        above = _LOWEST_SCORE if is_labelled else threshold
+        above = _LOWEST_SCORE if is_labelled else threshold - _NEAR_MISS
         decoded = [self.detector.decode(outputs, batch_rows(feed), above) for outputs in (want, got)]
         records = []
         for sample, *candidates in zip(samples, *decoded, strict=False):
             before, after = (self._on_image(each, sample, feed) for each in candidates)
             found = before.take(before.scores > threshold), after.take(after.scores > threshold)
             ranked = before.take(slice(_MOST_RANKED)), after.take(slice(_MOST_RANKED))
-            records.append(Detected(found, int(matched(found[1], found[0], _MATCH).sum()), ranked))
+            matches = int(matched(found[1], found[0], _MATCH).sum())
+            nearly_found = before.take(before.scores > threshold - _NEAR_MISS)
+            near_misses = max(int(matched(found[1], nearly_found, _MATCH).sum()) - matches, 0)
+            records.append(Detected(found, matches, near_misses, ranked))
         return records
 
     def agreement(self, records: Sequence[Detected]) -> Agreement:
-        table = np.array([(record.matches, *map(len, record.found)) for record in records])
+        table = np.array([(record.matches, record.near_misses, *map(len, record.found)) for record in records])
 
         def statistic(counts: np.ndarray) -> float:
-            matches, before, after = counts @ table
-            return float(matches / max(before, after)) if before or after else math.nan
+            matches, near_misses, before, after = counts @ table
+            boxes = max(before, after - near_misses)
+            return float(matches / boxes) if boxes else math.nan
 
-        matches, before, after = table.sum(axis=0).tolist()
+        matches, near_misses, before, after = table.sum(axis=0).tolist()
         threshold = self.detector.threshold
         note = f"float finds {before} boxes above {threshold:g} and the quantized model {after}; {matches} match"
-        return Agreement("detections kept", statistic, max(before, after), note)
+        return Agreement("detections kept", statistic, max(before, after - near_misses), note)
 
     def metric(self, records: Sequence[Detected], samples: Sequence[Sample]) -> Metric:
         for sample in samples:

@@ -182,6 +182,7 @@ class Final:
 
 
 def find_detector(signature: Signature, named: bool) -> Detector | None:
+    detector: Detector | None
     boxes = [output for output in signature.outputs if output.is_float and output.example.shape[-1:] == (4,)]
     for output in boxes:
         if named or output.is_named("box") or image_input(signature.feed):
