@@ -144,3 +144,14 @@ def test_a_write_that_bypasses_pytorch_is_refused():
 
     with pytest.raises(CalibrantError, match=r"input of 'layers\.1'.*NumPy"):
         list(walked(Layers(through_numpy)))
+
+
+def test_rounded_weights_are_freed_once_no_step_needs_them():
+    module = nn.Sequential(*(nn.Linear(32, 32) for _ in range(6)))
+    caller, data = find_caller(module, Data([INPUTS]))
+    model = TorchModel.of(module, linear_layers(module), caller)
+    rounded = {}
+    for block in model.blocks(find_layers(model.network), list(batches(data, caller.specs))):
+        with block.load(rounded):
+            assert block.rounded.keys() == rounded.keys()
+        rounded = {layer.name: layer.matrix() for layer in block.next_layers}

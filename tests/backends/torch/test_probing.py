@@ -136,3 +136,8 @@ def test_labels_stay_with_their_samples(batch):
     caller, data = find_caller(module_of(lambda x, target: x + target), Data([batch]))
     (read,) = batches(caller.flat_data(data), caller.specs)
     assert [sample.label for sample in read.samples] == LABELS.tolist()
+
+
+def test_random_numbers_do_not_make_a_label_look_like_an_input():
+    names, _, said = called(lambda x, labels=None: x + torch.randn_like(x), {"x": X, "labels": LABELS})
+    assert names == ["x"] and not said
