@@ -142,7 +142,7 @@ def _of_dict(parameters: Sequence[Parameter], batch: Mapping[str, Any], path: Pa
 
 
 def _by_keyword(parameters: Sequence[Parameter], batch: Mapping[str, Any], path: Path) -> Binding:
-    paths = {}
+    paths: dict[str, Path] = {}
     for key, value in batch.items():
         if isinstance(value, Mapping):  # such as {"observation": {"camera": ...}}
             paths |= {inner: (*path, key, inner) for inner in value}

@@ -40,7 +40,8 @@ def copy_of(module: nn.Module, replacements: Mapping[nn.Module, nn.Module] | Non
         ) from error
 
     for _, part in python_parts(copied):
-        for holder in (vars(part), part._forward_pre_hooks, part._forward_hooks):
+        holders: list[dict[Any, Any]] = [vars(part), part._forward_pre_hooks, part._forward_hooks]
+        for holder in holders:
             for key, value in list(holder.items()):
                 if isinstance(value, FunctionType):
                     holder[key] = _bound_to_copy(value, memo)

@@ -34,7 +34,7 @@ def residual_name(layer: str) -> str:
 def describe(layers: Mapping[str, nn.Module], fingerprint: str) -> Network:
     """From the linear layers by their names in the module."""
     ops = []
-    constants = {}
+    constants: dict[str, Constant] = {}
     inputs = []
     outputs = []
     for module_name, layer in layers.items():

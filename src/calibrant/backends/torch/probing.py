@@ -229,9 +229,9 @@ def _doubts(caller: Caller, bindings: Sequence[Binding], item: Item) -> Iterator
     by_path = {argument.path: argument for binding in bindings for argument in binding.arguments}
     positions = [path for path in caller.unused if isinstance(path[-1], int)]
     for path in positions:
-        argument = by_path.get(path)
-        if argument and not argument.is_named_as_label:
-            yield f"Value {path[-1] + 1} of each batch was not given to forward as {argument.name!r}. {remedy}"
+        optional = by_path.get(path)
+        if optional and not optional.is_named_as_label:
+            yield f"Value {path[-1] + 1} of each batch was not given to forward as {optional.name!r}. {remedy}"
         elif path != positions[0]:
             yield f"Value {path[-1] + 1} of each batch is neither an argument of forward nor the label. Leave it out."
 
