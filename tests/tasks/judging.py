@@ -18,9 +18,9 @@ def images(count, side=64):
 
 
 def judge(want, got=None, *, feed=None, labels=None, task=None, producer="Identity", metadata=None, **sample):
-    """`want` and `got` are one batch's outputs, by name."""
+    """`want` and `got` are one batch's outputs, by name. Rows beyond the labels only fill the batch."""
     feed = feed or {"x": np.zeros((len(next(iter(want.values()))), 2), np.float32)}
-    count = len(next(iter(feed.values())))
+    count = len(next(iter(feed.values())) if labels is None else labels)
     labels = [None] * count if labels is None else labels
     samples = tuple(Sample(f"sample {index}", label, **sample) for index, label in enumerate(labels))
     batch = Batch(BatchRecord(0, 0, count, "batch 0", False), feed, samples)

@@ -10,8 +10,9 @@ from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.passes.half import widen
 from calibrant.data import Boxes
 from calibrant.measure.verdict import Verdict
+from calibrant.tasks import recognise
 from tests.support import session
-from tests.tasks.judging import images, judge
+from tests.tasks.judging import images, judge, network_of
 
 IMAGES = 8
 CLASSES = 3
@@ -188,3 +189,19 @@ def test_yolov5_agrees_with_a_count_by_hand(shared, tmp_path):
             pytest.approx(np.mean(kept), abs=0.05),
         )
     assert "COLLAPSED" in comparison.warnings[0]
+
+
+def test_overlapping_candidates_are_one_object():
+    corners, scores = scene()
+    twice = yolov8(np.hstack([corners, corners + 0.2]), np.hstack([scores, 0.9 * scores]))
+    once = yolov8(np.hstack([corners, corners + 0.2]), np.hstack([scores, 0 * scores]))
+    assert judge(twice, once, feed=images(IMAGES)).task.agreement == 1
+
+
+def test_error_weights_count_the_boxes_and_the_scores_of_likely_candidates():
+    outputs = yolov8(*scene())
+    table = outputs["output0"]
+    feed = images(IMAGES)
+    weights = recognise(network_of(outputs), {}, outputs, feed).error_weights(outputs, feed)["output0"]
+    assert np.array_equal(weights.any(axis=1), table[:, 4:].max(axis=1) > 0.5)
+    assert np.sum((weights * table**2)[:, 4:]) == pytest.approx(1, rel=1e-3)

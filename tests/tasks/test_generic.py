@@ -122,3 +122,10 @@ def test_error_weights_give_each_parts_relative_error():
     weights = recognise(network_of(outputs), {}, outputs, feed).error_weights(outputs, feed)
     error = 0.1 * np.nan_to_num(want, neginf=1e6)
     assert (list(weights), np.sum(weights["y"] * error**2)) == (["y"], pytest.approx(2 * 0.1**2))
+
+
+def test_rows_that_only_fill_a_batch_do_not_count():
+    want = normal(8, 5)
+    got = np.vstack([want[:6], -want[6:]])
+    accuracy = judge({"logits": want}, {"logits": got}, labels=[None] * 6)
+    assert (accuracy.sqnr_db, accuracy.outputs[0].top1_agreement, accuracy.task.samples) == (200, 1, 6)

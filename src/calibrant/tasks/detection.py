@@ -16,8 +16,9 @@ import numpy as np
 from calibrant.data import Boxes, Feed, Sample
 from calibrant.tasks.average_precision import mean_average_precision
 from calibrant.tasks.boxes import Detections, matched
-from calibrant.tasks.detectors import LARGEST_SHARE, Detector, find_detector
+from calibrant.tasks.detectors import LARGEST_SHARE, Detector, Joined, find_detector
 from calibrant.tasks.labels import LabelMismatch, indices_by_name, wrong_kind
+from calibrant.tasks.parts import Layout
 from calibrant.tasks.signature import Signature, batch_rows, image_input
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
@@ -102,6 +103,17 @@ class Detection(Task):
             gained = after - record.matches
             changes.append(Change(lost + gained, f"{lost} of {before} boxes lost, {gained} gained", record.found))
         return changes
+
+    def error_weights(self, outputs: Outputs, feed: Feed) -> dict[str, np.ndarray]:
+        """Only likely candidates count, and their boxes apart from their scores, whatever their sizes."""
+        weights = super().error_weights(outputs, feed)
+        if isinstance(self.detector, Joined):
+            (name,) = self.outputs
+            axis = 1 if self.detector.candidates_last else 2
+            is_score = np.arange(outputs[name].shape[axis]) >= 4
+            layout = Layout(axis=axis, part_of=is_score.astype(int), offsets=np.zeros(len(is_score)))
+            weights[name] = layout.weights(self.signal(name, outputs))
+        return weights
 
     def signal(self, name: str, outputs: Outputs) -> np.ndarray:
         likely = self.detector.likely(name, outputs) if name in self.outputs else None
