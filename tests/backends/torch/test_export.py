@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,6 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning
+from calibrant.backends.torch.export import export
+from calibrant.data import Data, batches
 from tests.support import decibels, session
 from tests.torch.modules import INPUTS, Adapted
 
@@ -21,8 +24,8 @@ def test_a_module_is_exported_with_the_axes_that_vary():
             return {"linear": self.linear(frames), "count": frames.sum(1)}
 
     module = Tagger().train()
-    batches = ({"frames": INPUTS[None, :length], "labels": torch.zeros(1), "id": "a"} for length in range(200, 212))
-    result = calibrant.quantize(module, batches)
+    data = ({"frames": INPUTS[None, :length], "labels": torch.zeros(1), "id": "a"} for length in range(200, 212))
+    result = calibrant.quantize(module, data)
     assert (module.training, len(result.stats.batches), result.comparison.sqnr_db > 30) == (True, 11, True)
     frames = INPUTS[:21].reshape(3, 7, 32)
     assert (
@@ -114,3 +117,16 @@ def test_a_module_that_folds_an_adapter_is_exported_folded_and_left_alone():
     result = calibrant.quantize(module, INPUTS.split(64))
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert decibels(module(INPUTS).detach(), session(result).run(None, {"x": INPUTS.numpy()})[0]) > 30
+
+
+def test_further_data_is_laid_out_for_the_exported_model():
+    class Joining(nn.Linear):
+        def forward(self, views, mode):
+            return getattr(super().forward(views[0] - views[1]), mode)()
+
+    left, right = INPUTS[:16].split(8)
+    loaded, _, run = export(Joining(32, 8), Data([([left, right], "tanh")]))
+    (batch,) = batches(run.flat_data(Data([{"views": [right, left], "mode": "tanh"}])), loaded.specs)
+    np.testing.assert_equal(batch.feed, {"views_0": right.numpy(), "views_1": left.numpy()})
+    with pytest.raises(CalibrantError, match="'mode' is 'relu'"):
+        list(batches(run.flat_data(Data([([left, right], "relu")])), loaded.specs))
