@@ -1,7 +1,17 @@
-"""Error-feedback rounding (GPTQ, in its LDLQ form): each column makes up for the errors of those before it."""
+"""Error-feedback rounding: each column of a weight makes up for the errors of those rounded before it.
+
+It lowers the error of the layer's output, tr((W - Q) H (W - Q)'), where H = X'X holds the second moments of the input.
+With H = L D L' and L unit lower triangular, columns are rounded from the last to the first:
+
+    q_k = round(w_k + sum over j > k of L_jk (w_j - q_j))
+
+This is GPTQ (Frantar et al. 2022) in the LDLQ form of QuIP (Chee et al. 2023), which needs no inverse. The columns
+are sorted so that the busiest is rounded first, while most others are still free to make up for it.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,28 +20,32 @@ from calibrant.algorithms.pairing import PAIR_LIMIT
 from calibrant.numerics import Grid
 from calibrant.stats.kernels import kernel
 
-_SPAN = 64  # columns rounded one by one between two matrix products
-_SAMPLE_BLOCK = 384
-_DAMPING = 0.01
+# Columns rounded one by one between two matrix products. More mean fewer, larger products, but a longer scalar loop.
+_SPAN = 64
+# From a sample of rows, only this many neighbouring columns make up for each other. More would overfit 1,024 rows.
+_SAMPLE_COLUMNS = 384
+_GPTQ_DAMPING = 0.01
+_SAMPLE_DAMPING = 0.25  # for each column per row; more is safer on new data, and closer to nearest rounding
 
 
 @dataclass(frozen=True)
 class MomentFactor:
-    """Columns, quietest first, and their inputs' second moments as L D L', for each group of a convolution."""
+    """The second moments of some columns as L D L', for each group of a convolution."""
 
-    columns: np.ndarray
-    lower: np.ndarray
-    diagonal: np.ndarray
+    columns: np.ndarray  # their numbers, the quietest first; L and D are in this order
+    lower: np.ndarray  # (groups, columns, columns)
+    diagonal: np.ndarray  # (groups, columns)
 
     @classmethod
     def of(cls, moments: np.ndarray, first_column: int = 0) -> MomentFactor:
+        """Factor moments of shape (groups, columns, columns)."""
         order = np.argsort(np.einsum("gii->i", moments), kind="stable")
-        factor = np.linalg.cholesky(moments.take(order, 1).take(order, 2))
-        roots = np.einsum("gii->gi", factor)
-        return cls(order + first_column, (factor / roots[:, None, :]).astype(np.float32), roots**2)
+        cholesky = np.linalg.cholesky(moments.take(order, 1).take(order, 2))
+        roots = np.einsum("gii->gi", cholesky)
+        return cls(order + first_column, (cholesky / roots[:, None, :]).astype(np.float32), roots**2)
 
     def inverse_root(self) -> np.ndarray:
-        """The R for which R'R is the inverse of the first group's moments, in their own order."""
+        """The R for which R'R is the inverse of the first group's moments, with the columns in their own order."""
         root = _inverse_of_lower(self.lower[0]).take(np.argsort(self.columns), 1)
         root /= np.sqrt(self.diagonal[0, :, None]).astype(np.float32)
         return root
@@ -41,62 +55,90 @@ def _inverse_of_lower(lower: np.ndarray) -> np.ndarray:
     """By halves, in float32: NumPy's own inverse ignores the zeros, works in float64, and takes ten times as long."""
     if len(lower) <= _SPAN:
         return np.linalg.inv(lower)
-    half, inverse = len(lower) // 2, np.zeros_like(lower)
-    inverse[:half, :half] = first = _inverse_of_lower(lower[:half, :half])
-    inverse[half:, half:] = second = _inverse_of_lower(lower[half:, half:])
+    half = len(lower) // 2
+    first = _inverse_of_lower(lower[:half, :half])
+    second = _inverse_of_lower(lower[half:, half:])
+    inverse = np.zeros_like(lower)
+    inverse[:half, :half] = first
+    inverse[half:, half:] = second
     inverse[half:, :half] = -second @ lower[half:, :half] @ first
     return inverse
 
 
 def factors_of_sample(rows: np.ndarray, groups: int = 1) -> list[MomentFactor]:
-    """Second moments that a small sample supports: those of nearby columns only, shrunk towards their diagonal."""
-    samples = rows.reshape(len(rows), groups, -1).transpose(1, 0, 2)
-    width = samples.shape[2]
-    size = -(-width // -(-width // _SAMPLE_BLOCK))
-    blocks = []
-    for start in range(0, width, size):
-        part = samples[:, :, start : start + size]
-        part = np.divide(part, max(part.max(), -part.min(), 1e-30), order="C")
-        blocks.append(MomentFactor.of(regularized(part.transpose(0, 2, 1) @ part, len(rows)), start))
-    return blocks
+    """The second moments that a small sample supports: those of neighbouring columns only, damped."""
+    by_group = rows.reshape(len(rows), groups, -1).transpose(1, 0, 2)
+    width = by_group.shape[2]
+    part_width = math.ceil(width / math.ceil(width / _SAMPLE_COLUMNS))
+    factors = []
+    for start in range(0, width, part_width):
+        part = by_group[:, :, start : start + part_width]
+        part = np.divide(part, max(part.max(), -part.min(), 1e-30), order="C")  # so that no square overflows
+        factors.append(MomentFactor.of(damped(part.transpose(0, 2, 1) @ part, len(rows)), start))
+    return factors
 
 
-def regularized(gram: np.ndarray, count: int) -> np.ndarray:
-    """X'X with the doubt that `count` rows leave added to its diagonal."""
+def damped(gram: np.ndarray, count: int) -> np.ndarray:
+    """Damp the Gram matrix of `count` rows, so that error feedback does not overfit them.
+
+    Each diagonal entry grows by a share proportional to width / count, plus GPTQ's 1% of a typical entry. The median
+    stands for typical, since a few outlier channels would dominate the mean. The rest keeps it positive definite.
+    """
     width = gram.shape[-1]
     moments = np.array(gram, np.float64)
     diagonal = np.einsum("...ii->...i", moments)
     typical = np.median(diagonal, axis=-1, keepdims=True) + 1e-6 * diagonal.mean(axis=-1, keepdims=True) + 1e-30
-    diagonal += (diagonal * 0.25 * width / max(count, 1)) + _DAMPING * typical + 1e-5 * diagonal
+    diagonal += (diagonal * _SAMPLE_DAMPING * width / max(count, 1)) + _GPTQ_DAMPING * typical + 1e-5 * diagonal
     return moments
 
 
 def round_with_feedback(
-    matrix: np.ndarray, grid: Grid, blocks: list[MomentFactor], partner: np.ndarray | None = None
+    matrix: np.ndarray, grid: Grid, factors: list[MomentFactor], partner: np.ndarray | None = None
 ) -> np.ndarray:
-    """Codes on `grid` that keep the layer's output, rather than each weight, close. Busy columns go first."""
+    """Integer codes on `grid` that keep the layer's output, rather than each weight, close.
+
+    `partner` gives for each column the one whose code it must not overflow a 16-bit sum with; see `pairing`.
+    """
     outputs, width = matrix.shape
-    groups = len(blocks[0].lower)
+    groups = len(factors[0].lower)
 
     def by_column(array: np.ndarray) -> np.ndarray:
+        """As (groups, columns, outputs of a group), so that the kernel's inner loops are contiguous."""
         return np.ascontiguousarray(array.reshape(groups, outputs // groups, -1).transpose(0, 2, 1), np.float32)
 
-    blocked = grid.scheme.granularity == "block"
-    scale, zero = (
-        by_column(part if blocked else np.broadcast_to(part, outputs)) for part in (grid.scale, grid.zero_point)
-    )
-    scale_of = np.arange(width) // (grid.scheme.block_size if blocked else width)
-    partner = np.full(width, -1) if partner is None else partner
+    if grid.scheme.granularity == "block":
+        scale = by_column(grid.scale)
+        zero_point = by_column(grid.zero_point)
+        block_of_column = np.arange(width) // grid.scheme.block_size
+    else:
+        scale = by_column(np.broadcast_to(grid.scale, outputs))
+        zero_point = by_column(np.broadcast_to(grid.zero_point, outputs))
+        block_of_column = np.zeros(width, np.int64)
+    if partner is None:
+        partner = np.full(width, -1)
+    lowest, highest = grid.scheme.bounds
+
     weights = by_column(matrix)
     codes = np.zeros_like(weights)
-    for block in blocks:
-        columns, feedback = block.columns, block.lower
-        errors = weights.take(columns, 1)  # holds the weights until each column is rounded
-        for stop in range(len(columns), 0, -_SPAN):
+    for factor in factors:
+        errors = weights.take(factor.columns, 1)  # each column holds its weights until it is rounded
+        for stop in range(len(factor.columns), 0, -_SPAN):
             start = max(stop - _SPAN, 0)
-            wanted = errors[:, start:stop] + feedback[:, stop:, start:stop].transpose(0, 2, 1) @ errors[:, stop:]
+            feedback = factor.lower[:, stop:, start:stop].transpose(0, 2, 1) @ errors[:, stop:]
+            wanted = errors[:, start:stop] + feedback
             _round_span(
-                wanted, start, columns, feedback, scale, zero, scale_of, partner, *grid.scheme.bounds, codes, errors
+                wanted,
+                start,
+                factor.columns,
+                factor.lower,
+                scale,
+                zero_point,
+                block_of_column,
+                partner,
+                lowest,
+                highest,
+                codes,
+                errors,
             )
     return codes.astype(grid.scheme.format.storage).transpose(0, 2, 1).reshape(outputs, width)
 
@@ -106,32 +148,39 @@ def _round_span(
     wanted: np.ndarray,
     start: int,
     columns: np.ndarray,
-    feedback: np.ndarray,
+    lower: np.ndarray,
     scale: np.ndarray,
-    zero: np.ndarray,
-    scale_of: np.ndarray,
+    zero_point: np.ndarray,
+    block_of_column: np.ndarray,
     partner: np.ndarray,
     lowest: int,
     highest: int,
     codes: np.ndarray,
     errors: np.ndarray,
 ) -> None:
+    """Round the span's columns from the last to the first, into `codes` and `errors`."""
     groups, count, outputs = wanted.shape
-    low, high, limit = np.float32(lowest), np.float32(highest), np.float32(PAIR_LIMIT)
+    low = np.float32(lowest)
+    high = np.float32(highest)
+    pair_limit = np.float32(PAIR_LIMIT)
     for group in range(groups):
         for k in range(count - 1, -1, -1):
             column = columns[start + k]
-            step, offset = scale[group, scale_of[column]], zero[group, scale_of[column]]
-            target, code, error = wanted[group, k], codes[group, column], errors[group, start + k]
+            step = scale[group, block_of_column[column]]
+            offset = zero_point[group, block_of_column[column]]
+            values = wanted[group, k]
+            code = codes[group, column]
+            error = errors[group, start + k]
             for o in range(outputs):
-                code[o] = min(max(np.rint(target[o] / step[o]) + offset[o], low), high)
+                code[o] = min(max(np.rint(values[o] / step[o]) + offset[o], low), high)
             if partner[column] >= 0:
                 other = codes[group, partner[column]]
                 for o in range(outputs):
-                    code[o] = min(max(code[o], -limit - other[o]), limit - other[o])
+                    code[o] = min(max(code[o], -pair_limit - other[o]), pair_limit - other[o])
             for o in range(outputs):
                 error[o] -= (code[o] - offset[o]) * step[o]
             for j in range(k):
-                share, later = feedback[group, start + k, start + j], wanted[group, j]
+                share = lower[group, start + k, start + j]
+                later = wanted[group, j]
                 for o in range(outputs):
                     later[o] += share * error[o]

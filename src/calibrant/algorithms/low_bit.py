@@ -1,54 +1,28 @@
-"""Weights below 8 bits, from the full second moments of their input: scaling (AWQ), clipping search and GPTQ."""
+"""Rounds a weight below 8 bits, given the full second moments of its input.
 
-from collections.abc import Sequence
+First the weight is moved so as to undo some of the error that earlier layers left. If the layer reads X where the float
+model has X + E, and its output is added to a tensor that lacks R, the least-squares answer is
+
+    W' = W + (W E'X + R'X) (X'X)^-1
+
+as in Arai and Ichikawa 2025, "Quantization Error Propagation", with R added. Then come the clipping search and GPTQ.
+"""
+
+import math
 
 import numpy as np
 
-from calibrant.algorithms.gptq import MomentFactor, regularized, round_with_feedback
-from calibrant.algorithms.smoothing import truncated_to_bfloat16
+from calibrant.algorithms.gptq import MomentFactor, damped, round_with_feedback
+from calibrant.algorithms.weight_clipping import clipped_grid
 from calibrant.numerics import Grid, Scheme
 from calibrant.parallel import parallel_map
 from calibrant.stats import GramStats
 
-_STRENGTHS = (0.0, 0.15, 0.3, 0.45, 0.6)
-_SHRINKS = (1.0, 0.94, 0.88, 0.82, 0.76)
-_SAMPLED_OUTPUTS = 96
-_ROWS_AT_ONCE = 512
-_DRIFT_SHARE = 0.5  # undoing all of it fits the calibration text too closely
+_DRIFT_SHARE = 0.5  # of that move; all of it fits the calibration text too closely
+_ROWS_AT_ONCE = 512  # of the weight, on one thread; more take more memory
 
 
-def input_gain(matrices: Sequence[np.ndarray], gram: GramStats, scheme: Scheme) -> np.ndarray:
-    """Factors for the input's channels. Busy channels shrink, so that their weights grow and round more finely."""
-    energy = np.diag(gram.gram) + 1e-30
-    size = np.sqrt(np.maximum(energy / np.median(energy), 1e-2))
-    stacked = np.vstack([matrix[:: -(-len(matrix) // _SAMPLED_OUTPUTS)] for matrix in matrices])
-    spread = np.sqrt(np.mean(stacked**2, axis=0, dtype=np.float64)) + 1e-30
-    spread = np.clip(spread / np.median(spread), 1 / 8, 8)
-
-    def error(gain: np.ndarray) -> float:
-        scaled = stacked / gain
-        return float(np.sum(((scheme.fit(scaled).snap(scaled) - scaled) * gain) ** 2, axis=0) @ energy)
-
-    gains = [size**-strength * spread**evenness for strength in _STRENGTHS for evenness in (0.0, 0.5)]
-    return min((truncated_to_bfloat16(gain).astype(np.float32) for gain in gains), key=error)
-
-
-def clipped_grid(matrix: np.ndarray, energy: np.ndarray, scheme: Scheme) -> Grid:
-    """For each block, the range with the least error, weighing each column by the energy of its input."""
-    low, high = scheme.extremes(matrix)
-    if scheme.granularity == "tensor":
-        return scheme.grid(low, high)
-    starts = np.arange(0, matrix.shape[1], scheme.block_size if scheme.granularity == "block" else matrix.shape[1])
-    weights = (energy / (energy.max() + 1e-30)).astype(np.float32)
-    errors = []
-    for shrink in _SHRINKS:
-        error = scheme.grid(low * shrink, high * shrink).snap(matrix) - matrix
-        errors.append(np.add.reduceat(error * error * weights, starts, axis=1).reshape(low.shape))
-    best = np.array(_SHRINKS, np.float32)[np.argmin(errors, axis=0)]
-    return scheme.grid(low * best, high * best)
-
-
-def compress(
+def round_low_bit(
     matrix: np.ndarray,
     gram: GramStats,
     scheme: Scheme,
@@ -57,24 +31,45 @@ def compress(
     clipping: bool = True,
     feedback: bool = True,
 ) -> tuple[Grid, np.ndarray]:
-    """A grid and codes for `matrix / gain`, for a layer whose input is multiplied by `gain`."""
-    factors = np.ones(matrix.shape[1], np.float32) if gain is None else gain
-    moments = regularized(gram.gram * np.outer(factors, factors), gram.count)
-    block = MomentFactor.of(moments[None]) if feedback and not scheme.format.is_float else None
-    root = block.inverse_root() if block and not (gram.drift is None and gram.output_drift is None) else None
+    """A grid and codes for `matrix / gain`, for a layer whose input is multiplied by `gain`.
 
-    def solve(rows: slice) -> tuple[Grid, np.ndarray]:
-        wanted = np.divide(matrix[rows], factors, order="C")
-        if root is not None:
-            missing = 0 if gram.drift is None else matrix[rows] @ gram.drift.T
-            missing += 0 if gram.output_drift is None else gram.output_drift.T[rows]
-            wanted += _DRIFT_SHARE * (missing * factors) @ root.T @ root
+    `feedback` stands for GPTQ and the move before it, and needs an integer format.
+    """
+    gains = np.ones(matrix.shape[1], np.float32) if gain is None else gain
+    moments = damped(gram.gram * np.outer(gains, gains), gram.count)
+    factor = MomentFactor.of(moments[None]) if feedback else None
+    has_drift = gram.drift is not None or gram.output_drift is not None
+    inverse_root = factor.inverse_root() if factor and has_drift else None
+
+    def round_rows(rows: slice) -> tuple[Grid, np.ndarray]:
+        wanted = np.divide(matrix[rows], gains, order="C")
+        if inverse_root is not None:
+            wanted += _DRIFT_SHARE * (_missing_output(matrix, gram, rows) * gains) @ inverse_root.T @ inverse_root
         grid = clipped_grid(wanted, np.diag(moments), scheme) if clipping else scheme.fit(wanted)
-        return grid, round_with_feedback(wanted, grid, [block]) if block else grid.quantize(wanted)
+        if factor is None:
+            return grid, grid.quantize(wanted)
+        return grid, round_with_feedback(wanted, grid, [factor])
 
     if scheme.granularity == "tensor":
-        return solve(slice(None))
-    size = -(-len(matrix) // (2 * -(-len(matrix) // (2 * _ROWS_AT_ONCE))))
-    grids, codes = zip(*parallel_map(solve, [slice(at, at + size) for at in range(0, len(matrix), size)]), strict=True)
-    scale, zero_point = (np.concatenate([getattr(grid, part) for grid in grids]) for part in ("scale", "zero_point"))
+        return round_rows(slice(None))
+    grids, codes = zip(*parallel_map(round_rows, _even_parts(len(matrix))), strict=True)
+    scale = np.concatenate([grid.scale for grid in grids])
+    zero_point = np.concatenate([grid.zero_point for grid in grids])
     return Grid(scheme, scale, zero_point), np.concatenate(codes)
+
+
+def _missing_output(matrix: np.ndarray, gram: GramStats, rows: slice) -> np.ndarray:
+    """W E'X + R'X, for some rows of W."""
+    missing = np.zeros(matrix[rows].shape, np.float32)
+    if gram.drift is not None:
+        missing += matrix[rows] @ gram.drift.T
+    if gram.output_drift is not None:
+        missing += gram.output_drift.T[rows]
+    return missing
+
+
+def _even_parts(count: int) -> list[slice]:
+    """An even number of equal parts, so that two cores finish together."""
+    part_count = 2 * math.ceil(count / (2 * _ROWS_AT_ONCE))
+    size = math.ceil(count / part_count)
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,7 +1,7 @@
 """Keeps int8 weights from saturating on x86 CPUs without VNNI.
 
-Their kernels add two neighbouring uint8 x int8 products in 16 bits. That cannot overflow if the two codes sum to at
-most 128 in magnitude, which costs far less precision than giving up a whole bit.
+Their kernels add two neighbouring uint8 x int8 products in 16 bits. Since 255 * 128 < 2**15, that cannot overflow if
+the two codes sum to at most 128 in magnitude, which costs far less precision than giving up a whole bit.
 """
 
 import numpy as np
@@ -14,16 +14,17 @@ def partners(width: int, taps: int = 1) -> np.ndarray:
 
     Columns list all taps of one channel, then of the next; the kernels walk them the other way round.
     """
-    walked = np.arange(width).reshape(-1, taps).T.ravel()
-    first, second = walked[: width - width % 2].reshape(-1, 2).T
+    in_kernel_order = np.arange(width).reshape(-1, taps).T.ravel()
+    paired = in_kernel_order[: width - width % 2]
     partner = np.full(width, -1)
-    partner[first], partner[second] = second, first
+    partner[paired[0::2]] = paired[1::2]
+    partner[paired[1::2]] = paired[0::2]
     return partner
 
 
 def largest_pair(matrix: np.ndarray, partner: np.ndarray) -> np.ndarray:
     """The largest magnitude of a pair's sum, in each row."""
-    first = np.flatnonzero(partner > np.arange(len(partner)))
-    sums = matrix.take(first, 1).astype(np.float32, copy=False)
-    sums += matrix.take(partner[first], 1)
+    firsts = np.flatnonzero(partner > np.arange(len(partner)))
+    sums = matrix.take(firsts, 1).astype(np.float32, copy=False)
+    sums += matrix.take(partner[firsts], 1)
     return np.abs(sums, out=sums).max(axis=1, initial=0)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.algorithms.smoothing import SharedTensor, truncated_to_bfloat16
+from calibrant.algorithms.gains import truncated_to_bfloat16
+from calibrant.algorithms.smoothing import SharedTensor
 
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65)
 _NEGATIVE_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32)

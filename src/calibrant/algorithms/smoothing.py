@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant.algorithms.gains import truncated_to_bfloat16
 from calibrant.algorithms.noise import Choice, Consumer, choose_range
 from calibrant.algorithms.tails import Profile
 from calibrant.numerics import Scheme
@@ -88,9 +89,3 @@ def _widths(member: SharedTensor, shift: np.ndarray) -> np.ndarray:
     zero = 0.5 if member.scheme.symmetric else np.clip(np.median(below / (below + above + 1e-30)), 0.01, 0.99)
     widths = np.maximum(below / zero, above / (1 - zero))
     return widths / (widths.max() + 1e-30)
-
-
-def truncated_to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """Rounded to the top half of a float32, so that a model can record them in little space."""
-    bits = values.astype(np.float32).view(np.uint32)
-    return (bits & np.uint32(0xFFFF0000)).view(np.float32).astype(np.float64)

@@ -1,4 +1,12 @@
-"""What each channel of a tensor looks like, and what clipping it would cost on data not yet seen."""
+"""What each channel of a tensor looks like, and what clipping it would cost on data not yet seen.
+
+A small sample misses the values that decide a range, so each side of each channel is modelled. Beyond a high quantile
+`start` it falls off exponentially, which is the usual model for peaks over a threshold:
+
+    P(x > t) = share * exp(-(t - start) / decay)
+
+Clipping at t then has the mean squared error 2 * decay**2 * P(x > t).
+"""
 
 from __future__ import annotations
 
@@ -9,39 +17,51 @@ import numpy as np
 
 from calibrant.stats import ChannelStats
 
-_TAIL_SHARE = 1 / 64
-_LARGEST = 4
-_LEAST_DECAY = 0.1
-_GUESSED_WEIGHT = 0.3  # of the errors that are only extrapolated
-_TYPICAL_SHARE, _HUGE = 0.85, 2.0
+# These were chosen on the benchmark's models, by the error on held-out data.
+_TAIL_SHARE = 1 / 64  # of the sample, taken for the tail; less is more local, and noisier
+_LARGEST = 4  # sampled values that count as they are, beside the model
+_LEAST_DECAY = 0.1  # the share of its decay that a tail keeps however abruptly it ends
+_GUESSED_WEIGHT = 0.3  # of the errors that are only extrapolated; more widens the ranges
+
+# A row is typical unless its peak is more than this many times that quantile of the rows' peaks.
+_HUGE_RATIO = 2.0
+_TYPICAL_QUANTILE = 0.85
+
+_LARGEST_EXPONENT = 50
 
 
 @dataclass(frozen=True)
 class Tail:
-    """One side of every channel, turned to point upwards. Beyond `start` it is taken to fall off exponentially."""
+    """One side of every channel, turned to point upwards. The arrays have one value for each channel."""
 
     centre: np.ndarray
     start: np.ndarray
     decay: np.ndarray
     share: float  # of the values, beyond `start`
-    largest: np.ndarray  # the few largest of the sample, then the extreme of all the data
+    largest: np.ndarray  # (few, channels): the largest of the sample, then the extreme of all the data
     weights: np.ndarray  # the share of the values that each of those stands for
 
     @classmethod
     def of(cls, ascending: np.ndarray, extreme: np.ndarray, centre: np.ndarray, count: int, seen: int) -> Tail:
-        """From the largest of each channel's `count` sampled values."""
+        """From the largest of each channel's `count` sampled values, and its extreme among all `seen` ones."""
         ascending = ascending.astype(np.float64)
-        start, share = ascending[:, 0], ascending.shape[1] / count
+        start = ascending[:, 0]
+        share = ascending.shape[1] / count
         extreme = np.maximum(extreme, ascending[:, -1])
+
+        # The decay at which one of all the values is expected at the extreme.
         decay = (extreme - start) / max(math.log(seen * share), 1)
         # Large values that cluster, as on a separator token, show that the tail ends there.
-        near_the_end = (extreme - ascending[:, -2]) / max(math.log(2 * seen / count), 1)
-        decay = np.minimum(decay, np.maximum(2 * near_the_end, decay * _LEAST_DECAY))
+        decay_near_the_end = (extreme - ascending[:, -2]) / max(math.log(2 * seen / count), 1)
+        decay = np.minimum(decay, np.maximum(2 * decay_near_the_end, decay * _LEAST_DECAY))
         # One extreme says little about a channel, so thin tails borrow from the typical one.
         body = np.abs(start - centre)
         decay = np.maximum(decay, body * min(np.median(decay / (body + 1e-30)), 1))
+
         largest = np.vstack([ascending[:, -_LARGEST:].T, extreme])
-        return cls(centre, start, decay + 1e-30, share, largest, np.r_[[1 / count] * (len(largest) - 1), 1 / seen])
+        weights = np.full(len(largest), 1 / count)
+        weights[-1] = 1 / seen
+        return cls(centre, start, decay + 1e-30, share, largest, weights)
 
     @property
     def extreme(self) -> np.ndarray:
@@ -53,21 +73,31 @@ class Tail:
         return np.maximum(self.extreme, self.start + self.decay)
 
     def clipping_error(self, limits: np.ndarray, importance: np.ndarray) -> np.ndarray:
-        """The mean squared error in the reader's output, for each candidate of limits shaped (candidates, channels)."""
-        short = np.maximum(self.start - limits, 0)
-        fading = np.exp(-np.clip((limits - self.start) / self.decay, 0, 50))
-        beyond = np.exp(-np.clip((limits - self.extreme) / self.decay, 0, 50))
+        """The error of clipping at each candidate of `limits`, which is (candidates, channels).
+
+        It is the larger of what the model says, and of what the largest values that were seen say.
+        """
         # A value that dwarfs the usual output is on a row of its own size, where the same error matters less.
-        guessed = _GUESSED_WEIGHT * 2 * self.decay**2 / (1 + importance * self.extreme**2)
-        body = self.share * short * (short + 2 * self.decay)
-        body += short**3 / (6 * np.maximum(self.start - self.centre, short) + 1e-30)
-        known = self.weights @ (np.maximum(self.largest - limits[:, None], 0) ** 2)
-        modelled = body + guessed * self.share * fading
-        return np.maximum(modelled, known + guessed * self.weights[-1] * beyond) @ importance
+        per_exceeding_value = _GUESSED_WEIGHT * 2 * self.decay**2 / (1 + importance * self.extreme**2)
+
+        # A limit below `start` cuts the whole tail, and a body that is taken to be evenly filled.
+        depth = np.maximum(self.start - limits, 0)
+        modelled = self.share * depth * (depth + 2 * self.decay)
+        modelled += depth**3 / (6 * np.maximum(self.start - self.centre, depth) + 1e-30)
+        modelled += per_exceeding_value * self.share * self._falloff(limits - self.start)
+
+        observed = self.weights @ (np.maximum(self.largest - limits[:, None], 0) ** 2)
+        observed += per_exceeding_value * self.weights[-1] * self._falloff(limits - self.extreme)
+        return np.maximum(modelled, observed) @ importance
+
+    def _falloff(self, distance: np.ndarray) -> np.ndarray:
+        return np.exp(-np.clip(distance / self.decay, 0, _LARGEST_EXPONENT))
 
 
 @dataclass(frozen=True)
 class Profile:
+    """A tensor's channels."""
+
     mean: np.ndarray
     variance: np.ndarray  # of the typical rows, so that a few huge ones do not hide the error in all the others
     nonzero: np.ndarray  # the share of values; exact zeros are never rounded
@@ -83,17 +113,13 @@ class Profile:
     @classmethod
     def of(cls, channels: ChannelStats) -> Profile:
         rows = channels.rows(len(channels.low))
+        count = len(rows)
         ascending = np.sort(rows.T.copy(), axis=1)
         mean = rows.mean(axis=0, dtype=np.float64)
-        lower = Tail.of(
-            -ascending[:, : _tail_length(len(rows))][:, ::-1], -channels.low, -mean, len(rows), channels.seen
-        )
-        upper = Tail.of(ascending[:, -_tail_length(len(rows)) :], channels.high, mean, len(rows), channels.seen)
-        nonzero = (np.count_nonzero(ascending, axis=1) + 1) / (len(rows) + 1)
+        tail_length = min(max(round(count * _TAIL_SHARE), _LARGEST), (count + 1) // 2)
+        lower = Tail.of(-ascending[:, :tail_length][:, ::-1], -channels.low, -mean, count, channels.seen)
+        upper = Tail.of(ascending[:, -tail_length:], channels.high, mean, count, channels.seen)
+        nonzero = (np.count_nonzero(ascending, axis=1) + 1) / (count + 1)
         peaks = np.abs(rows).max(axis=1)
-        typical = rows[peaks <= _HUGE * np.quantile(peaks, _TYPICAL_SHARE)]
+        typical = rows[peaks <= _HUGE_RATIO * np.quantile(peaks, _TYPICAL_QUANTILE)]
         return cls(mean, typical.var(axis=0, dtype=np.float64), nonzero, lower, upper, typical)
-
-
-def _tail_length(count: int) -> int:
-    return min(max(round(count * _TAIL_SHARE), _LARGEST), (count + 1) // 2)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrant.algorithms import low_bit
+from calibrant.algorithms.awq import input_gain
 from calibrant.algorithms.bias import bias_correction
 from calibrant.algorithms.gptq import factors_of_sample, round_with_feedback
+from calibrant.algorithms.low_bit import round_low_bit
 from calibrant.algorithms.pairing import PAIR_LIMIT, largest_pair, partners
+from calibrant.algorithms.weight_clipping import clipped_grid
 from calibrant.network.layers import Layer
 from calibrant.numerics import Grid, Scheme
 from calibrant.numerics.transforms import ChannelTransform
@@ -57,7 +59,7 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
     rows = _transformed_rows(placed, context, sample)
     scheme, partner = _safe_from_overflow(target, placed, placed.scheme)
     if rows is not None and scheme.format.bits < 8 and settings.clipping and layer.groups == 1:
-        grid = low_bit.clipped_grid(matrix, np.mean(rows**2, axis=0), scheme)
+        grid = clipped_grid(matrix, np.mean(rows**2, axis=0), scheme)
     else:
         grid = scheme.fit(matrix, _smallest_scale(target, scheme, context, matrix, bias, partner))
 
@@ -86,7 +88,7 @@ def solve_low_bit_group(layers: Sequence[PlacedLayer], gram: GramStats) -> LowBi
     assert first_scheme
     gain = None
     if all(placed.settings.smoothing for placed in layers):
-        gain = low_bit.input_gain([placed.layer.matrix() for placed in layers], gram, first_scheme)
+        gain = input_gain([placed.layer.matrix() for placed in layers], gram.gram, first_scheme)
     plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, gram, gain), layers)
     return LowBitGroup(tuple(layers), tuple(plans), None if gain is None else ChannelTransform(gain))
 
@@ -96,7 +98,7 @@ def _solve_low_bit_layer(placed: PlacedLayer, gram: GramStats, gain: np.ndarray 
     assert placed.scheme
     clipping = placed.settings.clipping
     feedback = placed.settings.error_feedback and not placed.scheme.format.is_float
-    grid, codes = low_bit.compress(layer.matrix(), gram, placed.scheme, gain, clipping=clipping, feedback=feedback)
+    grid, codes = round_low_bit(layer.matrix(), gram, placed.scheme, gain, clipping=clipping, feedback=feedback)
 
     steps = []
     if gain is not None:
