@@ -178,3 +178,9 @@ def strict_json(text):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(text, parse_constant=refuse)
+
+
+def correlated_rows(count, width, seed=0):
+    """Rows in which a few directions hold most of the energy, as in a trained model."""
+    mixing = normal(width, width) * np.geomspace(0.02, 1, width, dtype="f")[:, None]
+    return normal(count, width, seed=seed + 1) @ mixing

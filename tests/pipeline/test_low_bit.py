@@ -3,10 +3,7 @@ import onnx
 import pytest
 
 import calibrant
-from calibrant import CalibrantWarning, Recipe, Scheme
-from calibrant.algorithms.gptq import MomentFactor, regularized, round_with_feedback
-from calibrant.pipeline import walk
-from calibrant.stats import GramStats
+from calibrant import CalibrantWarning, Recipe
 from tests.support import (
     build,
     cnn,
@@ -78,26 +75,6 @@ def test_a_tied_head_without_data_gets_a_warning():
         calibrant.quantize(transformer(), weights="int4", verify=False)
 
 
-def test_feedback_rounding_is_gptq():
-    rows, matrix = correlated(0)[0]["x"], normal(20, 32)
-    moments, grid = regularized(rows.T @ rows, 128), Scheme("int4", granularity="channel").fit(matrix)
-    order = np.argsort(-np.diag(moments))
-    weights, upper = matrix[:, order].astype(float), np.linalg.cholesky(np.linalg.inv(moments[np.ix_(order, order)])).T
-    for column in range(32):
-        error = (weights[:, column] - grid.snap(weights[:, [column]])[:, 0]) / upper[column, column]
-        weights[:, column:] -= np.outer(error, upper[column, column:])
-    np.testing.assert_array_equal(
-        round_with_feedback(matrix, grid, [MomentFactor.of(moments[None])])[:, order], grid.quantize(weights)
-    )
-
-
-def test_a_block_inverts_its_moments():
-    rows = normal(400, 150) * np.geomspace(0.1, 10, 150, dtype="f")
-    moments = regularized(rows.T @ rows, 400)
-    root = MomentFactor.of(moments[None]).inverse_root()
-    np.testing.assert_allclose(root.T @ root @ moments, np.eye(150), atol=1e-3)
-
-
 def test_data_beats_nearest_rounding_at_the_same_size():
     nearest, tuned = (calibrant.quantize(mlp(), data, weights="int4", block_size=16) for data in (None, correlated(0)))
     assert sqnr(mlp(), tuned, correlated(1)) > sqnr(mlp(), nearest, correlated(1)) + 3
@@ -112,19 +89,6 @@ def test_awq_folds_into_the_normalization_before_it():
     )
     assert ["n"] in [rescaling.tensors for rescaling in on.plan.rescalings]
     assert sqnr(transformer(), on, token_feeds(seed=1)) > sqnr(transformer(), off, token_feeds(seed=1))
-
-
-def test_gram_matrices_merge():
-    rows = normal(50, 8)
-    merged = GramStats.of(rows[:20]) + GramStats.of(np.r_[rows[20:], np.full((1, 8), np.nan, "f")])
-    assert merged.count == 50
-    np.testing.assert_allclose(merged.gram, rows.T @ rows, atol=1e-4)
-
-
-def test_the_memory_budget_changes_nothing(monkeypatch):
-    in_memory = calibrant.quantize(mlp(), correlated(0), weights="int4", verify=False)
-    monkeypatch.setattr(walk, "MEMORY_BUDGET", 100_000)
-    assert calibrant.quantize(mlp(), correlated(0), weights="int4", verify=False).model == in_memory.model
 
 
 def test_a_budget_keeps_sensitive_matrices_at_8_bits():

@@ -66,7 +66,7 @@ def test_qnn_reports_the_masks_that_it_cannot_wrap():
 
 @pytest.mark.parametrize(("model", "data"), [(cnn(), DATA), (transformer(), token_feeds())], ids=["cnn", "transformer"])
 def test_openvino_really_runs_it_in_int8(model, data, tmp_path):
-    import openvino
+    openvino = pytest.importorskip("openvino")
 
     result = calibrant.quantize(model, data[1:], target="openvino")
     result.save(tmp_path / "q.onnx")
