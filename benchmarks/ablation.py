@@ -9,13 +9,16 @@ from benchmarks.measuring import outputs, print_table, session, sqnr
 from benchmarks.models import onnx_path
 from calibrant.planning.settings import ALGORITHMS
 
-SAMPLES = {"resnet50": 128, "minilm": 800, "dinov2": 64}
+SAMPLES = {"resnet50": 64, "efficientnet": 128, "minilm": 400, "dinov2": 24}
 
 
 def subjects(names):
     for name in names or (*SAMPLES, "ultraface"):
         if name == "ultraface":  # a depthwise network
-            arrays = [(pixels - 127) / 128 for pixels in datasets.resized_photos((320, 240), 256)]
+            arrays = [
+                (pixels - 127) / 128
+                for pixels in datasets.resized_photos((320, 240), datasets.table("photos/labels.tsv")[:256])
+            ]
             feeds = [{"input": array} for array in arrays]
             yield name, datasets.DATA / "onnx_models/ultraface_rfb320.onnx", feeds[:128], feeds[128:]
         else:
@@ -36,7 +39,7 @@ def run(*names):
                 continue
             with tempfile.TemporaryDirectory() as scratch:
                 result.save(Path(scratch, "q.onnx"))
-                figures.append(sqnr(reference, outputs(session(Path(scratch, "q.onnx")), batches)))
+                figures.append(min(map(sqnr, reference, outputs(session(Path(scratch, "q.onnx")), batches))))
         changed = ["unused" if figure is None else f"{figure - figures[0]:+.1f}" for figure in figures[1:]]
         rows.append([name, f"{figures[0]:.1f}", *changed])
     print_table("Change in dB without each step", ["model", "all, dB", *ALGORITHMS], rows)

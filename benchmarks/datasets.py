@@ -1,16 +1,17 @@
 """Calibration and evaluation batches for each benchmark model. The two never share a sample."""
 
 import csv
-import os
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.models import CACHE, MODELS
+from benchmarks import audio
+from benchmarks.models import CACHE, DATA, MODELS
 
-DATA = Path(os.environ.get("CALIBRANT_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "data"
 BATCH, CALIBRATION_SAMPLES, TOKENS, WINDOW = 8, 128, 64, 512
 CALIBRATION_WINDOWS, EVALUATION_WINDOWS = 32, 16
+PHOTO_TASKS = ("imagenet", "image-tokens", "detection", "face-maps")
+EVALUATION_PHOTOS = {"resnet50": 500, "efficientnet": 500, "yolov5n": 200, "dinov2": 64}
 
 
 def table(path):
@@ -37,8 +38,10 @@ def read_folder(folder):
 def evaluation(name):
     """Batches, and the labels that `score` needs."""
     task = MODELS[name][1]
-    if task in ("imagenet", "image-features"):
-        rows = table("photos/labels.tsv")[-(500 if name == "resnet50" else 128) :]
+    if task in audio.TASKS:
+        return list(audio.TASKS[task]("evaluation")), None
+    if task in PHOTO_TASKS:
+        rows = table("photos/labels.tsv")[-EVALUATION_PHOTOS.get(name, 128) :]
         return list(photos(name, rows)), np.array([int(row["label"]) for row in rows])
     if task == "sst2":
         rows = table("sst2/dev.tsv")
@@ -48,17 +51,6 @@ def evaluation(name):
         sentences = [row[column] for row in rows for column in ("sentence1", "sentence2")]
         return list(_texts(name, sentences)), np.array([float(row["score"]) for row in rows])
     return list(_windows(name, "wiki.test.raw", EVALUATION_WINDOWS)), None
-
-
-def score(name, outputs, labels):
-    """Accuracy, or Spearman's correlation, in percent; None for a model without a task."""
-    task = MODELS[name][1]
-    if task == "stsb":
-        from scipy.stats import spearmanr
-
-        unit = outputs / np.linalg.norm(outputs, axis=1, keepdims=True)
-        return 100 * spearmanr((unit[::2] * unit[1::2]).sum(1), labels).statistic
-    return None if task == "image-features" else 100 * np.mean(outputs.argmax(1) == labels)
 
 
 def latency_feed(name, tokens=128):
@@ -72,23 +64,37 @@ def latency_feed(name, tokens=128):
 def photos(name, rows):
     from PIL import Image
 
+    (input_name,) = _input_names(name)
+    if name == "yolov5n":
+        yield from ({input_name: pixels / 255} for pixels in resized_photos((640, 640), rows))
+        return
     mean, std = ((0.5,) * 3,) * 2 if name == "vit" else ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     for start in range(0, len(rows), BATCH):
         files = [DATA / "photos" / row["file"] for row in rows[start : start + BATCH]]
         pixels = np.stack([np.asarray(Image.open(file).crop((16, 16, 240, 240))) for file in files])
-        yield {"pixel_values": ((pixels / 255 - mean) / std).astype(np.float32).transpose(0, 3, 1, 2).copy()}
+        yield {input_name: ((pixels / 255 - mean) / std).astype(np.float32).transpose(0, 3, 1, 2).copy()}
 
 
-def resized_photos(size, count):
+def _input_names(name):
+    import onnx
+
+    if not MODELS[name][0].endswith(".onnx"):
+        return ["pixel_values"]
+    return [value.name for value in onnx.load(DATA / "onnx_models" / MODELS[name][0]).graph.input]
+
+
+def resized_photos(size, rows):
     from PIL import Image
 
-    for row in table("photos/labels.tsv")[:count]:
+    for row in rows:
         yield np.asarray(Image.open(DATA / "photos" / row["file"]).resize(size), np.float32).transpose(2, 0, 1)[None]
 
 
 def _calibration(name, samples):
     task = MODELS[name][1]
-    if task in ("imagenet", "image-features"):
+    if task in audio.TASKS:
+        return audio.TASKS[task]("calibration")
+    if task in PHOTO_TASKS:
         return photos(name, table("photos/labels.tsv")[:samples])
     if task == "wikitext":
         return _windows(name, "wiki.valid.raw", CALIBRATION_WINDOWS)

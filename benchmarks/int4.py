@@ -19,7 +19,7 @@ TOOLS = {
         "int4",
         "--no-verify",
     ),
-    "Calibrant, with data": lambda *paths: calibrant_command(*paths, "--weights", "int4"),
+    "Calibrant, with data": lambda *paths: calibrant_command(*paths, "--weights", "int4", "--no-verify"),
     "ORT nearest": partial(peer_command, "ort_int4_nearest"),
     "ORT GPTQ": partial(peer_command, "ort_int4_gptq"),
     "ORT k-quant": partial(peer_command, "ort_int4_k_quant"),
@@ -27,12 +27,18 @@ TOOLS = {
 }
 
 
-def run(*names):
-    for name in names or ("smollm2", "gpt2"):
+SLOW_PEERS = ("ORT GPTQ", "ORT k-quant", "NNCF AWQ and scale estimation")
+
+
+def run(*arguments):
+    """The argument +all adds the slow peers."""
+    tools = {tool: command for tool, command in TOOLS.items() if "+all" in arguments or tool not in SLOW_PEERS}
+    for name in [argument for argument in arguments if argument != "+all"] or ("smollm2", "gpt2"):
         batches, scores, rows = datasets.evaluation(name)[0], {}, []
-        for tool, model, costs in contest(name, TOOLS, tokens=1):
+        for entry in contest(name, tools, tokens=1):
+            tool, model, costs = entry.tool, entry.session, entry.costs
             if model is None:
-                rows.append([tool, *costs] + [""] * 5)
+                rows.append([tool, "", "", *costs])
                 continue
             scores[tool] = perplexity(model, batches)
             nearest = scores.get("Calibrant, nearest")

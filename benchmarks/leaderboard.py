@@ -1,21 +1,38 @@
 """int8: Calibrant's default beside ONNX Runtime and NNCF, on the same data."""
 
+import json
 import tempfile
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks import datasets
-from benchmarks.measuring import median_seconds, outputs, perplexity, print_table, process_cost, session, shown, sqnr
+from benchmarks import datasets, scores
+from benchmarks.measuring import median_seconds, outputs, perplexity, print_table, process_cost, session, shown
 from benchmarks.models import MODELS, onnx_path
 
-DEFAULT_MODELS = ("resnet50", "distilbert", "minilm", "vit", "gpt2", "mpnet", "dinov2")
-HEADER = ["tool", "score", "SQNR, dB", "top-1 agreement", "speed", "size", "seconds", "peak GB"]
+STATIC, DYNAMIC = "ORT static", "ORT dynamic"
+# Each model's peer is the fastest that keeps its accuracy. "+nncf" among the arguments adds NNCF.
+PEERS = {
+    "resnet50": STATIC,
+    "distilbert": DYNAMIC,
+    "minilm": DYNAMIC,
+    "vit": DYNAMIC,
+    "gpt2": DYNAMIC,
+    "yolov5n": STATIC,
+    "efficientnet": STATIC,
+    "basic-pitch": STATIC,
+    "faces": STATIC,
+    "wav2vec2": DYNAMIC,
+    "whisper": DYNAMIC,
+    "dinov2": DYNAMIC,
+    "mpnet": DYNAMIC,
+}
+HEADER = ["model", "tool", "score", "SQNR, dB", "agreement", "speed", "size", "seconds", "peak GB"]
+VERDICT_HEADER = ["model", "task", "samples", "verdict", "SQNR: said", "true", "agreement: said", "true"]
 
 
 def calibrant_command(name, data, output, *options):
-    return "-m", "calibrant", "quantize", onnx_path(name), "--data", data, "-o", output, "--no-verify", *options
+    return "-m", "calibrant", "quantize", onnx_path(name), "--data", data, "-o", output, "--json", *options
 
 
 def peer_command(peer, name, data, output):
@@ -24,56 +41,87 @@ def peer_command(peer, name, data, output):
 
 TOOLS = {
     "Calibrant": calibrant_command,
-    "Calibrant, static only": lambda *paths: calibrant_command(*paths, "--activations", "uint8"),
-    "ORT defaults": partial(peer_command, "ort_defaults"),
-    "ORT tuned": partial(peer_command, "ort_tuned"),
-    "ORT dynamic": partial(peer_command, "ort_dynamic"),
+    STATIC: partial(peer_command, "ort_tuned"),
+    DYNAMIC: partial(peer_command, "ort_dynamic"),
     "NNCF": partial(peer_command, "nncf_int8"),
 }
-# To keep a run short, the other models meet only the peer that never collapses.
-CORE_MODELS, CORE_TOOLS = DEFAULT_MODELS[:4], ("Calibrant", "Calibrant, static only", "ORT dynamic")
+
+
+@dataclass
+class Entry:
+    """A tool's model, or None for `session` if the tool failed or the runtime does not load its model."""
+
+    tool: str
+    session: object = None
+    costs: tuple = ("failed", "", "", "")  # speed, size, seconds and peak memory
+    printed: str = ""
 
 
 def contest(name, tools, tokens=128):
-    """For each tool: its model and cost, or None if it failed; and the speeds against float."""
-    data, entries = datasets.calibration_folder(name), {"float": (onnx_path(name), (None, None))}
+    """An entry for the float model, and one for each tool."""
+    data = datasets.calibration_folder(name)
+    entries = [Entry("float", session(onnx_path(name)), ("100.0%", "", ""))]
     with tempfile.TemporaryDirectory() as scratch:
         for index, (tool, command) in enumerate(tools.items()):
-            path = Path(scratch, f"{index}.onnx")
-            entries[tool] = (path, cost) if (cost := process_cost(*command(name, data, path))) else None
-        found = {
-            tool: (session(e[0]), e[0].stat().st_size / onnx_path(name).stat().st_size, e[1])
-            for tool, e in entries.items()
-            if e
-        }
+            path, printed = Path(scratch, f"{index}.onnx"), Path(scratch, f"{index}.txt")
+            cost = process_cost(*command(name, data, path), printed=printed)
+            entries.append(_entry(name, tool, path, cost, printed.read_text()))
+    running = [entry for entry in entries if entry.session]
     feed = datasets.latency_feed(name, tokens)
-    times = median_seconds([partial(model.run, None, feed) for model, _, _ in found.values()], turns=15, repeats=2)
-    for tool in entries:
-        if tool not in found:
-            yield tool, None, ["failed"]
-            continue
-        model, size, (seconds, peak) = found[tool]
-        speed = times[0] / times[list(found).index(tool)]
-        yield tool, model, [f"{speed:.2f}x", f"{size:.1%}", shown(seconds), shown(peak, 2)]
+    times = median_seconds([partial(entry.session.run, None, feed) for entry in running], turns=15, repeats=2)
+    for entry, time in zip(running, times, strict=True):
+        entry.costs = (f"{times[0] / time:.2f}x", *entry.costs)
+    return entries
 
 
-def run(*names):
-    for name in names or DEFAULT_MODELS:
-        batches, labels = datasets.evaluation(name)
-        task, rows = MODELS[name][1], []
-        tools = {tool: command for tool, command in TOOLS.items() if name in CORE_MODELS or tool in CORE_TOOLS}
-        for tool, model, costs in contest(name, tools):
-            if model is None:
-                rows.append([tool, *costs] + [""] * 6)
-            elif task == "wikitext":
-                rows.append([tool, shown(perplexity(model, batches), 2), "", "", *costs])
-            else:
-                got = outputs(model, batches)
-                if tool == "float":
-                    reference = got
-                agreement = (
-                    f"{np.mean(got.argmax(1) == reference.argmax(1)):.1%}" if task in ("imagenet", "sst2") else ""
-                )
-                figures = ["", ""] if tool == "float" else [shown(sqnr(reference, got)), agreement]
-                rows.append([tool, shown(datasets.score(name, got, labels)), *figures, *costs])
-        print_table(MODELS[name][0], HEADER, rows)
+def _entry(name, tool, path, cost, printed):
+    if cost is None:
+        return Entry(tool)
+    try:
+        model = session(path)
+    except Exception:  # the runtime's errors share no narrower base
+        return Entry(tool, costs=("does not load", "", "", ""))
+    size = path.stat().st_size / onnx_path(name).stat().st_size
+    return Entry(tool, model, (f"{size:.1%}", shown(cost[0]), shown(cost[1], 2)), printed)
+
+
+def _figures(name, entries):
+    """For each entry: its score, SQNR and agreement, as far as they apply."""
+    batches, labels = datasets.evaluation(name)
+    for entry in entries:
+        if entry.session is None:
+            yield ["", "", ""]
+        elif MODELS[name][1] == "wikitext":
+            yield [shown(perplexity(entry.session, batches), 2), "", ""]
+        elif entry.tool == "float":
+            reference = outputs(entry.session, batches)
+            yield [shown(scores.score(name, reference, labels)), "", ""]
+        else:
+            got = outputs(entry.session, batches)
+            sqnr, agreement = scores.worst_sqnr(name, reference, got), scores.agreement(name, reference, got)
+            yield [shown(scores.score(name, got, labels)), shown(sqnr), shown(agreement, 3)]
+
+
+def _verdict(name, printed, figures):
+    """What Calibrant said of its own held-out samples, beside what was measured here on others."""
+    said = json.loads(printed)
+    task = said["task"]
+    agreement = shown(task["agreement"], 3)
+    if task["float"] is None and task["interval"]:
+        agreement += " ({:.3f} to {:.3f})".format(*task["interval"])
+    samples = f"{task['samples']} {said['data']}"
+    return [name, task["name"], samples, said["verdict"], shown(said["sqnr_db"]), figures[1], agreement, figures[2]]
+
+
+def run(*arguments):
+    names = [argument for argument in arguments if argument != "+nncf"] or PEERS
+    rows, verdicts = [], []
+    for name in names:
+        tools = ["Calibrant", PEERS[name], *(["NNCF"] if "+nncf" in arguments else [])]
+        entries = contest(name, {tool: TOOLS[tool] for tool in tools})
+        for entry, figures in zip(entries, _figures(name, entries), strict=True):
+            rows.append([name, entry.tool, *figures, *entry.costs])
+            if entry.tool == "Calibrant" and entry.session:
+                verdicts.append(_verdict(name, entry.printed, figures))
+    print_table("int8", HEADER, rows)
+    print_table("Calibrant's verdict, and the truth", VERDICT_HEADER, verdicts)

@@ -13,18 +13,21 @@ import onnxruntime as ort
 THREADS = 2
 
 
-def process_cost(*command):
-    """Seconds and peak GB of a whole Python process, or None if it fails or takes over 300 seconds."""
+def process_cost(*command, printed=os.devnull):
+    """Seconds and peak GB of a whole Python process, or None if it fails or takes over 300 seconds.
+
+    What it prints goes to the file `printed`.
+    """
     # A child starts with its parent's peak, so a small process stands between.
     wrapper = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
-        "code = subprocess.run(sys.argv[1:], stdout=sys.stderr, timeout=300).returncode;"
+        "code = subprocess.run(sys.argv[2:], stdout=open(sys.argv[1], 'w'), timeout=300).returncode;"
         "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9);"
         "sys.exit(code)"
     )
     with tempfile.TemporaryFile("w+") as log:
         run = subprocess.run(
-            [sys.executable, "-c", wrapper, sys.executable, *map(str, command)],
+            [sys.executable, "-c", wrapper, printed, sys.executable, *map(str, command)],
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
@@ -44,12 +47,13 @@ def session(path):
 
 
 def outputs(model, batches):
-    return np.concatenate([model.run(None, batch)[0] for batch in batches])
+    """Each output, for all the batches."""
+    return [np.concatenate(parts) for parts in zip(*(model.run(None, batch) for batch in batches), strict=True)]
 
 
 def sqnr(reference, actual):
-    reference = reference.astype(np.float64)
-    return 10 * np.log10(np.sum(reference**2) / max(np.sum((reference - actual) ** 2), 1e-300))
+    signal, noise = (np.sum(np.square(values), dtype=np.float64) for values in (reference, reference - actual))
+    return 10 * np.log10(signal / max(noise, 1e-300))
 
 
 def perplexity(model, batches):

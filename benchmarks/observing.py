@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from calibrant.planning.targets import ONNXRUNTIME
 
 import calibrant
 from benchmarks import datasets
@@ -13,11 +12,13 @@ from benchmarks.leaderboard import calibrant_command, peer_command
 from benchmarks.measuring import median_seconds, print_table, process_cost, session
 from benchmarks.models import onnx_path
 from calibrant.backends.onnx.load import load
-from calibrant.backends.onnx.observe import Observer, Probe
 from calibrant.backends.onnx.prepare import prepare
-from calibrant.backends.onnx.save import staging
-from calibrant.data import Data, batches
+from calibrant.data import Data, InputSpec, batches
+from calibrant.pipeline.collect import Compute, collect
+from calibrant.planning.needs import Needs
 from calibrant.planning.place import place
+from calibrant.planning.rules import RuleSet
+from calibrant.targets import ONNXRUNTIME
 
 
 def histogram_speed():
@@ -36,23 +37,32 @@ def histogram_speed():
 
 
 def observing_overhead():
-    prepared, feeds = (
-        prepare(load(onnx_path("resnet50"))),
-        list(datasets.read_folder(datasets.calibration_folder("resnet50", 64))),
-    )
-    tensors = {tensor for tensor, _ in place(prepared.network, calibrant.Recipe(), ONNXRUNTIME).quantizers}
-    with staging() as stage:
-        observer = Observer(Probe.of(stage, prepared.ir_model, prepared.network, "resnet50", tensors, ()), stage)
+    prepared = prepare(load(onnx_path("resnet50")))
+    feeds = list(datasets.read_folder(datasets.calibration_folder("resnet50", 64)))
+    tensors = frozenset(quantizer.tensor for quantizer in place(prepared.network, RuleSet(), ONNXRUNTIME).quantizers)
     plain = session(onnx_path("resnet50"))
     observed, unobserved = median_seconds(
         [
-            lambda: observer.observe_all(batches(Data(feeds), prepared.inputs), calibrant.Statistics(), 2),
+            lambda: collect(prepared, Data(feeds), Needs(tensors), Compute(workers=2)),
             lambda: [plain.run(None, feed) for feed in feeds],
         ],
         turns=5,
         repeats=1,
     )
     yield f"observing {len(tensors)} tensors of ResNet-50, time against a float pass", f"{observed / unobserved:.2f}x"
+
+
+def fortran_order():
+    """Reading a 110 MB array in batches of 8."""
+    specs = [InputSpec("x", np.dtype("f"), (None, 3, 64, 64))]
+    array = np.random.default_rng(0).standard_normal((2240, 3, 64, 64), np.float32)
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = [Path(scratch, f"{order}.npy") for order in "FC"]
+        for path in paths:
+            np.save(path, np.asarray(array, order=path.stem))
+        runs = [lambda path=path: sum(1 for _ in batches(Data(path, batch_size=8), specs)) for path in paths]
+        fortran, plain = median_seconds(runs, turns=3, repeats=1)
+    yield "reading 110 MB in Fortran order, time against C order", f"{fortran / plain:.1f}x ({fortran:.2f} s)"
 
 
 def whole_processes():
@@ -62,7 +72,8 @@ def whole_processes():
             [datasets.calibration_folder("resnet50", count) for count in (64, 640)],
         )
         few, many = (
-            process_cost(*calibrant_command("resnet50", data, output, "--method", "percentile")) for data in folders
+            process_cost(*calibrant_command("resnet50", data, output, "--method", "percentile", "--no-verify"))
+            for data in folders
         )
         theirs = process_cost(*peer_command("ort_percentile", "resnet50", folders[0], output))
     for label, ours, other in (("64 photos, against ORT's", few, theirs), ("640 photos, against 64", many, few)):
@@ -71,4 +82,8 @@ def whole_processes():
 
 
 def run():
-    print_table("Calibration", ["measure", "ratio"], [*histogram_speed(), *observing_overhead(), *whole_processes()])
+    print_table(
+        "Calibration",
+        ["measure", "ratio"],
+        [*histogram_speed(), *observing_overhead(), *fortran_order(), *whole_processes()],
+    )

@@ -10,6 +10,7 @@ from benchmarks.datasets import read_folder
 from benchmarks.models import MODELS, onnx_path
 
 BLOCK = 64
+CONVOLUTIONAL = ("resnet50", "yolov5n", "efficientnet", "basic-pitch", "faces")
 
 
 class Reader:
@@ -29,7 +30,30 @@ def _preprocessed(name, scratch):
     from onnxruntime.quantization import quant_pre_process
 
     path = Path(scratch, "preprocessed.onnx")
-    quant_pre_process(onnx_path(name), path, skip_symbolic_shape=True)
+    quant_pre_process(_unfused(name, scratch), path, skip_symbolic_shape=True)
+    return path
+
+
+def _unfused(name, scratch):
+    """The peers know no FusedConv, nor opsets without per-channel scales, so they get the face detector without."""
+    import onnx
+
+    if name != "faces":
+        return onnx_path(name)
+    model, nodes = onnx.load(onnx_path(name)), []
+    for node in model.graph.node:
+        nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
+        if node.op_type == "FusedConv":
+            attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+            activation, bounds = attributes.pop("activation").decode(), attributes.pop("activation_params", [])
+            names = [f"{node.output[0]}_bound_{index}" for index in range(len(bounds))]
+            model.graph.initializer.extend(map(onnx.numpy_helper.from_array, map(np.array, np.float32(bounds)), names))
+            nodes[-1] = onnx.helper.make_node("Conv", node.input, [f"{node.output[0]}_conv"], **attributes)
+            nodes.append(onnx.helper.make_node(activation, [nodes[-1].output[0], *names], node.output))
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    path = Path(scratch, "unfused.onnx")
+    onnx.save(onnx.version_converter.convert_version(model, 13), path)
     return path
 
 
@@ -67,7 +91,7 @@ def ort_tuned(name, data, output):
     """Per channel with uint8 activations; on transformers, only the inputs of weighted MatMul and Gemm."""
     linear = ["MatMul", "Gemm"]
     extra = {"OpTypesToExcludeOutputQuantization": linear, "MatMulConstBOnly": True}
-    only_linear = {} if name == "resnet50" else {"op_types_to_quantize": linear, "extra_options": extra}
+    only_linear = {} if name in CONVOLUTIONAL else {"op_types_to_quantize": linear, "extra_options": extra}
     _ort_static(name, data, output, **_per_channel(), **only_linear)
 
 
@@ -81,14 +105,16 @@ def ort_dynamic(name, data, output):
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as scratch:
-        quantize_dynamic(_preprocessed(name, scratch), output, per_channel=True, reduce_range=_saturates())
+        # Its integer convolutions are several times slower than float, so it is spared those.
+        options = {"op_types_to_quantize": ["MatMul", "Gather"], "per_channel": True, "reduce_range": _saturates()}
+        quantize_dynamic(_preprocessed(name, scratch), output, **options)
 
 
 def nncf_int8(name, data, output):
     import nncf
     import onnx
 
-    kind = None if name == "resnet50" else nncf.ModelType.TRANSFORMER
+    kind = None if name in CONVOLUTIONAL else nncf.ModelType.TRANSFORMER
     batches = list(read_folder(data))
     remedy = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE) if _saturates() else None
     options = {"model_type": kind, "subset_size": len(batches), "advanced_parameters": remedy}

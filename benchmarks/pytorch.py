@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import datasets
+from benchmarks import datasets, scores
 from benchmarks.measuring import THREADS, median_seconds, print_table, sqnr
 from benchmarks.models import MODELS
 
@@ -88,7 +88,7 @@ def distilbert(sentences):
     rows = [
         [
             name,
-            f"{datasets.score('distilbert', got, labels):.1f}",
+            f"{scores.score('distilbert', [got], labels):.1f}",
             "" if name == "float" else f"{sqnr(results[0], got):.1f}",
             f"{times[0] / time:.2f}x",
         ]

@@ -1,15 +1,22 @@
-"""Each step of `auto` on a model made to need it, and the search for a budget."""
+"""Each step of `auto` on a model made to need it."""
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import calibrant
-from calibrant import CalibrantError, CalibrantWarning, Recipe
-from calibrant.pipeline.budget import _first_passing
-from calibrant.pipeline.ranking import Harm, rank
-from tests.support import build, decibels, feeds, mlp, normal, operators, optimized_operators, session, sqnr, write_case
+from calibrant import CalibrantWarning, Recipe
+from calibrant.measure.figures import analysis_of
+from tests.support import (
+    build,
+    decibels,
+    feeds,
+    fragile,
+    normal,
+    operators,
+    optimized_operators,
+    session,
+    sqnr,
+)
 
 LINEAR = "(float[N, 64] x) => (float[N, 32] y) { y = Gemm(x, w, b) }"
 SIZES = np.geomspace(0.02, 20, 64, dtype="f")
@@ -18,7 +25,9 @@ SIZES = np.geomspace(0.02, 20, 64, dtype="f")
 def gain_from(algorithm, model, change, **settings):
     data, test = ([{"x": change(feed["x"])} for feed in feeds(128, 64, seed=seed)] for seed in (0, 1))
     results = [
-        calibrant.quantize(model, data, recipe=Recipe(**settings, **{algorithm: on}), verify=False)
+        calibrant.quantize(
+            model, data, recipe=Recipe(**settings, mixed_precision=False, **{algorithm: on}), verify=False
+        )
         for on in (True, False)
     ]
     return sqnr(model, results[0], test) - sqnr(model, results[1], test)
@@ -70,11 +79,12 @@ def test_equalization_rescues_a_depthwise_network():
         w3=normal(4, 16, 1, 1) / sizes[:, None, None],
     )
     on, off = (
-        calibrant.quantize(model, feeds(8, 4, 8, 8), recipe=Recipe(equalization=x), verify=False) for x in (True, False)
+        calibrant.quantize(model, feeds(8, 4, 8, 8), recipe=Recipe(equalization=x, mixed_precision=False), verify=False)
+        for x in (True, False)
     )
     test = feeds(8, 4, 8, 8, seed=1)
     assert sqnr(model, on, test) > max(sqnr(model, off, test) + 10, 28)
-    assert operators(on.model) == operators(off.model)
+    assert not any(entry.transform for entry in on.plan.activations if entry.tensor in ("r", "s"))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +108,10 @@ def test_equalization_reaches_across_float_operators(between, rank, tmp_path):
         six=np.float32(6),
     )
     data, test = (feeds(32, 4, *[8] * rank, seed=seed) for seed in (0, 1))
-    on, off = (calibrant.quantize(model, data, recipe=Recipe(equalization=x), verify=False) for x in (True, False))
+    on, off = (
+        calibrant.quantize(model, data, recipe=Recipe(equalization=x, mixed_precision=False), verify=False)
+        for x in (True, False)
+    )
     assert sqnr(model, on, test) > max(sqnr(model, off, test) + 10, 25)
     assert optimized_operators(on.model, tmp_path)["QLinearConv"] == 2
     on.plan.save(tmp_path / "plan")
@@ -112,7 +125,7 @@ def test_each_channel_of_a_convolutional_output_keeps_its_precision():
     result, (feed,) = calibrant.quantize(model, feeds(8, 4, 8, 8)), feeds(8, 4, 8, 8, count=1, seed=1)
     want, got = (session(m).run(None, feed)[0] - 40 * sizes[:, None, None] for m in (model, result))
     assert min(decibels(want[:, channel], got[:, channel]) for channel in range(6)) > 25
-    (step,) = result.comparison._analyse().steps
+    (step,) = analysis_of(result.comparison).steps
     assert step.own.noise < 1e-3 * step.own.signal
 
 
@@ -150,52 +163,6 @@ def test_smoothing_folds_into_a_normalization():
     assert sqnr(model, result, feeds(64, 64, seed=1)) > 35
 
 
-def fragile():
-    """Its middle layer takes small differences of large, equal inputs."""
-    first, second = np.tile(normal(32, 32, scale=5), (2, 1)) + normal(64, 32, scale=0.02), normal(32, 48)
-    text = """(float[N, 32] x) => (float[N, 10] y) {
-        s = MatMul(x, w0) a = Gemm <transB = 1> (s, w1) m = MatMul(a, w2)
-        n = MatMul(m, w3) o = MatMul(n, w4) y = MatMul(o, w5) }"""
-    rotations = {f"w{i}": np.linalg.qr(normal(n, n, seed=i))[0] for i, n in ((0, 32), (3, 48), (4, 48))}
-    return build(text, w1=first, w2=np.r_[second, -second], w5=(48, 10), **rotations)
-
-
-def moved(result):
-    return {layer["name"] for layer in result.plan.to_dict()["layers"] if "budget" in layer["reason"]}
-
-
-def test_a_budget_moves_only_the_layers_at_fault():
-    result = calibrant.quantize(fragile(), feeds(64, 32), min_sqnr=28)
-    assert (result.budget_met, moved(result), result.comparison.data) == (True, {"a_node", "m_node"}, "held-out")
-    assert sqnr(fragile(), result, feeds(64, 32, seed=1)) > 27.5
-    assert calibrant.quantize(fragile(), plan=result.plan).model == result.model
-
-
-def test_a_budget_that_holds_moves_nothing():
-    result = calibrant.quantize(mlp(), feeds(64, 32), min_sqnr=20)
-    assert (result.budget_met, moved(result)) == (True, set())
-
-
-def test_a_metric_is_held_to_its_drop():
-    feed = feeds(500, 32, seed=2)[0]
-    labels = session(fragile()).run(None, feed)[0].argmax(1)
-
-    def accuracy(model):
-        return np.mean(model.run(None, feed)[0].argmax(1) == labels)
-
-    result = calibrant.quantize(fragile(), feeds(64, 32), metric=accuracy, max_drop=0.06)
-    assert accuracy(session(result)) >= 0.94
-    assert moved(result) == {"a_node", "m_node"}
-    with pytest.raises(CalibrantError, match="go together"):
-        calibrant.quantize(fragile(), feeds(64, 32), metric=accuracy)
-
-
-def test_a_budget_out_of_reach_exits_1(cli, tmp_path):
-    case = write_case(tmp_path, mlp(), feeds(16, 32))
-    run = cli("quantize", case.model, "--data", case.data, "-o", case.out, "--min-sqnr", 120)
-    assert (run.status, "BUDGET NOT MET" in run.err) == (1, True)
-
-
 def test_a_collapse_is_repaired_by_default_and_reported_otherwise():
     assert sqnr(fragile(), calibrant.quantize(fragile(), feeds(64, 32)), feeds(64, 32, seed=1)) > 20
     with pytest.warns(CalibrantWarning, match="ACCURACY COLLAPSED: output 'y'"):
@@ -219,23 +186,3 @@ def test_a_real_sentence_encoder_keeps_its_accuracy(download, shared):
     assert decibels(*pooled) > 25
     assert all(kernel.integer for kernel in result.comparison.kernels)
     assert result.comparison.quantized_bytes < 0.28 * result.comparison.float_bytes
-
-
-def test_a_deep_model_is_ranked_in_few_runs():
-    noise = dict.fromkeys(map(str, range(80)), 1e-5) | {"13": 0.1, "70": 0.3}
-    runs = []
-
-    def measure(names):
-        runs.append(names)
-        return Harm(-10 * np.log10(sum(noise[name] for name in names)))
-
-    ranked = rank(list(noise), measure, 20)
-    assert (list(ranked)[:2], ranked.keys(), len(runs)) == (["70", "13"], noise.keys(), 10 + 16)
-    assert ranked["13"] == "quantized alone it gives 10.0 dB"
-    assert all("alone" in evidence for evidence in rank(list(noise), measure, 60).values())
-
-
-@given(st.integers(0, 5), st.integers(0, 40), st.integers(0, 50))
-def test_the_search_finds_the_smallest_count(least, more, enough):
-    most = least + more - 1
-    assert _first_passing(lambda count: count >= enough, least, most) == min(max(enough, least), most + 1)

@@ -1,82 +1,136 @@
-"""The error that quantizing a tensor causes in the outputs of the layers that read it, and the range that suits it."""
+"""The error that quantizing a tensor causes at the model's output, and the range that makes it least.
+
+A grid of step s rounds with errors of variance s**2 / 12. A wider range has larger steps; a narrower one clips.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant.algorithms.sensitivity import Sensitivity
 from calibrant.algorithms.tails import Profile
 from calibrant.numerics import Scheme
 
+# The candidates for each end of a range, as shares of the extreme that was seen: a quarter of a bit apart.
 _SHARES = 2.0 ** np.arange(0.75, -3.1, -0.25)
-_SAMPLED_OUTPUTS = 128
-_LIKELY = 8
-_DEAD = 1e-3  # of the mean power of the channels
+_SAMPLED_OUTPUTS = 128  # of a layer, to estimate its weights' error from; more are slower
+_MOST_LIKELY_CLIPPING = 0.5  # of the rounding error; at the best range for exponential tails it is less
+_DEAD = 1e-3  # a channel with less than this share of the mean power is not worth resolving
+
+
+@dataclass(frozen=True)
+class RangeChoice:
+    low: float
+    high: float
+    error: float
+    guessed: float = 0.0  # the part of the error that comes from clipping
+
+    @property
+    def likely_error(self) -> float:
+        """The model of the tails errs on the safe side, which suits choosing a range but not judging a layer."""
+        rounding = self.error - self.guessed
+        return rounding + min(self.guessed, rounding * _MOST_LIKELY_CLIPPING)
 
 
 @dataclass(frozen=True)
 class Consumer:
-    """A layer, as its input sees it. Errors are relative to the variance of the layer's output."""
+    """A layer's weights, as far as a gain on its input changes their rounding: dividing by it moves each row's peak."""
 
-    importance: np.ndarray  # of a unit of error in each input channel
     magnitudes: np.ndarray  # (some outputs, channels)
-    rounding: float  # turns the mean square of the outputs' largest weights into the error of rounding them
+    costs: np.ndarray  # of each of those outputs, for a peak of 1 and an input of power 1
 
     @classmethod
-    def of(cls, matrix: np.ndarray, profile: Profile, groups: int, largest_code: int) -> Consumer:
-        channels = len(profile.mean)
-        weights = matrix.reshape(groups, len(matrix) // groups, channels // groups, -1)
-        energy = np.einsum("goct,goct->gc", weights, weights).ravel().astype(np.float64)
-        power = energy @ profile.power + 1e-60
-        if groups > 1:  # each group has its own weight scales, which absorb a gain
-            return cls(energy / power, np.zeros((1, channels)), 0.0)
-        some = np.abs(weights[0, :: -(-len(matrix) // _SAMPLED_OUTPUTS)]).max(axis=2)
-        return cls(energy / power, some, len(matrix) * weights.shape[3] / (12 * largest_code**2 * power))
-
-    @classmethod
-    def of_head(cls, matrix: np.ndarray, profile: Profile, largest_code: int) -> Consumer:
-        """Only the logits of likely tokens count, and no error that they share. Their weights are not typical ones."""
-        rows = profile.typical_rows[:_SAMPLED_OUTPUTS]
-        likely = matrix[np.argpartition(rows @ matrix.T, -min(_LIKELY, len(matrix)))[:, -_LIKELY:]]
-        differences = (likely - likely.mean(axis=1, keepdims=True)).reshape(-1, matrix.shape[1])
-        return replace(cls.of(differences, profile, 1, largest_code), magnitudes=np.abs(likely[:, -1]))
-
-    @classmethod
-    def unknown(cls, profile: Profile) -> Consumer:
-        """Float operators, which may well normalize each channel, so that a small one matters as much as a large."""
-        power = profile.power
-        return cls(1 / (len(power) * (power + _DEAD * power.mean()) + 1e-60), np.zeros((1, len(power))), 0.0)
+    def of(cls, matrix: np.ndarray, channels: int, output_sensitivity: np.ndarray, largest_code: int) -> Consumer:
+        """For a layer without groups. Each group of any other has its own scales, which absorb a gain."""
+        rows, costs = rows_that_matter(matrix, output_sensitivity)
+        by_channel = np.abs(rows).reshape(len(rows), channels, -1)
+        taps = by_channel.shape[2]
+        return cls(by_channel.max(axis=2), costs * taps / (12 * largest_code**2))
 
     def weight_error(self, profile: Profile, gain: np.ndarray) -> float:
         peaks = (self.magnitudes / gain).max(axis=1)
-        return float(self.rounding * np.mean(peaks**2) * (profile.variance @ gain**2))
+        return float((self.costs @ peaks**2) * (profile.variance @ gain**2))
 
 
-@dataclass(frozen=True)
-class Choice:
-    low: float
-    high: float
-    error: float
+def rows_that_matter(matrix: np.ndarray, output_sensitivity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some rows of a weight, and costs with which their errors stand for those of all.
+
+    Rows are drawn evenly by their likely share of the error, so that a few tokens can stand for a vocabulary.
+    """
+    sizes = np.einsum("oc,oc->o", matrix, matrix).astype(np.float64) + 1e-60
+    shares = np.cumsum(sizes * output_sensitivity + 1e-120)
+    drawn = np.searchsorted(shares, (np.arange(_SAMPLED_OUTPUTS) + 0.5) / _SAMPLED_OUTPUTS * shares[-1])
+    numbers, counts = np.unique(drawn, return_counts=True)
+    return matrix[numbers], counts / _SAMPLED_OUTPUTS * shares[-1] / sizes[numbers]
+
+
+def channel_energy(matrix: np.ndarray, channels: int, groups: int) -> np.ndarray:
+    """For each input channel, the sum of the squares of the weights that multiply it."""
+    weights = matrix.reshape(groups, len(matrix) // groups, channels // groups, -1)
+    return np.einsum("goct,goct->gc", weights, weights).ravel().astype(np.float64)
+
+
+def relative_to_each_channel(profile: Profile) -> np.ndarray:
+    """The sensitivity of a tensor whose consumers may normalize each channel, so that a small one matters as much."""
+    power = profile.power
+    return 1 / (len(power) * (power + _DEAD * power.mean()) + 1e-60)
 
 
 def choose_range(
-    profile: Profile, importance: np.ndarray, scheme: Scheme, gain: np.ndarray, shift: np.ndarray, clip: bool = True
-) -> Choice:
-    """The range for `(tensor - shift) * gain` with the least error from rounding and clipping together."""
-    shares = _SHARES if clip else np.ones(1)
-    tails = ((profile.lower, -shift), (profile.upper, shift))
-    ends = [max(float(((tail.extreme - offset) * gain).max()), 0.0) for tail, offset in tails]
+    profile: Profile,
+    sensitivity: Sensitivity,
+    scheme: Scheme,
+    gain: np.ndarray,
+    shift: np.ndarray,
+    clip: bool = True,
+    ceiling: float = np.inf,
+) -> RangeChoice:
+    """The range for `(tensor - shift) * gain` with the least error from rounding and clipping together.
+
+    It ends at `ceiling` or below.
+    """
+    lowest = max(float(((profile.lower.extreme + shift) * gain).max()), 0.0)
+    highest = max(float(((profile.upper.extreme - shift) * gain).max()), 0.0)
+    lows, highs = _candidates(lowest, highest, scheme, _SHARES if clip else np.ones(1))
+    highs = np.minimum(highs, ceiling)
+
+    costs = sensitivity.per_channel
+    relative = costs / (costs @ profile.power + 1e-60)
+    below = profile.lower.clipping_error(np.outer(lows, 1 / gain) - shift, relative) @ costs
+    above = profile.upper.clipping_error(np.outer(highs, 1 / gain) + shift, relative) @ costs
+    rounded_share = np.where(shift == 0, profile.nonzero, 1.0)
+    rounding_cost = (costs * rounded_share) @ gain**-2
+    return _best(lows, highs, scheme, rounding_cost, below * sensitivity.lower_harm, above * sensitivity.upper_harm)
+
+
+def choose_range_from_histogram(
+    values: np.ndarray, counts: np.ndarray, sensitivity: Sensitivity, scheme: Scheme, clip: bool = True
+) -> RangeChoice:
+    """The same for a tensor whose channels are not known."""
+    shares = _SHARES[_SHARES <= 1] if clip else np.ones(1)
+    lows, highs = _candidates(max(-values[0], 0.0), max(values[-1], 0.0), scheme, shares)
+    costs = sensitivity.total * counts / counts.sum()
+    below = np.maximum(-values - lows[:, None], 0) ** 2 @ costs
+    above = np.maximum(values - highs[:, None], 0) ** 2 @ costs
+    rounding_cost = float(costs[values != 0].sum())
+    return _best(lows, highs, scheme, rounding_cost, below * sensitivity.lower_harm, above * sensitivity.upper_harm)
+
+
+def _candidates(lowest: float, highest: float, scheme: Scheme, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The magnitudes to try for the two ends."""
     if scheme.symmetric:
-        ends = [max(ends)] * 2
-    below, above = (
-        tail.clipping_error(np.outer(end * shares, 1 / gain) + offset, importance)
-        for end, (tail, offset) in zip(ends, tails, strict=True)
-    )
-    steps = np.add.outer(ends[0] * shares, ends[1] * shares) / (scheme.bounds[1] - scheme.bounds[0])
-    exposed = np.where(shift == 0, profile.nonzero, 1.0)
-    errors = steps**2 / 12 * ((importance * exposed) @ gain**-2) + np.add.outer(below, above)
+        lowest = highest = max(lowest, highest)
+    return lowest * shares, highest * shares
+
+
+def _best(
+    lows: np.ndarray, highs: np.ndarray, scheme: Scheme, rounding_cost: float, below: np.ndarray, above: np.ndarray
+) -> RangeChoice:
+    steps = np.add.outer(lows, highs) / (scheme.bounds[1] - scheme.bounds[0])
+    errors = steps**2 / 12 * rounding_cost + np.add.outer(below, above)
     if scheme.symmetric:
-        errors[~np.eye(len(shares), dtype=bool)] = np.inf
-    i, j = np.unravel_index(np.argmin(errors), errors.shape)
-    return Choice(float(-ends[0] * shares[i]), float(ends[1] * shares[j]), float(errors[i, j]))
+        errors[~np.eye(len(lows), dtype=bool)] = np.inf
+    low, high = np.unravel_index(np.argmin(errors), errors.shape)
+    return RangeChoice(float(-lows[low]), float(highs[high]), float(errors[low, high]), float(below[low] + above[high]))

@@ -1,6 +1,10 @@
 """Per-channel gains and shifts that let all channels use one grid, at the least cost to the weights that undo them.
 
-On one tensor this is smoothing. On the tensors between convolutions it is cross-layer equalization.
+    gain_c = (width of channel c) ** -strength * (largest weight on channel c) ** ((1 - strength) / 2)
+
+On one tensor this is SmoothQuant (Xiao et al. 2023). On the tensors between convolutions it is cross-layer
+equalization (Nagel et al. 2019). Shifting each channel to its centre first is from Outlier Suppression+ (Wei et al.
+2023). The strength with the least estimated error wins.
 """
 
 from __future__ import annotations
@@ -11,12 +15,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant.algorithms.gains import truncated_to_bfloat16
-from calibrant.algorithms.noise import Choice, Consumer, choose_range
+from calibrant.algorithms.noise import Consumer, RangeChoice, choose_range
+from calibrant.algorithms.sensitivity import Sensitivity
 from calibrant.algorithms.tails import Profile
 from calibrant.numerics import Scheme
 
-_STRENGTHS = (0.35, 0.5, 0.65, 0.8, 0.9)
-_LARGEST_GAIN = 1024.0
+_STRENGTHS = (0.35, 0.5, 0.65, 0.8, 0.9)  # each costs one search for a range
+# Bounds relative to the widest channel and the largest weight, so that a dead channel gets no extreme gain.
+NARROWEST_CHANNEL = 1 / 1024
+_SMALLEST_WEIGHT = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -25,67 +32,81 @@ class SharedTensor:
 
     profile: Profile
     scheme: Scheme
+    sensitivity: Sensitivity
     consumers: Sequence[Consumer]
+    ceiling: float = np.inf  # of the Clip that makes it, which its grid must stay within
+
+    def weight_error(self, gain: np.ndarray) -> float:
+        return sum(consumer.weight_error(self.profile, gain) for consumer in self.consumers)
 
 
 @dataclass(frozen=True)
 class Smoothing:
-    """Each member becomes `(tensor - shift) * gain`, and is then quantized on its range."""
+    """Each tensor becomes `(tensor - shift) * gain`, and is then quantized on its range."""
 
     strength: float
     gain: np.ndarray
     shift: np.ndarray
-    ranges: list[Choice]
-    error: float
+    ranges: list[RangeChoice]
+    weight_error: float
+
+    @property
+    def error(self) -> float:
+        return sum(choice.error for choice in self.ranges) + self.weight_error
 
 
+@dataclass(frozen=True)
 class Smoother:
-    def __init__(
-        self, members: Sequence[SharedTensor], clip: bool, weight_share: float, ceiling: float = np.inf
-    ) -> None:
-        """`weight_share` is what later steps leave of the weights' error. No channel is raised beyond `ceiling`."""
-        self._members, self._clip, self._weight_share, self._ceiling = members, clip, weight_share, ceiling
-        self._consumers = [reader for member in members for reader in member.consumers]
-        self._zeros = np.zeros(len(members[0].profile.mean))
-        typical = np.mean([reader.importance for reader in self._consumers] or [self._zeros + 1], axis=0)
-        self._importance = [
-            np.sum([r.importance for r in m.consumers], axis=0) if m.consumers else typical for m in members
-        ]
+    tensors: Sequence[SharedTensor]
+    clip: bool
+    ceiling: float = np.inf  # no channel is raised beyond it
 
     def unchanged(self) -> Smoothing:
-        return self._judge(0.0, self._zeros + 1, self._zeros)
+        channels = len(self.tensors[0].profile.mean)
+        return self._judge(0.0, np.ones(channels), np.zeros(channels))
 
     def best(self, shifted: bool) -> Smoothing:
-        profile = self._members[0].profile
-        shift = truncated_to_bfloat16((profile.upper.reach - profile.lower.reach) / 2) if shifted else self._zeros
-        widths = np.mean([_widths(member, shift) for member in self._members], axis=0)
-        peaks = [reader.magnitudes.max(axis=0) for reader in self._consumers if reader.rounding]
-        weights = np.max([peak / (peak.max() + 1e-30) for peak in peaks] or [self._zeros + 1], axis=0)
-        widths, weights = np.maximum(widths, 1 / _LARGEST_GAIN), np.maximum(weights, 1 / 32)
-        candidates = []
-        for strength in _STRENGTHS:
-            gain = widths**-strength * weights ** ((1 - strength) / 2)
-            gain /= (gain * widths).max() / widths.max()
-            if np.isfinite(self._ceiling):
-                highest = np.max([member.profile.upper.reach for member in self._members], axis=0)
-                gain = np.maximum(np.minimum(gain, self._ceiling / np.maximum(highest, 1e-30)), 1)
-            candidates.append(self._judge(strength, truncated_to_bfloat16(gain), shift))
+        first = self.tensors[0].profile
+        shift = np.zeros(len(first.mean))
+        if shifted:
+            shift = truncated_to_bfloat16((first.upper.reach - first.lower.reach) / 2)
+        widths = np.mean([_widths(tensor, shift) for tensor in self.tensors], axis=0)
+        widths = np.maximum(widths, NARROWEST_CHANNEL)
+        weights = self._largest_weights()
+        candidates = [self._judge(strength, self._gain(widths, weights, strength), shift) for strength in _STRENGTHS]
         return min(candidates, key=lambda candidate: candidate.error)
+
+    def _largest_weights(self) -> np.ndarray | float:
+        """On each channel, relative to the largest of the same layer."""
+        peaks = [consumer.magnitudes.max(axis=0) for tensor in self.tensors for consumer in tensor.consumers]
+        if not peaks:
+            return 1.0
+        return np.maximum(np.max([peak / (peak.max() + 1e-30) for peak in peaks], axis=0), _SMALLEST_WEIGHT)
+
+    def _gain(self, widths: np.ndarray, weights: np.ndarray | float, strength: float) -> np.ndarray:
+        gain = widths**-strength * weights ** ((1 - strength) / 2)
+        gain /= (gain * widths).max() / widths.max()  # the whole range stays as it was
+        if np.isfinite(self.ceiling):
+            # The grid clips in the Clip's place, so a channel that reaches the ceiling must keep its scale.
+            highest = np.max([tensor.profile.upper.reach for tensor in self.tensors], axis=0)
+            gain = np.maximum(np.minimum(gain, self.ceiling / np.maximum(highest, 1e-30)), 1)
+        return truncated_to_bfloat16(gain)
 
     def _judge(self, strength: float, gain: np.ndarray, shift: np.ndarray) -> Smoothing:
         ranges = [
-            choose_range(member.profile, importance, member.scheme, gain, shift, self._clip)
-            for member, importance in zip(self._members, self._importance, strict=True)
+            choose_range(tensor.profile, tensor.sensitivity, tensor.scheme, gain, shift, self.clip, tensor.ceiling)
+            for tensor in self.tensors
         ]
-        weights = sum(reader.weight_error(m.profile, gain) for m in self._members for reader in m.consumers)
-        error = sum(choice.error for choice in ranges) + self._weight_share * weights
-        return Smoothing(strength, gain, shift, ranges, error)
+        return Smoothing(strength, gain, shift, ranges, sum(tensor.weight_error(gain) for tensor in self.tensors))
 
 
-def _widths(member: SharedTensor, shift: np.ndarray) -> np.ndarray:
+def _widths(tensor: SharedTensor, shift: np.ndarray) -> np.ndarray:
     """The share of the grid that each channel needs, given where the zero point is likely to fall."""
-    below = np.maximum(member.profile.lower.reach + shift, 0)
-    above = np.maximum(member.profile.upper.reach - shift, 0)
-    zero = 0.5 if member.scheme.symmetric else np.clip(np.median(below / (below + above + 1e-30)), 0.01, 0.99)
-    widths = np.maximum(below / zero, above / (1 - zero))
+    below = np.maximum(tensor.profile.lower.reach + shift, 0)
+    above = np.maximum(tensor.profile.upper.reach - shift, 0)
+    if tensor.scheme.symmetric:
+        share_below_zero = 0.5
+    else:
+        share_below_zero = np.clip(np.median(below / (below + above + 1e-30)), 0.01, 0.99)
+    widths = np.maximum(below / share_below_zero, above / (1 - share_below_zero))
     return widths / (widths.max() + 1e-30)

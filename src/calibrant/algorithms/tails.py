@@ -27,6 +27,7 @@ _GUESSED_WEIGHT = 0.3  # of the errors that are only extrapolated; more widens t
 _HUGE_RATIO = 2.0
 _TYPICAL_QUANTILE = 0.85
 
+_DECAYS_TO_A_BOUND = 3  # a tail that must end at a bound has all but ended there
 _LARGEST_EXPONENT = 50
 
 
@@ -42,12 +43,17 @@ class Tail:
     weights: np.ndarray  # the share of the values that each of those stands for
 
     @classmethod
-    def of(cls, ascending: np.ndarray, extreme: np.ndarray, centre: np.ndarray, count: int, seen: int) -> Tail:
-        """From the largest of each channel's `count` sampled values, and its extreme among all `seen` ones."""
+    def of(
+        cls, ascending: np.ndarray, extreme: np.ndarray, centre: np.ndarray, count: int, seen: int, bound: float
+    ) -> Tail:
+        """From the largest of each channel's `count` sampled values, and its extreme among all `seen` ones.
+
+        Values beyond `bound` count as that value, and the sample has none.
+        """
         ascending = ascending.astype(np.float64)
         start = ascending[:, 0]
         share = ascending.shape[1] / count
-        extreme = np.maximum(extreme, ascending[:, -1])
+        extreme = np.maximum(np.minimum(extreme, bound), ascending[:, -1])
 
         # The decay at which one of all the values is expected at the extreme.
         decay = (extreme - start) / max(math.log(seen * share), 1)
@@ -57,6 +63,7 @@ class Tail:
         # One extreme says little about a channel, so thin tails borrow from the typical one.
         body = np.abs(start - centre)
         decay = np.maximum(decay, body * min(np.median(decay / (body + 1e-30)), 1))
+        decay = np.minimum(decay, np.maximum(bound - start, 0) / _DECAYS_TO_A_BOUND)
 
         largest = np.vstack([ascending[:, -_LARGEST:].T, extreme])
         weights = np.full(len(largest), 1 / count)
@@ -72,13 +79,14 @@ class Tail:
         """How far new data is likely to go."""
         return np.maximum(self.extreme, self.start + self.decay)
 
-    def clipping_error(self, limits: np.ndarray, importance: np.ndarray) -> np.ndarray:
-        """The error of clipping at each candidate of `limits`, which is (candidates, channels).
+    def clipping_error(self, limits: np.ndarray, relative_cost: np.ndarray) -> np.ndarray:
+        """The mean squared error of clipping at each of `limits`, which is (candidates, channels).
 
-        It is the larger of what the model says, and of what the largest values that were seen say.
+        It is the larger of what the model says, and of what the largest values that were seen say. `relative_cost` is
+        that of a unit of error in each channel, relative to the usual output.
         """
         # A value that dwarfs the usual output is on a row of its own size, where the same error matters less.
-        per_exceeding_value = _GUESSED_WEIGHT * 2 * self.decay**2 / (1 + importance * self.extreme**2)
+        per_exceeding_value = _GUESSED_WEIGHT * 2 * self.decay**2 / (1 + relative_cost * self.extreme**2)
 
         # A limit below `start` cuts the whole tail, and a body that is taken to be evenly filled.
         depth = np.maximum(self.start - limits, 0)
@@ -88,7 +96,7 @@ class Tail:
 
         observed = self.weights @ (np.maximum(self.largest - limits[:, None], 0) ** 2)
         observed += per_exceeding_value * self.weights[-1] * self._falloff(limits - self.extreme)
-        return np.maximum(modelled, observed) @ importance
+        return np.maximum(modelled, observed)
 
     def _falloff(self, distance: np.ndarray) -> np.ndarray:
         return np.exp(-np.clip(distance / self.decay, 0, _LARGEST_EXPONENT))
@@ -111,14 +119,15 @@ class Profile:
         return self.variance + 1e-4 * self.mean**2
 
     @classmethod
-    def of(cls, channels: ChannelStats) -> Profile:
-        rows = channels.rows(len(channels.low))
+    def of(cls, channels: ChannelStats, lowest: float = -math.inf, highest: float = math.inf) -> Profile:
+        """Of the tensor clipped to the values that its consumers can tell apart."""
+        rows = np.clip(channels.rows(len(channels.low)), lowest, highest)
         count = len(rows)
         ascending = np.sort(rows.T.copy(), axis=1)
         mean = rows.mean(axis=0, dtype=np.float64)
         tail_length = min(max(round(count * _TAIL_SHARE), _LARGEST), (count + 1) // 2)
-        lower = Tail.of(-ascending[:, :tail_length][:, ::-1], -channels.low, -mean, count, channels.seen)
-        upper = Tail.of(ascending[:, -tail_length:], channels.high, mean, count, channels.seen)
+        lower = Tail.of(-ascending[:, :tail_length][:, ::-1], -channels.low, -mean, count, channels.seen, -lowest)
+        upper = Tail.of(ascending[:, -tail_length:], channels.high, mean, count, channels.seen, highest)
         nonzero = (np.count_nonzero(ascending, axis=1) + 1) / (count + 1)
         peaks = np.abs(rows).max(axis=1)
         typical = rows[peaks <= _HUGE_RATIO * np.quantile(peaks, _TYPICAL_QUANTILE)]

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from calibrant.data import Batch, Feed, InputSpec
+from calibrant.data import Batch, Data, Feed, InputSpec
 from calibrant.network.graph import Network
 from calibrant.network.layers import Layer
 from calibrant.planning.needs import Needs
@@ -21,6 +21,17 @@ Written = TypeVar("Written", covariant=True)
 Run = Callable[[Feed, str], Mapping[str, Any]]
 """Calls a whole model on a feed, and gives its outputs by name. The text names the batch in errors."""
 
+
+class Original(Protocol):
+    """A model that was exported to another backend, and that the export is still verified against."""
+
+    def __call__(self, feed: Feed, origin: str) -> Mapping[str, Any]:
+        """As a `Run`."""
+
+    def flat_data(self, data: Data) -> Data:
+        """Data for this model, as the export takes it."""
+
+
 Live = Mapping[str, Any]
 """One batch's values at a cut through the model, by name. Looking an array up may read it from disk."""
 
@@ -30,6 +41,13 @@ class Observer(Protocol):
 
     def observe(self, batch: Batch, collector: Collector) -> None:
         """Add one batch's tensors to the collector."""
+
+
+class Tracer(Protocol):
+    """An observer that can also hand over all tensors of a run, which the estimate of sensitivity needs."""
+
+    def trace(self, feed: Feed, origin: str) -> Mapping[str, np.ndarray]:
+        """Every tensor of the main graph, by name."""
 
 
 class BlockRunner(Protocol):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from calibrant.backends.onnx.prepare import prepare
 from calibrant.backends.onnx.session import Providers
 from calibrant.data import Data
 from calibrant.errors import CalibrantError
@@ -12,7 +11,9 @@ from calibrant.files import PathLike
 from calibrant.pipeline.checkpoint import Checkpoint
 from calibrant.pipeline.collect import Compute, collect
 from calibrant.pipeline.data_checks import warn_about_data
-from calibrant.pipeline.opening import open_model
+from calibrant.pipeline.gather import prober_for
+from calibrant.pipeline.opening import open_model, prepare_for
+from calibrant.pipeline.overwriting import protect_inputs
 from calibrant.planning.needs import Needs, needs_of
 from calibrant.planning.place import place
 from calibrant.planning.rules import RuleSet
@@ -54,11 +55,13 @@ def calibrate(
     progress = Checkpoint(checkpoint, resume)
     loaded, samples, _ = open_model(model, Data.of(data, batch_size))
     assert samples
-    prepared = prepare(loaded, providers)
+    protect_inputs([checkpoint], [loaded.files, data])
+    prepared = prepare_for(loaded, providers, progress.fingerprint())
     network = prepared.network
     # The default target quantizes every tensor that any other has rows for.
     views = needs_of(place(network, RuleSet(), ONNXRUNTIME)).views if rows else frozenset()
-    needs = Needs(network.floats, views)
-    stats = collect(prepared, samples, needs, compute, rows=rows, checkpoint=progress, shard=shard)
+    needs = Needs(network.floats | prepared.folded_away, views)
+    prober = prober_for(prepared, network.floats) if rows else None
+    stats = collect(prepared, samples, needs, compute, rows=rows, checkpoint=progress, shard=shard, prober=prober)
     warn_about_data(stats, network.inputs, is_shard=shard[1] > 1)
     return stats

@@ -27,6 +27,12 @@ class Checkpoint:
         self._resume = resume
         self._next_save = time.monotonic() + _SHORTEST_INTERVAL
 
+    def fingerprint(self) -> str | None:
+        """That of the model which the run to resume was made for."""
+        if self._resume and self._path is not None and self._path.exists():
+            return Statistics.load(self._path).fingerprint
+        return None
+
     def start(self, fingerprint: str, rows: int) -> Collector:
         """A collector that holds what the earlier run counted, if there is one to resume."""
         collector = Collector(fingerprint, rows)

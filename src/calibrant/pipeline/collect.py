@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from calibrant.backends.model import Model, Observer
-from calibrant.data import Batch, Data, batches
+from calibrant.backends.model import Model, Observer, Tracer
+from calibrant.data import Batch, Data, batches, with_absolute_paths
 from calibrant.errors import CalibrantError
-from calibrant.parallel import default_threads
+from calibrant.parallel import default_threads, parallel_map
 from calibrant.pipeline.checkpoint import Checkpoint
 from calibrant.pipeline.split import Splitter
 from calibrant.pipeline.workers import Shard, connected, spread, worker_count
 from calibrant.planning.needs import Needs
 from calibrant.progress import track
+from calibrant.sensitivity.probe import Prober
 from calibrant.stats import Collector, Statistics
 from calibrant.stats.channels import DEFAULT_ROWS
 
@@ -50,24 +50,26 @@ def collect(
     checkpoint: Checkpoint | None = None,
     splitter: Splitter | None = None,
     shard: tuple[int, int] = (1, 1),
+    prober: Prober | None = None,
 ) -> Statistics:
-    """Statistics of the batches in `shard` that the splitter passes on. The model's inputs are always counted."""
+    """Statistics of the batches in `shard` that the splitter passes on. The model's inputs are always counted.
+
+    With a `prober` they also hold the estimate of sensitivity, for which the model's observer must be a `Tracer`.
+    """
     network = model.network
     needs = replace(needs, tensors=needs.tensors | network.floats.intersection(network.inputs))
     checkpoint = checkpoint or Checkpoint()
     collector = checkpoint.start(network.fingerprint, rows)
     done = {record.position: record.digest for record in collector.statistics().batches}
-    work = _Work(model, data, checkpoint, splitter or Splitter(), shard, done)
+    work = _Work(model, data, checkpoint, splitter or Splitter(), shard, done, prober)
 
     with connected(compute.executor) as executor, model.observer(needs) as observer:
         if executor is None:
             _observe_here(observer, work.stream(), collector, checkpoint, compute.workers or default_threads())
-            return collector.statistics()
-        workers = compute.workers or worker_count(executor)
-        tasks = work.shards(_SHARDS_PER_WORKER * workers) if data.is_path else work.chunks()
-        empty = Statistics(fingerprint=collector.statistics().fingerprint, rows=rows)
-        with closing(spread(executor, observer, empty, tasks)) as parts:
-            _absorb(track(parts, "Observing shards"), collector, checkpoint)
+        else:
+            _observe_there(executor, observer, work, collector, compute.workers or worker_count(executor))
+        if prober:
+            _probe(prober, work.probed, cast(Tracer, observer), collector)
     return collector.statistics()
 
 
@@ -81,6 +83,8 @@ class _Work:
     splitter: Splitter
     shard: tuple[int, int]
     done: dict[int, int]  # the digests of the batches that an earlier run counted, by position
+    prober: Prober | None
+    probed: list[Batch] = field(default_factory=list)  # the batches read so far that the prober wants
 
     def stream(self) -> Iterator[Batch]:
         return self._read(self._is_in_shard)
@@ -98,13 +102,13 @@ class _Work:
             if not self._is_in_shard(position):
                 return False
             positions.add(position)
-            return self.splitter.must_see(position) or position in self.done
+            return self.splitter.must_see(position) or position in self.done or self._is_probed(position)
 
         for _ in self._read(is_needed_here):
             pass
         held_out = {batch.record.position for batch in self.splitter.split().held_out}
         left = sorted(positions - self.done.keys() - held_out)
-        files = replace(self.data, source=Path(self.data.source).absolute())
+        files = with_absolute_paths(self.data)
         count = min(most, len(left))
         return [Shard(files, self.model.inputs, frozenset(left[index::count])) for index in range(count)]
 
@@ -113,7 +117,31 @@ class _Work:
         return position % count == index - 1
 
     def _read(self, wanted: Callable[[int], bool]) -> Iterator[Batch]:
-        return self.splitter.sift(self.checkpoint.remaining(batches(self.data, self.model.inputs, wanted), self.done))
+        for_calibration = self.splitter.sift(batches(self.data, self.model.inputs, wanted))
+        return self.checkpoint.remaining(map(self._noted, for_calibration), self.done)
+
+    def _noted(self, batch: Batch) -> Batch:
+        if self.prober and self._is_probed(batch.record.position):
+            self.probed.append(self.prober.sample_of(batch))
+        return batch
+
+    def _is_probed(self, position: int) -> bool:
+        return self.prober is not None and self.prober.wants(position)
+
+
+def _probe(prober: Prober, batches: Sequence[Batch], tracer: Tracer, collector: Collector) -> None:
+    def probe(batch: Batch) -> None:
+        for key, reading in prober.readings(batch, tracer.trace).items():
+            collector.add_sensitivity(batch.record, key, reading)
+
+    parallel_map(probe, batches, "Estimating sensitivity")
+
+
+def _observe_there(executor: Any, observer: Observer, work: _Work, collector: Collector, workers: int) -> None:
+    tasks = work.shards(_SHARDS_PER_WORKER * workers) if work.data.is_path else work.chunks()
+    empty = Statistics(fingerprint=work.model.network.fingerprint, rows=collector.rows)
+    with closing(spread(executor, observer, empty, tasks)) as parts:
+        _absorb(track(parts, "Observing shards"), collector, work.checkpoint)
 
 
 def _absorb(parts: Iterable[Statistics], collector: Collector, checkpoint: Checkpoint) -> None:

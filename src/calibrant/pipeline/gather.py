@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-from calibrant.backends.model import Model
+from calibrant.backends.onnx.model import OnnxModel
+from calibrant.backends.onnx.runnable import metadata_of
 from calibrant.data import Data, batches
 from calibrant.errors import CalibrantError, some_names, warn
+from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.collect import Compute, collect
 from calibrant.pipeline.data_checks import warn_about_data
 from calibrant.pipeline.split import Split, Splitter
@@ -16,6 +18,7 @@ from calibrant.pipeline.walk import WalkBatches, walk
 from calibrant.planning.needs import layers_to_walk, needs_of
 from calibrant.planning.placement import Placement
 from calibrant.planning.planner import Planner
+from calibrant.sensitivity.probe import Prober
 from calibrant.stats import Statistics
 
 
@@ -27,7 +30,7 @@ class Gathered:
 
 
 def gather(
-    model: Model[Any],
+    model: OnnxModel,
     planner: Planner,
     data: Data | None,
     stats: Statistics | None,
@@ -35,6 +38,7 @@ def gather(
     *,
     keep: bool,
     hold_out: bool,
+    budget: Budget,
 ) -> Gathered:
     """Take the statistics given, or collect what the recipe needs. The data is read once.
 
@@ -46,11 +50,15 @@ def gather(
         return Gathered(planner, None, Split())
 
     walked = layers_to_walk(placement) if data else []
-    walk_batches = WalkBatches(model.network, [placed.layer for placed in walked]) if walked else None
-    splitter = Splitter(keep, hold_out, walk_batches)
+    may_be_walked = [placed.layer for placed in walked]
+    if budget.max_bytes is not None:
+        may_be_walked = [placed.layer for placed in placement.layers.values() if placed.layer.is_linear]
+    splitter = Splitter(keep, hold_out, WalkBatches(model.network, may_be_walked) if may_be_walked else None)
     needs = needs_of(placement, walked)
-    if data and stats is None and needs.tensors:
-        stats = collect(model, data, needs, compute, splitter=splitter)
+    if data and stats is None and (needs.tensors or budget):
+        has_choices = budget or any(quantizer.settings.is_auto for quantizer in placement.quantizers)
+        prober = prober_for(model, needs.tensors) if has_choices else None
+        stats = collect(model, data, needs, compute, splitter=splitter, prober=prober)
     elif data:
         splitter.skim(batches(data, model.inputs))
     split = splitter.split()
@@ -62,6 +70,10 @@ def gather(
     if split.walking:
         planner = replace(planner, walk=partial(walk, model, batches=split.walking))
     return Gathered(planner, stats, split)
+
+
+def prober_for(model: OnnxModel, tensors: Collection[str]) -> Prober:
+    return Prober(model.network, metadata_of(model.loaded), model.inputs, tensors)
 
 
 def _check_without_data(placement: Placement) -> None:

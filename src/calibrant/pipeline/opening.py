@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from calibrant.archive import archive_kind
-from calibrant.backends.model import Model, Run
+from calibrant.backends.model import Model, Original
 from calibrant.backends.onnx.load import LoadedModel, load
 from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.prepare import prepare
@@ -21,7 +21,7 @@ from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
 _LISTED_NAMES = 10
 
 
-def open_model(model: Any, data: Data | None) -> tuple[LoadedModel, Data | None, Run | None]:
+def open_model(model: Any, data: Data | None) -> tuple[LoadedModel, Data | None, Original | None]:
     """The model, the data to use with it, and a way to run the original if that is not the model itself.
 
     A PyTorch module is exported, which reads some of the data. The data that is returned can still be read whole.

@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from calibrant.backends.onnx.describe import describe
-from calibrant.backends.onnx.normalize import with_types
-from calibrant.backends.onnx.prepare import prepare
 from calibrant.backends.onnx.session import Providers
 from calibrant.calibrators import Calibrator
-from calibrant.data import Data, batches
-from calibrant.errors import CalibrantError, warn
+from calibrant.data import Data
+from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
-from calibrant.pipeline.budget import Budget, Search
+from calibrant.pipeline.budget import Budget, parse_size
 from calibrant.pipeline.collect import Compute
-from calibrant.pipeline.evidence import Evidence
-from calibrant.pipeline.gather import gather
-from calibrant.pipeline.opening import check_plan, check_statistics, open_model, open_statistics
+from calibrant.pipeline.job import Job
+from calibrant.pipeline.opening import open_statistics
+from calibrant.pipeline.overwriting import input_paths
 from calibrant.pipeline.result import Result
-from calibrant.pipeline.split import Splitter
-from calibrant.pipeline.verification import Verifier
-from calibrant.planning.encoding import with_all_codes
 from calibrant.planning.plan import Plan
-from calibrant.planning.planner import Planner
 from calibrant.planning.recipe import Recipe, rule_set
 from calibrant.planning.rules import RuleSet
 from calibrant.planning.settings import checked_changes
-from calibrant.planning.target import Target
 from calibrant.stats import Statistics
 from calibrant.targets import ONNXRUNTIME, as_target
-from calibrant.targets.check import broken_rules
-
-_RESCUE_BELOW_DB, _RESCUE_TO_DB, _RESCUE_SHARE = 18.0, 20.0, 1 / 3
 
 
 def quantize(
@@ -61,6 +51,9 @@ def quantize(
     providers: Providers = None,
     workers: int | None = None,
     executor: Any = None,
+    task: str | None = None,
+    labels: Any = None,
+    max_size: int | str | None = None,
 ) -> Result:
     """Quantize a model, and measure the result against it.
 
@@ -86,11 +79,15 @@ def quantize(
         eval_data: Samples to verify on. By default some of `data` is held out.
         min_sqnr: A budget: widen the fewest layers that give every output this many decibels.
         metric: Scores an `onnxruntime.InferenceSession`, higher for better. It goes with `max_drop`.
-        max_drop: A budget: how far that score may fall below the float model's.
+        max_drop: A budget: how far that score may fall below the float model's. Without `metric` it bounds the fall of
+            the task's metric if there are labels, and otherwise of the agreement with the float model.
         verify: Measure accuracy, latency and kernels.
         providers: ONNX Runtime's execution providers. By default the CPU's.
         workers: Batches observed at once. By default one for each core, up to 8.
         executor: A `concurrent.futures.Executor`, a Dask client or a Dask scheduler's address, to observe on.
+        task: What the outputs mean, such as "classification" or "detection". By default it is recognised.
+        labels: The labels of `eval_data`, or else of `data`, in any form that `Data` takes.
+        max_size: A budget: the most bytes that the model may have, as a number or a text such as "92MB".
     """
     given = {
         "method": method,
@@ -102,7 +99,7 @@ def quantize(
         "reduce_range": reduce_range,
     }
     settings = {name: value for name, value in given.items() if value is not None}
-    budget = Budget(min_sqnr, metric, max_drop)
+    budget = Budget(min_sqnr, metric, max_drop, parse_size(max_size))
     compute = Compute(workers, executor)
     statistics = None if stats is None else open_statistics(stats)
     replayed = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
@@ -112,56 +109,33 @@ def quantize(
             raise CalibrantError(
                 "A plan is replayed as it is. Leave out the statistics, recipe, budget and other settings."
             )
-    runtime = as_target(target or (replayed.target if replayed else ONNXRUNTIME))
-    rules = _rules(recipe, settings, exclude, statistics)
+    job = Job(
+        target=as_target(target or (replayed.target if replayed else ONNXRUNTIME)),
+        rules=_rules(recipe, settings, exclude, statistics),
+        budget=budget,
+        verify=verify,
+        task=task,
+        providers=providers,
+        compute=compute,
+        protected=input_paths([data, eval_data, stats, plan, recipe, labels]),
+    )
+    calibration, evaluation = _data(data, eval_data, batch_size, labels)
+    if replayed:
+        return job.replay(model, replayed, calibration, evaluation)
+    return job.run(model, calibration, evaluation, statistics)
+
+
+def _data(data: Any, eval_data: Any, batch_size: int | None, labels: Any) -> tuple[Data | None, Data | None]:
+    """That to calibrate on, and that to verify on."""
     calibration = None if data is None else Data.of(data, batch_size)
     evaluation = None if eval_data is None else Data.of(eval_data, batch_size)
-
+    if labels is None:
+        return calibration, evaluation
+    if evaluation:
+        return calibration, replace(evaluation, labels=labels)
     if calibration:
-        loaded, calibration, module = open_model(model, calibration)
-    else:
-        loaded, evaluation, module = open_model(model, evaluation)
-    prepared = prepare(loaded, providers)
-    if statistics is not None:
-        check_statistics(statistics, prepared)
-    planner = Planner.of(prepared.network, rules, runtime)
-    is_run = verify or bool(budget)
-    if replayed:
-        check_plan(replayed, prepared)
-        splitter = Splitter(keep=is_run)
-        if calibration and evaluation is None:
-            splitter.skim(batches(calibration, prepared.inputs))
-        split = splitter.split()
-    else:
-        hold_out = is_run and evaluation is None and statistics is None
-        gathered = gather(prepared, planner, calibration, statistics, compute, keep=is_run, hold_out=hold_out)
-        planner, statistics, split = gathered.planner, gathered.stats, gathered.split
-    evidence = Evidence(split, evaluation, loaded, statistics, replayed is not None)
-    verifier = Verifier(loaded, runtime, providers, module)
-
-    def search(goal: Budget) -> Search:
-        if not (split.tuning or evidence.listed()):
-            raise CalibrantError(
-                "A budget is checked by running the model, which needs samples. Give --data or --eval-data."
-            )
-        return Search(prepared, planner, verifier, goal, split.tuning, evidence.listed(), spare_ruled=not budget)
-
-    def finish(chosen: Plan, met: bool | None) -> Result:
-        quantized = prepared.write(with_all_codes(chosen, prepared.network, runtime), runtime)
-        reasons = {layer.name: layer.reason for layer in chosen.layers if layer.mode.has_float_input}
-        comparison = evidence.measure(verifier, quantized, reasons) if verify else verifier.unmeasured(quantized)
-        if met and min_sqnr is not None and comparison.sqnr_db is not None:
-            met = comparison.sqnr_db >= min_sqnr  # the search may have seen only the start of the evaluation data
-        return Result(chosen, statistics, comparison, met, quantized.model, loaded.files)
-
-    first = replayed or planner.plan()
-    result = finish(*search(budget).run(first)) if budget else finish(first, None)
-    if not (budget or replayed) and _needs_rescue(result, rules):
-        rescued, met = search(Budget(_RESCUE_TO_DB)).run(first, _RESCUE_SHARE)
-        result = finish(rescued, None) if met else result
-    for message in _warnings(result, budget, runtime):
-        warn(message)
-    return result
+        return replace(calibration, labels=labels), None
+    raise CalibrantError("There are labels, but no samples for them. Give --data or --eval-data.")
 
 
 def _rules(
@@ -179,27 +153,3 @@ def _rules(
     if stats is not None and not stats.fingerprint and rules.defaults.is_auto:
         settings = {"method": "minmax"} | settings  # ranges from elsewhere are taken as they are
     return rules.with_defaults(checked_changes(settings))
-
-
-def _needs_rescue(result: Result, rules: RuleSet) -> bool:
-    """Only where the user left the precision to `auto`."""
-    defaults, comparison = rules.defaults, result.comparison
-    automatic = (defaults.method, defaults.activations, defaults.weights) == ("auto", "auto", None)
-    is_language_model = any(output.float_perplexity for output in comparison.outputs)
-    return (
-        automatic and not is_language_model and comparison.sqnr_db is not None and comparison.sqnr_db < _RESCUE_BELOW_DB
-    )
-
-
-def _warnings(result: Result, budget: Budget, target: Target) -> Iterator[str]:
-    plan = result.plan
-    if not (plan.tables or plan.activations or any(layer.grid for layer in plan.layers)):
-        reasons = "".join(f" {layer.name}: {layer.reason}." for layer in plan.layers[:3])
-        yield "NOTHING WAS QUANTIZED." + (reasons or " No Conv, ConvTranspose, Gemm or MatMul has a float32 weight.")
-    if target.saturates and plan.recipe.get("reduce_range") is False:
-        yield "With full-range int8 weights this model gives wrong results on x86 CPUs without VNNI."
-    if not target.runs_on_onnxruntime:
-        yield from broken_rules(describe(with_types(result._model)), target)
-    if result.budget_met is False:
-        yield f"BUDGET NOT MET: no mix of precisions was found that reaches {budget}. This is the closest."
-    yield from result.comparison.warnings

@@ -24,7 +24,6 @@ from calibrant.measure.accuracy import Accuracy, AccuracyMeter, Criteria, criter
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import Details, details_of, with_details
 from calibrant.measure.latency import measure_latencies
-from calibrant.measure.outputs import OutputError, OutputRule
 from calibrant.measure.runnable import Run, Runnable
 from calibrant.network.graph import Network
 from calibrant.pipeline.spill import Activations, Store
@@ -32,7 +31,6 @@ from calibrant.planning.target import Target
 from calibrant.progress import track
 from calibrant.tasks import Task, task_name
 from calibrant.tasks.language import LanguageModelling
-from calibrant.tasks.parts import Layout
 from calibrant.tasks.task import Outputs
 
 _ANALYSED_BATCHES = 4  # for the report's error of each layer
@@ -115,10 +113,6 @@ class Verifier:
             analyse=lambda: analyse(source, quantized, first),
         )
         return with_details(comparison, details)
-
-    def errors(self) -> dict[str, OutputError]:
-        """The plain error of each output."""
-        return {name: OutputError(OutputRule(name, Layout())) for name in self._float.network.outputs}
 
     @cached_property
     def _float(self) -> Runnable:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from calibrant.planning.entries import Mode
 from calibrant.planning.placement import ActivationQuantizer, PlacedLayer, Placement
 from calibrant.planning.regions import Region, find_closed_region, find_open_region
 from calibrant.planning.target import Target
@@ -46,7 +45,7 @@ def find_groups(placement: Placement, target: Target, stats: Statistics, solved:
         quantizers = tuple(quantizer for tensor in region.tensors for quantizer in placement.quantizers.on(tensor))
         group = Group(quantizers, region.consumers, region, rescalable=True)
         is_free = taken.isdisjoint(quantizers) and not any(placed.name in solved for placed in group.layers)
-        if is_free and _may_rescale(placement, stats, group, region.axis):
+        if quantizers and is_free and _may_rescale(placement, stats, group, region.axis):
             groups.append(group)
             taken.update(quantizers)
     for quantizer in placement.quantizers:
@@ -69,7 +68,7 @@ def _regions(placement: Placement, target: Target) -> Iterator[Region]:
         return
     searched: set[str] = set()
     for placed in placement.layers.values():
-        if placed.mode is Mode.STATIC and placed.layer.view and placed.layer.input not in searched:
+        if placement.quantizers.on(placed.layer.input) and placed.layer.view and placed.layer.input not in searched:
             searched.add(placed.layer.input)
             if region := find_closed_region(placement, placed):
                 searched.update(region.tensors)

@@ -10,6 +10,8 @@ from calibrant.network.operators import WEIGHTED
 from calibrant.planning.rules import Override, Rule, RuleSet
 from calibrant.planning.settings import Settings
 
+_PRECISION_SETTINGS = frozenset({"exclude", "weights", "activations", "granularity", "block_size", "embeddings"})
+
 
 @dataclass(frozen=True)
 class Request:
@@ -18,6 +20,12 @@ class Request:
     settings: Settings
     rule: Rule | None = None  # the user's rule that applies
     reason: str = ""  # why it differs from the defaults
+    is_overridden: bool = False
+
+    @property
+    def is_ruled(self) -> bool:
+        """Whether the user's rule says how precise the operator is to be."""
+        return self.rule is not None and not _PRECISION_SETTINGS.isdisjoint(self.rule.changes)
 
 
 def match_rules(network: Network, layers: Sequence[Layer], rules: RuleSet) -> dict[str, Request]:
@@ -41,7 +49,7 @@ def overridden(requests: Mapping[str, Request], overrides: Mapping[str, Override
     changed = dict(requests)
     for name, override in overrides.items():
         settings = replace(requests[name].settings, **override.changes)
-        changed[name] = replace(requests[name], settings=settings, reason=override.reason)
+        changed[name] = replace(requests[name], settings=settings, reason=override.reason, is_overridden=True)
     return changed
 
 

@@ -3,24 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from calibrant.network.channels import channel_view
 from calibrant.network.graph import Network, Op
-from calibrant.network.layers import Layer, find_layers
-from calibrant.network.operators import MOVERS, RECURRENT, WEIGHTED
+from calibrant.network.layers import Layer, Slot, find_layers
+from calibrant.network.operators import RECURRENT, WEIGHTED
+from calibrant.numerics import Scheme
 from calibrant.planning.entries import Mode
 from calibrant.planning.matching import Request, match_rules, overridden
-from calibrant.planning.placement import Defect, FloatOperator, PlacedLayer, Placement
+from calibrant.planning.placement import Defect, FloatOperator, Operand, PlacedLayer, Placement, Quantizers
 from calibrant.planning.rules import Override, RuleSet
 from calibrant.planning.schemes import activation_format, weight_scheme
-from calibrant.planning.settings import AUTO, DYNAMIC, NONE
+from calibrant.planning.settings import DYNAMIC, NONE
 from calibrant.planning.target import Target
-from calibrant.stats import View
 
-# A table or stem with a smaller share of the weights saves too little size to be worth its error.
+# A table with a smaller share of the weights saves too little size to be worth its error.
 _SMALL_SHARE = 0.02
 # Each row of a table gets a float32 scale, which would outweigh the codes of a narrower row.
 _NARROWEST_TABLE = 8
-# These leave a convolution's channels on the axis where they were.
-_KEEP_CHANNELS = ("Add", "AveragePool", "Clip", "LeakyRelu", "MaxPool", "Relu")
 
 
 def place(
@@ -40,36 +39,36 @@ def place(
         if layer.bias_at:
             settings[layer.bias_at.op.name] = settings[layer.name]
 
-    placed = {layer.name: _place_layer(network, layer, requests[layer.name], target, defects) for layer in layers}
-    placement = Placement(network, rules.defaults, settings, defects, placed)
+    placed = {layer.name: _place_layer(layer, requests[layer.name], target, defects) for layer in layers}
+    ruled = frozenset(name for name, request in requests.items() if request.is_ruled)
+    placement = Placement(network, rules.defaults, settings, defects, placed, ruled)
     quantizers = target.place_quantizers(placement, target)
-    views = {quantizer.tensor: _channel_view(placement, target, quantizer.tensor) for quantizer in quantizers}
+    stored = _stored_only(placement, target)
+    layers_by_name = {layer.name: layer for layer in layers}
+    views = {quantizer.tensor: channel_view(network, layers_by_name, quantizer.tensor) for quantizer in quantizers}
     reasons = {op: _why_no_layer(network, op) for op in network.ops if op.name not in placed}
+    reasons |= {operand.slot.op: "its weights are stored as int8, but it computes in float" for operand in stored}
     return replace(
         placement,
-        quantizers=quantizers,
+        quantizers=Quantizers(quantizers, [*quantizers.operands, *stored]),
         views={tensor: view for tensor, view in views.items() if view},
         tables=_tables(placement) if target.gathers_integers else {},
         left_float=tuple(FloatOperator(op, reason) for op, reason in reasons.items() if reason),
     )
 
 
-def _place_layer(
-    network: Network, layer: Layer, request: Request, target: Target, defects: Mapping[str, Defect]
-) -> PlacedLayer:
+def _place_layer(layer: Layer, request: Request, target: Target, defects: Mapping[str, Defect]) -> PlacedLayer:
     settings = request.settings
     if settings.exclude:
-        return PlacedLayer(layer, settings, Mode.FLOAT, request.reason or "excluded")
+        return PlacedLayer(layer, settings, Mode.FLOAT, request.reason or "excluded", widened=request.is_overridden)
     if layer.weight_name in defects:
         return PlacedLayer(layer, settings, Mode.FLOAT, f"its weight {defects[layer.weight_name].value}")
     scheme = weight_scheme(layer, settings, target)
-    mode, reason = _mode(network, layer, request, target, defects.get(layer.input))
+    mode, reason = _mode(layer, request, target, defects.get(layer.input))
     return PlacedLayer(layer, settings, mode, reason, None if mode is Mode.FLOAT else scheme)
 
 
-def _mode(
-    network: Network, layer: Layer, request: Request, target: Target, input_defect: Defect | None
-) -> tuple[Mode, str]:
+def _mode(layer: Layer, request: Request, target: Target, input_defect: Defect | None) -> tuple[Mode, str]:
     """How a layer with a usable weight computes, and why."""
     settings = request.settings
     activations = activation_format(settings, target)
@@ -85,36 +84,7 @@ def _mode(
         return Mode.WEIGHTS, "a dynamic Conv is slower than float"
     if activations == DYNAMIC:
         return Mode.DYNAMIC, request.reason
-    left_to_auto = settings.is_auto and settings.activations == AUTO
-    if left_to_auto and target.quantizes_conv_outputs and _is_normalized_stem(network, layer):
-        return Mode.WEIGHTS, "a normalization follows it, and would magnify the rounding of faint input"
     return Mode.STATIC, request.reason
-
-
-def _is_normalized_stem(network: Network, layer: Layer) -> bool:
-    """Whether it is a small first convolution with a LayerNorm after it, as in Swin."""
-    if layer.op.kind != "Conv" or layer.input not in network.inputs:
-        return False
-    consumer = network.only_consumer(layer.output)
-    while consumer and consumer.kind in MOVERS:
-        consumer = network.only_consumer(consumer.outputs[0])
-    is_normalized = consumer is not None and consumer.kind == "LayerNormalization"
-    return is_normalized and layer.size < _SMALL_SHARE * network.weight_count
-
-
-def _channel_view(placement: Placement, target: Target, tensor: str) -> View | None:
-    """The rows that describe a quantized tensor's channels, where its channel axis is certain."""
-    network = placement.network
-    for op in network.consumers[tensor]:
-        placed = placement.layers.get(op.name)
-        if placed and placed.layer.view and placed.layer.input == tensor:
-            return placed.layer.view
-    if not target.quantizes_conv_outputs:
-        return None
-    producer = network.producer.get(tensor)
-    while producer and producer.kind in _KEEP_CHANNELS:
-        producer = network.producer.get(producer.inputs[0])
-    return View(tensor, 1) if producer and producer.kind == "Conv" else None
 
 
 def _tables(placement: Placement) -> dict[str, tuple[Op, ...]]:
@@ -137,6 +107,19 @@ def _tables(placement: Placement) -> dict[str, tuple[Op, ...]]:
 def _gathers_integer_rows(placement: Placement, gather: Op) -> bool:
     settings = placement.settings[gather.name]
     return gather.attributes.get("axis", 0) in (0, -2) and settings.embeddings and not settings.exclude
+
+
+def _stored_only(placement: Placement, target: Target) -> list[Operand]:
+    """The weights of recurrent operators, which are (directions, outputs, inputs) and get a scale for each output."""
+    scheme = Scheme("int8", symmetric=True, granularity="channel", axis=1, narrow=True)
+    operands = []
+    for op in placement.network.ops:
+        if op.kind in target.stored_only and not placement.settings[op.name].exclude:
+            for slot in (Slot(op, 1), Slot(op, 2)):
+                weight = placement.network.constants.get(slot.tensor)
+                if weight and weight.is_float and slot.tensor not in placement.defects:
+                    operands.append(Operand(slot, scheme))
+    return operands
 
 
 def _why_no_layer(network: Network, op: Op) -> str | None:

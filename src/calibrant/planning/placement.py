@@ -42,10 +42,16 @@ class PlacedLayer:
     mode: Mode
     reason: str = ""
     scheme: Scheme | None = None
+    widened: bool = False  # Calibrant moved it to float, so its weights may still be rescaled
 
     @property
     def name(self) -> str:
         return self.layer.name
+
+    @property
+    def may_change(self) -> bool:
+        """Whether a transform may be folded into its weights."""
+        return self.scheme is not None or self.widened
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +106,17 @@ class Quantizers:
         """The quantizer that serves every consumer of a tensor."""
         return next((quantizer for quantizer in self.on(tensor) if quantizer.serves_all), None)
 
+    def leader_of(self, quantizer: ActivationQuantizer) -> ActivationQuantizer:
+        """The quantizer whose range this one takes, which is itself unless it must share a grid."""
+        leader = self.in_format(quantizer.range_from, quantizer.scheme.dtype)
+        if leader is None or leader.fixed or leader.range_from != quantizer.range_from:
+            return quantizer
+        return leader
+
+    def is_shared(self, quantizer: ActivationQuantizer) -> bool:
+        """Whether another quantizer takes its range from the same tensor."""
+        return any(other.range_from == quantizer.range_from for other in self if other is not quantizer)
+
     def feeding(self, op: Op, tensor: str) -> ActivationQuantizer | None:
         """The quantizer that an operator reads a tensor through: its own if it has one, else the one for all."""
         for quantizer in self.on(tensor):
@@ -124,6 +141,7 @@ class Placement:
     settings: Mapping[str, Settings]  # by operator name
     defects: Mapping[str, Defect]  # by tensor name
     layers: Mapping[str, PlacedLayer]  # by operator name
+    ruled: frozenset[str]  # the operators whose precision a rule of the user's sets
     quantizers: Quantizers = field(default_factory=Quantizers)
     views: Mapping[str, View] = field(default_factory=dict)  # of the quantized tensors whose channel axis is certain
     tables: Mapping[str, tuple[Op, ...]] = field(default_factory=dict)  # embedding tables, and their Gathers

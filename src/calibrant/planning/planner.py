@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from calibrant.network.graph import Network
+from calibrant.planning.activations import Option
+from calibrant.planning.chooser import Choice, best_trade, price_of_time
 from calibrant.planning.defects import activation_defects, constant_defects
-from calibrant.planning.needs import layers_to_walk, require_rows
+from calibrant.planning.gates import IN_FLOAT, Gate, better_in_float, integer_gates
+from calibrant.planning.groups import Group
+from calibrant.planning.modelling import Modeller
+from calibrant.planning.needs import require_rows
 from calibrant.planning.place import place
-from calibrant.planning.placement import Defect, PlacedLayer, Placement
+from calibrant.planning.placement import Defect, Placement
 from calibrant.planning.plan import Plan
 from calibrant.planning.rules import Override, RuleSet
-from calibrant.planning.solve import solve
+from calibrant.planning.settings import AUTO, NONE
+from calibrant.planning.solver import Solver, Walk
+from calibrant.planning.table import build_table
 from calibrant.planning.target import Target
-from calibrant.planning.weights import LowBitGroup
 from calibrant.stats import Statistics
 
-Walk = Callable[[Sequence[PlacedLayer]], Sequence[LowBitGroup]]
-"""Solves layers below 8 bits by running the model on data."""
+_BY_DEFAULT = "by auto, since it would cause too much of the error at the output"
 
 
 @dataclass(frozen=True, eq=False)
 class Planner:
+    """It decides in three steps, each once: the price of time, the gates, and then the layers' precisions."""
+
     network: Network
     rules: RuleSet
     target: Target
@@ -43,8 +51,70 @@ class Planner:
     def place(self, overrides: Mapping[str, Override] | None = None) -> Placement:
         return place(self.network, self.rules, self.target, self.defects, overrides)
 
-    def plan(self, overrides: Mapping[str, Override] | None = None) -> Plan:
-        placement = self.place(overrides)
-        layers = layers_to_walk(placement)
-        walked = self.walk(layers) if self.walk and layers else ()
-        return solve(placement, self.target, self.rules, self.stats, walked)
+    def plan(self) -> Plan:
+        """The plan when no budget is set."""
+        if not self._is_left_to_auto:
+            return self._solver.solve(self.place(self._gate_overrides), self._price_of_time)
+        default = self.default_choice()
+        return self.plan_for(default, default, _BY_DEFAULT)
+
+    def plan_for(self, choice: Choice, default: Choice, purpose: str) -> Plan:
+        """`purpose` is the reason that is given for each unit that is not where the `default` has it."""
+        overrides = dict(self._gate_overrides)
+        for unit, index in choice.indices.items():
+            overrides |= choice.overrides(unit, _BY_DEFAULT if index == default.indices[unit] else purpose)
+        return self._solver.solve(self.place(overrides), self._price_of_time)
+
+    def default_choice(self, narrow: bool = False) -> Choice:
+        """The precisions when no budget is set. With `narrow`, its table also offers 4-bit weights."""
+        placement = self.place(self._gate_overrides)
+        modeller = Modeller(placement, self._solver.estimates)
+        table = build_table(modeller, self.target, self._solver.clock, self._chosen(placement), narrow)
+        as_placed = Choice.as_placed(table)
+        return best_trade(as_placed) if self._is_left_to_auto else as_placed
+
+    @property
+    def _is_left_to_auto(self) -> bool:
+        """Whether the user named no precision, and the runtime has float kernels to move a layer to."""
+        defaults = self.rules.defaults
+        is_unnamed = defaults.is_auto and defaults.activations == AUTO and defaults.weights is None
+        return is_unnamed and defaults.mixed_precision and NONE in self.target.activations and bool(self.stats)
+
+    @cached_property
+    def _solver(self) -> Solver:
+        return Solver(self.network, self.rules, self.target, self.stats, self.walk)
+
+    @cached_property
+    def _gates(self) -> list[Gate]:
+        return integer_gates(self.place(), self.target)
+
+    @cached_property
+    def _most_accurate_placement(self) -> Placement:
+        return self.place(_in_float(self._gates))
+
+    @cached_property
+    def _price_of_time(self) -> float:
+        most_accurate = self._solver.choose_options(self._most_accurate_placement, price_of_time=0.0)
+        return price_of_time(sum(option.error for _, option in most_accurate))
+
+    @cached_property
+    def _gate_overrides(self) -> dict[str, Override]:
+        estimates = self._solver.estimates
+        estimated = [gate for gate in self._gates if estimates.of_tensor(gate.activation.outputs[0])]
+        in_float = [gate for gate in self._gates if gate not in estimated]
+        if estimated:
+            in_float += better_in_float(
+                estimated,
+                self._chosen(self.place()),
+                self._chosen(self._most_accurate_placement),
+                self._solver.clock,
+                self._price_of_time,
+            )
+        return _in_float(in_float)
+
+    def _chosen(self, placement: Placement) -> list[tuple[Group, Option]]:
+        return self._solver.choose_options(placement, self._price_of_time)
+
+
+def _in_float(gates: Sequence[Gate]) -> dict[str, Override]:
+    return {gate.activation.name: IN_FLOAT for gate in gates}

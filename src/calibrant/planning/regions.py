@@ -74,7 +74,8 @@ def find_open_region(placement: Placement, producer: PlacedLayer) -> Region | No
 def _can_scale_outputs(placement: Placement, placed: PlacedLayer, channels: int, axis: int) -> bool:
     """Whether the layer's own scale for each channel absorbs a gain, so that its weights round as before."""
     layer = placed.layer
-    if placed.scheme is None or placed.scheme.granularity != "channel" or placed.mode is Mode.WEIGHTS:
+    absorbs_gains = placed.scheme.granularity == "channel" if placed.scheme else placed.widened
+    if not absorbs_gains:
         return False
     if layer.view is None or layer.view.axis != axis or layer.outputs != channels:
         return False
@@ -110,6 +111,7 @@ class _Search:
             pending += neighbours
 
         only_reshapes = all(op.kind == "Reshape" for op in self._passed)
+        all_quantized = all(placed.scheme for placed in self._consumers)  # a float one may have no bias to shift
         return Region(
             axis=self._axis,
             tensors=tuple(tensors),
@@ -118,7 +120,7 @@ class _Search:
             scales=tuple(self._scales),
             offsets=tuple(self._offsets),
             ceiling=min((self._network.ceiling(op) or math.inf for op in self._passed), default=math.inf),
-            can_shift=only_reshapes and not self._producers and len(self._offsets) == 1,
+            can_shift=only_reshapes and all_quantized and not self._producers and len(self._offsets) == 1,
         )
 
     def _neighbours(self, tensor: str) -> list[str] | None:
@@ -134,7 +136,7 @@ class _Search:
 
         for op in self._network.consumers[tensor]:
             placed = self._placement.layers.get(op.name)
-            if placed and placed.scheme and placed.layer.view and placed.layer.view.axis == self._axis:
+            if placed and placed.may_change and placed.layer.view and placed.layer.view.axis == self._axis:
                 reads_it_only_as_input = placed.layer.input == tensor and op.inputs.count(tensor) == 1
                 if not reads_it_only_as_input or self._placement.shares_weight(placed):
                     return None

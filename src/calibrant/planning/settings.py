@@ -19,7 +19,16 @@ DYNAMIC = "dynamic"  # activations get their range at run time
 NONE = "none"  # activations stay float
 
 # The steps of the method "auto". Each is a setting that switches it off.
-ALGORITHMS = ("clipping", "smoothing", "shifting", "equalization", "row_scaling", "error_feedback", "bias_correction")
+ALGORITHMS = (
+    "clipping",
+    "smoothing",
+    "shifting",
+    "equalization",
+    "row_scaling",
+    "error_feedback",
+    "bias_correction",
+    "mixed_precision",
+)
 
 MAX_BLOCK_SIZE = 1 << 20
 
@@ -82,6 +91,7 @@ class Settings:
     row_scaling: StrictBool = True
     error_feedback: StrictBool = True
     bias_correction: StrictBool = True
+    mixed_precision: StrictBool = True
 
     @property
     def is_auto(self) -> bool:

@@ -6,12 +6,12 @@ from calibrant.numerics import Scheme
 from calibrant.planning.entries import LayerPlan, TablePlan
 from calibrant.planning.weights import LayerContext
 
-_SCHEME = Scheme("int8", symmetric=True, granularity="channel", narrow=True)
+TABLE_SCHEME = Scheme("int8", symmetric=True, granularity="channel", narrow=True)
 
 
 def shared_table(name: str, head: LayerPlan, context: LayerContext) -> TablePlan | None:
     """The table as a view of its tied head's codes, if they are in a form that can be gathered."""
-    if head.grid is None or head.grid.scheme != _SCHEME or context.output_transform is not None:
+    if head.grid is None or head.grid.scheme != TABLE_SCHEME or context.output_transform is not None:
         return None
     gain = context.input_transform.gain if context.input_transform else None
     return TablePlan(name, layer=head.name, gain=gain)
@@ -25,5 +25,5 @@ def rounded_table(name: str, values: np.ndarray) -> TablePlan:
         typical = np.median(column_sizes) or 1
         gain = np.maximum(column_sizes / typical, 1).astype(np.float32)
         values = values / gain
-    grid = _SCHEME.fit(values)
+    grid = TABLE_SCHEME.fit(values)
     return TablePlan(name, grid, grid.quantize(values), gain=gain)

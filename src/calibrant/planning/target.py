@@ -69,6 +69,7 @@ class Target:
     quantizes_conv_outputs: bool = False  # an integer convolution must round its output too
     needs_every_range: bool = False  # a tensor gets a quantizer even if it was always zero
     gathers_integers: bool = False  # so that embedding tables can be quantized
+    stored_only: frozenset[str] = frozenset()  # operators that compute in float, from weights stored as int8
 
     # Biases. `bias_type` gives the integer type, or None for a float bias.
     bias_type: Callable[[Network, Layer, Scheme], type[np.integer] | None] = float_bias
@@ -76,6 +77,7 @@ class Target:
 
     # The grids of operators between layers.
     integer_ops: frozenset[str] = frozenset()  # run on integers, each tensor on a grid of its own
+    integer_gates: frozenset[str] = frozenset()  # do so too, with the Mul that they feed, where "auto" finds it better
     keeps_grid: frozenset[str] = MOVERS  # the output takes the input's grid
     passes_grid_back: frozenset[str] = frozenset()  # the inputs take the output's grid
     fixed_grids: Mapping[tuple[str, str], FixedGrid] = field(default_factory=dict)  # by operator and number format

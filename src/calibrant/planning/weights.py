@@ -53,9 +53,11 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
     layer = placed.layer
     settings = placed.settings
     if placed.scheme is None:
-        return LayerPlan(layer.name, layer.op.kind, Mode.FLOAT, placed.reason, excluded=settings.exclude)
+        return LayerPlan(
+            layer.name, layer.op.kind, Mode.FLOAT, placed.reason, excluded=settings.exclude and not placed.widened
+        )
 
-    matrix, bias = _transformed_weights(layer, context)
+    matrix, bias = transformed_weights(layer, context)
     rows = _transformed_rows(placed, context, sample)
     scheme, partner = _safe_from_overflow(target, placed, placed.scheme)
     if rows is not None and scheme.format.bits < 8 and settings.clipping and layer.groups == 1:
@@ -115,7 +117,8 @@ def _reason(placed: PlacedLayer, steps: list[str]) -> str:
     return f"{placed.reason}; {how}" if placed.reason else how
 
 
-def _transformed_weights(layer: Layer, context: LayerContext) -> tuple[np.ndarray, np.ndarray | None]:
+def transformed_weights(layer: Layer, context: LayerContext) -> tuple[np.ndarray, np.ndarray | None]:
+    """The matrix and bias, with the transforms of the layer's input and output folded in."""
     matrix = np.ascontiguousarray(layer.matrix())
     bias = layer.bias.read() if layer.bias else None
     if context.input_transform:

@@ -1,6 +1,7 @@
 """ONNX Runtime's CPU provider."""
 
 from calibrant.network.layers import Layer
+from calibrant.network.operators import RECURRENT
 from calibrant.planning.target import Target
 from calibrant.targets.bias import LARGEST_INT32_BIAS, int32_where_joined
 from calibrant.targets.strategies.chains import quantize_chains
@@ -23,9 +24,11 @@ ONNXRUNTIME = Target(
     saturates=True,
     quantizes_conv_outputs=True,
     gathers_integers=True,
+    stored_only=frozenset(RECURRENT),
     bias_type=int32_where_joined,
     largest_bias_code=LARGEST_INT32_BIAS,
     integer_ops=frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu"}),
+    integer_gates=frozenset({"HardSigmoid", "Sigmoid"}),
     scales_rows=True,
     runs_on_onnxruntime=True,
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,14 +15,15 @@ from calibrant.backends.onnx.prepare import prepare
 from calibrant.calibrators import BatchPercentile, Calibrator, MovingAverage
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, choose
-from calibrant.files import PathLike, refuse_overwrite
+from calibrant.files import PathLike
 from calibrant.interop.one.config import Config, Precision
 from calibrant.interop.one.dump import Dump, dump_of_plan, dump_of_rounded_floats, save_dump
-from calibrant.interop.one.inputs import samples
+from calibrant.interop.one.inputs import raw_files, samples
 from calibrant.interop.one.modes import as_mode
 from calibrant.network.graph import Network
 from calibrant.network.layers import find_layers
 from calibrant.pipeline.collect import Compute, collect
+from calibrant.pipeline.overwriting import protect_inputs
 from calibrant.planning.defects import constant_defects
 from calibrant.planning.needs import needs_of
 from calibrant.planning.place import place
@@ -31,7 +31,7 @@ from calibrant.planning.placement import Defect, Placement
 from calibrant.planning.plan import Plan
 from calibrant.planning.rules import Override, RuleSet
 from calibrant.planning.settings import Settings
-from calibrant.planning.solve import solve
+from calibrant.planning.solver import Solver
 from calibrant.planning.target import Target
 from calibrant.stats import Statistics
 from calibrant.targets.one import ONE
@@ -93,9 +93,7 @@ def run(
 
     prepared = prepare(load(model))
     network = prepared.network
-    if output is not None:
-        paths = [path for path in (data, config) if isinstance(path, str | os.PathLike)]
-        refuse_overwrite(output, [*prepared.loaded.files, *paths])
+    protect_inputs([output], [prepared.loaded.files, data, raw_files(data, data_format), config])
     flow = _Flow(network, target, method, default, options.by_operator(network))
 
     if weights_only:
@@ -131,9 +129,12 @@ class _Flow:
         }
         return self._checked(place(self.network, self.rules(with_activations), self.target, defects, overrides))
 
+    def solve(self, placement: Placement, stats: Statistics) -> Plan:
+        return Solver(self.network, RuleSet(placement.defaults), self.target, stats).solve(placement)
+
     def plan_for_weights(self) -> Plan:
         """The first step of the full flow."""
-        return solve(self.place(with_activations=False), self.target, self.rules(with_activations=False), Statistics())
+        return self.solve(self.place(with_activations=False), Statistics())
 
     def plan_for_weights_only(self) -> Plan:
         """The mode of that name, which takes no config's layers."""
@@ -141,7 +142,7 @@ class _Flow:
         left_out = Override({"exclude": True}, "ONE leaves it float in this mode")
         overrides = {op.name: left_out for op in self.network.ops if op.kind == "ConvTranspose"}
         placement = self._checked(place(self.network, rules, self.target, overrides=overrides))
-        return solve(placement, self.target, rules, Statistics())
+        return self.solve(placement, Statistics())
 
     @staticmethod
     def _checked(placement: Placement) -> Placement:
@@ -168,7 +169,7 @@ def _dump_with_data(flow: _Flow, model: OnnxModel, data: Data, threads: int, onl
             for quantizer in placement.quantizers
         }
         return dump_of_rounded_floats(flow.network, weights, ranges)
-    return dump_of_plan(flow.network, solve(placement, flow.target, flow.rules(with_activations=True), stats))
+    return dump_of_plan(flow.network, flow.solve(placement, stats))
 
 
 def _with_rounded_weights(model: OnnxModel, plan: Plan) -> OnnxModel:

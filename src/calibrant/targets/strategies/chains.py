@@ -59,12 +59,30 @@ def _carries_integers(placement: Placement, target: Target, op: Op) -> bool:
     network = placement.network
     if placement.settings[op.name].exclude or op.input(0) not in network.floats:
         return False
+    if op.kind in target.integer_gates or (op.kind == "Mul" and target.integer_gates):
+        return placement.settings[op.name].is_auto and _is_part_of_a_gate(network, target, op)
     if op.kind in target.integer_ops:
         return len(network.activations(op)) == len(op.inputs)
-    picks_nearest = op.kind == "Resize" and op.attributes.get("mode", "nearest") == "nearest"
-    if op.kind not in target.keeps_grid and not picks_nearest:
+    if not _keeps_grid(target, op):
         return False
     return network.activations(op) == [op.inputs[0]] and network.floats.issuperset(op.outputs)
+
+
+def _keeps_grid(target: Target, op: Op) -> bool:
+    picks_nearest = op.kind == "Resize" and op.attributes.get("mode", "nearest") == "nearest"
+    return op.kind in target.keeps_grid or picks_nearest
+
+
+def _is_part_of_a_gate(network: Network, target: Target, op: Op) -> bool:
+    """Whether it is the Sigmoid or the Mul of x * Sigmoid(y), or their like."""
+    product = op if op.kind == "Mul" else network.only_consumer(op.outputs[0])
+    if product is None or product.kind != "Mul" or len(network.activations(product)) != 2:
+        return False
+    factors = [network.producer.get(name) for name in product.inputs]
+    return any(
+        factor and factor.kind in target.integer_gates and network.only_consumer(factor.outputs[0]) is product
+        for factor in factors
+    )
 
 
 def _continue_chain(placement: Placement, target: Target, draft: Draft, op: Op) -> None:
@@ -77,7 +95,7 @@ def _continue_chain(placement: Placement, target: Target, draft: Draft, op: Op) 
     for output in op.outputs:
         tensor = network.after_activation(output)
         quantizer = draft.add(tensor, first.scheme, placement.settings[op.name])
-        if tensor == output and op.kind not in target.integer_ops:
+        if tensor == output and _keeps_grid(target, op):
             draft.change(quantizer, range_from=first.range_from)
 
 

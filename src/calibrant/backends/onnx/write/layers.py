@@ -22,7 +22,7 @@ class _StoredMatrix(NamedTuple):
 
 
 class LayerWriter:
-    """A runtime that fuses only certain forms gets a subclass, which overrides the methods that do nothing here."""
+    """A runtime that fuses only certain forms gets a subclass, which overrides the first five methods."""
 
     def __init__(self, editor: QdqEditor, network: Network, inputs: QuantizedInputs) -> None:
         self.editor = editor
@@ -37,6 +37,10 @@ class LayerWriter:
     def wants_matmul(self, layer: Layer, plan: LayerPlan) -> bool:
         """Whether a linear layer must be a MatMul with a weight of (inputs, outputs), whatever it was."""
         return False
+
+    def weight_floats(self, node: ir.Node, layer: Layer, plan: LayerPlan, codes: ir.Value, grid: Grid) -> ir.Value:
+        """What the layer reads in place of its weight."""
+        return self.editor.dequantized(node, layer.weight_name, codes, grid)
 
     def after_layer(self, node: ir.Node, bias_holder: ir.Node, layer: Layer, plan: LayerPlan) -> None:
         """Called for every layer whose weight was quantized."""
@@ -102,7 +106,7 @@ class LayerWriter:
         grid = _in_layout(plan.grid, output_axis)
         codes = self.editor.codes(f"{layer.weight_name}_quantized", stored_codes, grid.scheme.format)
         self._matrices[layer.name] = _StoredMatrix(codes, output_axis, plan.grid)
-        set_input(node, layer.weight_index, self.editor.dequantized(node, layer.weight_name, codes, grid))
+        set_input(node, layer.weight_index, self.weight_floats(node, layer, plan, codes, grid))
 
     def _write_bias(self, node: ir.Node, layer: Layer, plan: LayerPlan) -> ir.Node:
         """Gives the node that holds the bias."""

@@ -27,7 +27,7 @@ def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) ->
     """The quantized model. `network` describes `model`, which is left as it is."""
     editor = QdqEditor(at_opset(model.clone(), _lowest_opset(schemes_in(plan))))
     for constant in plan.constants:
-        _write_constant(editor, constant)
+        _write_constant(editor, constant, target)
     inputs = write_activations(editor, plan.activations)
 
     writer_class = OrtLayerWriter if target.runs_on_onnxruntime else LayerWriter
@@ -43,6 +43,8 @@ def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) ->
     editor.finish()
     record_rescalings(editor.model, plan.rescalings)
     _drop_exporter_notes(editor.model)
+    if target.runs_on_onnxruntime:
+        _drop_inner_shapes(editor.model)
     return editor.model
 
 
@@ -55,12 +57,14 @@ def _lowest_opset(schemes: Iterable[Scheme]) -> int:
     return opset
 
 
-def _write_constant(editor: QdqEditor, plan: ConstantPlan) -> None:
+def _write_constant(editor: QdqEditor, plan: ConstantPlan, target: Target) -> None:
     node = editor.nodes[plan.op]
     old = node.inputs[plan.index]
     assert old is not None
-    if plan.grid:
-        assert plan.codes is not None
+    if plan.grid and plan.codes is not None and node.op_type in target.stored_only:
+        codes = editor.codes(f"{old.name}_quantized", plan.codes, plan.grid.scheme.format)
+        new = editor.foldable(node, str(old.name), codes, plan.grid)
+    elif plan.grid and plan.codes is not None:
         new = editor.quantized_constant(node, str(old.name), plan.codes, plan.grid)
     else:
         new = editor.constant(f"{old.name}_rescaled", np.asarray(plan.values, np.float32))
@@ -76,3 +80,16 @@ def _drop_exporter_notes(model: ir.Model) -> None:
         for key in list(item.metadata_props):
             if key.startswith(("pkg.", "namespace")):
                 del item.metadata_props[key]
+
+
+def _drop_inner_shapes(model: ir.Model) -> None:
+    """They can outweigh the weights of a small model too. ONNX Runtime infers them again.
+
+    What it cannot infer matters only to the fusions around MatMul, so a model that has one keeps them.
+    """
+    if any(node.op_type == "MatMul" or node.domain for node in all_nodes(model)):
+        return
+    for value in all_values(model.graph):
+        if not (value.is_graph_input() or value.is_graph_output()):
+            value.shape = None
+            value.type = None

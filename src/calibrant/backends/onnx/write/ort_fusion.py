@@ -3,13 +3,15 @@
 Several of them use a Sum, which computes what an Add or an Identity does, but matches none of the optimizer's patterns.
 """
 
+import numpy as np
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import is_op, is_stored, producer_of, set_input
+from calibrant.backends.onnx.edit import all_nodes, is_op, is_stored, producer_of, set_input, stored
 from calibrant.backends.onnx.write.attention import streamline_attention
 from calibrant.backends.onnx.write.layers import LayerWriter
 from calibrant.network.layers import Layer, joins_bias
 from calibrant.network.operators import MOVERS, SHAPE_QUERIES
+from calibrant.numerics import Grid, Scheme
 from calibrant.planning.entries import LayerPlan, Mode
 
 
@@ -22,6 +24,12 @@ class OrtLayerWriter(LayerWriter):
         """Only MatMul has kernels for inputs that are not statically quantized."""
         return layer.is_linear and plan.mode is not Mode.STATIC
 
+    def weight_floats(self, node: ir.Node, layer: Layer, plan: LayerPlan, codes: ir.Value, grid: Grid) -> ir.Value:
+        """A DQ that no kernel takes in is run on every call, and keeps the float kernel from packing its weight."""
+        if plan.mode is Mode.WEIGHTS and not layer.is_linear:
+            return self.editor.foldable(node, layer.weight_name, codes, grid)
+        return super().weight_floats(node, layer, plan, codes, grid)
+
     def after_layer(self, node: ir.Node, bias_holder: ir.Node, layer: Layer, plan: LayerPlan) -> None:
         if node.op_type not in ("Gemm", "MatMul"):
             return
@@ -33,7 +41,35 @@ class OrtLayerWriter(LayerWriter):
 
     def finish(self) -> None:
         self._take_shapes_from_codes()
+        for node in list(all_nodes(self.editor.model)):
+            if is_op(node, "HardSigmoid"):
+                self._hard_sigmoid_as_add(node)
         streamline_attention(self.editor)
+
+    def _hard_sigmoid_as_add(self, node: ir.Node) -> None:
+        """It has no integer kernel. But before a grid within [0, 1] it is alpha * x + beta, since the Q clips."""
+        dequantize = producer_of(node, 0)
+        consumers = node.outputs[0].consumers()
+        if dequantize is None or not is_op(dequantize, "DequantizeLinear") or len(consumers) != 1:
+            return
+        quantize = consumers[0]
+        parameters = [*dequantize.inputs[1:], *quantize.inputs[1:]]
+        if not is_op(quantize, "QuantizeLinear") or len(parameters) != 4 or not all(map(is_stored, parameters)):
+            return
+        input_scale, input_zero, output_scale, output_zero = (stored(value).numpy() for value in parameters)
+        alpha = node.attributes.get_float("alpha", 0.2)
+        beta = node.attributes.get_float("beta", 0.5)
+        clips_alike = output_zero.dtype == np.uint8 and output_zero == 0 and 255 * output_scale <= 1 + 1e-6
+        if not clips_alike or input_zero.dtype != np.uint8 or input_scale.size != 1 or min(alpha, beta) <= 0:
+            return
+
+        editor = self.editor
+        name = str(node.outputs[0].name)
+        slope = editor.constant(f"{name}_slope", np.float32(input_scale * alpha))
+        sloped = editor.add(node, "DequantizeLinear", [dequantize.inputs[0], slope, parameters[1]], f"{name}_sloped")
+        grid = Grid(Scheme("uint8"), np.array(beta, np.float32), np.array(0, np.int32))
+        offset = editor.quantized_constant(node, f"{name}_offset", np.ones(1, np.uint8), grid)
+        editor.take_over(node.outputs[0], editor.add(node, "Add", [sloped, offset], f"{name}_sum"), "_float")
 
     def _hide_dequantize(self, node: ir.Node, index: int) -> None:
         """The runtime quantizes any layer that it finds between DQ and Q, even one that is meant to stay float."""

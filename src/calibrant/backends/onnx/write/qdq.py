@@ -48,6 +48,17 @@ class QdqEditor(Editor):
         inputs = [codes, *self.parameters(name, grid)]
         return self.add(near, "DequantizeLinear", inputs, f"{name}_dequantized", **attributes)
 
+    def foldable(self, near: ir.Node, name: str, codes: ir.Value, grid: Grid) -> ir.Value:
+        """The same floats by Cast, Sub and Mul, which a runtime computes once, when it loads the model."""
+        assert codes.shape is not None
+        shape = codes.shape.numpy()
+        steps = self.add(near, "Cast", [codes], f"{name}_steps", to=ir.DataType.FLOAT)
+        if grid.zero_point.any():
+            zero_point = grid.spread(grid.zero_point, shape).astype(np.float32)
+            steps = self.add(near, "Sub", [steps, self.constant(f"{name}_zero_point", zero_point)], f"{name}_centred")
+        scale = self.constant(f"{name}_scale", grid.spread(grid.scale, shape))
+        return self.add(near, "Mul", [steps, scale], f"{name}_dequantized")
+
     def quantized_constant(self, near: ir.Node, name: str, codes: np.ndarray, grid: Grid) -> ir.Value:
         """Store codes, and give the floats that they stand for."""
         return self.dequantized(near, name, self.codes(f"{name}_quantized", codes, grid.scheme.format), grid)
