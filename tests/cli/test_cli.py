@@ -28,6 +28,17 @@ def test_quantize_prints_a_table_or_json(cli, case):
     assert strict_json(cli("compare", case.model, case.out, "--data", case.data, "--json").out)["samples"] == 192
 
 
+@pytest.mark.parametrize(("size", "status"), [("1MB", 0), ("100B", 1), ("large", 2)])
+def test_a_missed_size_ends_with_status_1(cli, case, size, status):
+    assert cli("quantize", case.model, "--data", case.data, "-o", case.out, "--max-size", size).status == status
+
+
+def test_quantize_takes_a_task_and_a_drop(cli, case):
+    command = "quantize", case.model, "--data", case.data, "-o", case.out, "--json"
+    document = strict_json(cli(*command, "--task", "regression", "--max-drop", 0.9).out)
+    assert (document["task"]["name"], document["budget_met"]) == ("regression", True)
+
+
 def test_compare_takes_a_task_and_labels(cli, case):
     cli("quantize", case.model, "--data", case.data, "-o", case.out, "--no-verify")
     labels = np.concatenate([session(case.model).run(None, feed)[0].argmax(1) for feed in feeds(16, 32)])

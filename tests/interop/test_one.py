@@ -5,7 +5,7 @@ import h5py
 import numpy as np
 import pytest
 
-from calibrant import CalibrantError, CalibrantWarning
+from calibrant import CalibrantError, CalibrantWarning, Data
 from calibrant.backends.onnx.observe import Observer
 from calibrant.interop import one
 from calibrant.interop.one.modes import MODES
@@ -121,6 +121,15 @@ def test_a_list_names_raw_files(tmp_path):
     (tmp_path / "2").write_bytes(b"short")
     with pytest.raises(CalibrantError, match="has 5 bytes"):
         one.run(cnn(1), "record_minmax", data=tmp_path / "list.txt", data_format="list")
+
+
+def test_a_dump_does_not_replace_its_data(tmp_path):
+    file = tmp_path / "sample"
+    DATA[0]["x"].tofile(file)
+    (tmp_path / "list.txt").write_text(str(file))
+    for data, data_format in ((Data(file), None), (tmp_path, "dir"), (tmp_path / "list.txt", "list")):
+        with pytest.raises(CalibrantError, match="would overwrite"):
+            one.run(cnn(1), "record_minmax", data=data, data_format=data_format, output=file)
 
 
 def test_parallel_recording_is_parallel_and_the_same(monkeypatch):

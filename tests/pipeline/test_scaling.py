@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import onnx
 import pytest
+from PIL import Image
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning
@@ -70,6 +72,23 @@ def test_workers_read_their_own_shards_and_get_the_model_once(case, expected):
         assert model_from(calibrant.calibrate(case.model, case.data, executor=pool)) == expected
     assert {type(task.batches) for task in pool.sent} == {workers.Shard}
     assert sum(task.pickled_observer is not None for task in pool.sent) == 1
+
+
+def test_workers_in_another_folder_find_relative_paths(tmp_path, monkeypatch):
+    class Elsewhere(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            monkeypatch.chdir(tmp_path / "photos")
+            return super().submit(*arguments)
+
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    Image.new("RGB", (12, 12), "white").save("photos/a.png")
+    Path("settings.json").write_text('{"image_mean": 0.5, "image_std": 0.25}')
+    with Elsewhere(1) as pool:
+        stats = calibrant.calibrate(
+            cnn(), calibrant.Data("photos", preprocessor="settings.json"), executor=pool, rows=0
+        )
+    assert stats["x"].max_val == 2
 
 
 def test_holding_out_does_not_depend_on_the_executor(case):

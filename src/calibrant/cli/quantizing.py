@@ -31,7 +31,10 @@ def quantize(
     exclude: Annotated[list[str] | None, Parameter(negative=())] = None,
     recipe: Path | None = None,
     eval_data: Path | None = None,
+    task: str | None = None,
     min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    max_size: str | None = None,
     verify: bool = True,
     report: Path | None = None,
     report_samples: bool = True,
@@ -76,8 +79,16 @@ def quantize(
         A JSON or TOML file of settings and rules.
     eval_data
         Samples to verify on. By default a few batches of --data are held out.
+    task
+        What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
+        regression, language-modelling or generic. By default it is recognised.
     min_sqnr
         Widen the fewest layers that reach this many dB; exit 1 if that cannot be done.
+    max_drop
+        The most that the task's metric may fall, as in 0.005, or without --labels the agreement with the float model;
+        exit 1 if that cannot be met.
+    max_size
+        The most that the model may weigh, as in 92MB; exit 1 if that cannot be met.
     verify
         Measure accuracy, latency and kernels.
     report
@@ -113,7 +124,10 @@ def quantize(
         reduce_range=reduce_range,
         exclude=exclude or (),
         eval_data=eval_samples,
+        task=task,
         min_sqnr=min_sqnr,
+        max_drop=max_drop,
+        max_size=max_size,
         verify=verify,
         **running.arguments(),
     )
