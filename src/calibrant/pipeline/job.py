@@ -11,7 +11,7 @@ from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.normalize import with_types
 from calibrant.backends.onnx.session import Providers
-from calibrant.data import Data, batches
+from calibrant.data import Data, batches, describe_reading
 from calibrant.errors import warn
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import BudgetOutcome, drop_of, with_budget
@@ -55,7 +55,8 @@ class Job:
 
     def replay(self, model: Any, plan: Plan, data: Data | None, evaluation: Data | None) -> Result:
         """Write a stored plan again. The data only verifies it."""
-        prepared, verifier, data, evaluation = self._open(model, data, evaluation, plan.fingerprint)
+        opened = self._open(model, data, evaluation, plan.fingerprint)
+        prepared, verifier, data, evaluation = opened
         check_plan(plan, prepared)
         splitter = Splitter(keep=self.verify)
         if data and not evaluation:
@@ -63,12 +64,13 @@ class Job:
         written = prepared.write(with_all_codes(plan, prepared.network, self.target), self.target)
         candidate = Candidate(plan, written)
         evidence = Evidence(splitter.split(), evaluation, prepared.loaded, None, True)
-        return self._result(prepared, candidate, None, self._measure(candidate, verifier, evidence))
+        return self._result(opened, candidate, None, self._measure(candidate, verifier, evidence))
 
     def run(self, model: Any, data: Data | None, evaluation: Data | None, stats: Statistics | None) -> Result:
         """Quantize from data, from statistics, or from the weights alone."""
         fingerprint = None if stats is None else stats.fingerprint
-        prepared, verifier, data, evaluation = self._open(model, data, evaluation, fingerprint)
+        opened = self._open(model, data, evaluation, fingerprint)
+        prepared, verifier, data, evaluation = opened
         if stats is not None:
             check_statistics(stats, prepared)
 
@@ -87,14 +89,14 @@ class Job:
         if not self.budget:
             plan = gathered.planner.plan()
             candidate = Candidate(plan, prepared.write(plan, self.target))
-            return self._result(prepared, candidate, gathered.stats, self._measure(candidate, verifier, evidence))
+            return self._result(opened, candidate, gathered.stats, self._measure(candidate, verifier, evidence))
 
         # Without labels of their own, the tuning samples would be held to another figure than the budget's.
         can_steer = self.budget.min_sqnr is not None or not _has_labels(evaluation) or _has_labels(data)
         split = gathered.split if can_steer else replace(gathered.split, tuning=())
         search = Search(prepared, gathered.planner, verifier, self.budget)
         candidate, comparison, outcome = self._meet_budget(search, split, verifier, evidence)
-        return self._result(prepared, candidate, gathered.stats, with_budget(comparison, outcome), outcome.met)
+        return self._result(opened, candidate, gathered.stats, with_budget(comparison, outcome), outcome.met)
 
     def _open(self, model: Any, data: Data | None, evaluation: Data | None, fingerprint: str | None) -> _Opened:
         labelled = _has_labels(evaluation or data)
@@ -139,7 +141,7 @@ class Job:
 
     def _result(
         self,
-        model: OnnxModel,
+        opened: _Opened,
         candidate: Candidate,
         stats: Statistics | None,
         comparison: Comparison,
@@ -149,8 +151,10 @@ class Job:
             warn(message)
         for message in comparison.warnings:
             warn(message)
-        inputs = [*model.loaded.files, *self.protected]
-        return Result(candidate.plan, stats, comparison, budget_met, candidate.model.model, inputs)
+        inputs = [*opened.model.loaded.files, *self.protected]
+        summaries = [describe_reading(data, opened.model.inputs) for data in (opened.data, opened.evaluation) if data]
+        read = [summary for summary in summaries if summary is not None]
+        return Result(candidate.plan, stats, comparison, budget_met, candidate.model.model, inputs, read)
 
     def _warnings(self, candidate: Candidate, budget_met: bool | None) -> Iterator[str]:
         plan = candidate.plan

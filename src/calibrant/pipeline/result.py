@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import onnx_ir as ir
 
 from calibrant.backends.onnx.maps import to_proto
 from calibrant.backends.onnx.save import save
+from calibrant.data import ReadingSummary
+from calibrant.errors import printable
 from calibrant.files import PathLike
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.report import compact_view, write_report
@@ -37,6 +39,7 @@ class Result:
     budget_met: bool | None
     _model: ir.Model
     _inputs: Sequence[Path]
+    _read: Sequence[ReadingSummary]
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -64,10 +67,15 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as --json prints them."""
-        return self.comparison.to_dict() | {"budget_met": self.budget_met, "plan": self.plan.to_dict()}
+        return self.comparison.to_dict() | {
+            "budget_met": self.budget_met,
+            "read": [asdict(summary) for summary in self._read],
+            "plan": self.plan.to_dict(),
+        }
 
     def __str__(self) -> str:
-        return str(self.comparison)
+        read = [f"Read {printable(str(summary))}." for summary in self._read]
+        return "\n".join([*read, str(self.comparison)])
 
     __repr__ = __str__
 
