@@ -30,13 +30,13 @@ def true_error(rows, choice, costs, gain=1.0):
 @pytest.mark.parametrize("distribution", ["standard_normal", "laplace", "standard_exponential"])
 def test_the_estimated_error_of_a_range_is_near_the_true_one_on_new_data(distribution):
     rows, new_rows = getattr(np.random.default_rng(0), distribution)(size=(2, 20_000, 16)).astype("f")
-    choice = choose_range(profile_of(rows), Sensitivity(ONES), UINT8, ONES, 0 * ONES)
+    choice = choose_range(profile_of(rows), Sensitivity(ONES), UINT8, ONES)
     assert choice.error == pytest.approx(true_error(new_rows, choice, ONES), rel=0.35)
 
 
 def test_a_side_whose_clipping_does_harm_gets_more_room():
     profile = profile_of(np.random.default_rng(0).laplace(size=(20_000, 16)).astype("f"))
-    plain, wary = (choose_range(profile, Sensitivity(ONES, 1, harm), UINT8, ONES, 0 * ONES) for harm in (1, 300))
+    plain, wary = (choose_range(profile, Sensitivity(ONES, 1, harm), UINT8, ONES) for harm in (1, 300))
     assert wary.high > 1.15 * plain.high
     assert wary.low == pytest.approx(plain.low, rel=0.2)
 
@@ -46,7 +46,7 @@ def test_smoothing_lowers_the_true_error_of_small_channels_that_matter():
     rows = normal(4000, 16) * sizes
     costs = 1 / sizes.astype(float) ** 2
     smoother = Smoother([SharedTensor(profile_of(rows), UINT8, Sensitivity(costs), [])], clip=True)
-    best = smoother.best(shifted=False)
+    best = smoother.best()
     assert (
         true_error(rows, best.ranges[0], costs, best.gain)
         < true_error(rows, smoother.unchanged().ranges[0], costs) / 50

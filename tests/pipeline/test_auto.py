@@ -38,9 +38,17 @@ def test_smoothing_evens_out_channels():
     assert gain_from("smoothing", model, lambda x: x * SIZES, row_scaling=False) > 15
 
 
-def test_shifting_centres_channels():
+def test_shifting_is_accepted_and_changes_nothing():
+    model, data = build(LINEAR, w=(64, 32), b=(32,)), [feed["x"] + 30 for feed in feeds(128, 64)]
+    on, off = (calibrant.quantize(model, data, recipe=Recipe(shifting=on), verify=False) for on in (True, False))
+    assert on.model.graph == off.model.graph
+
+
+def test_channels_far_from_zero_keep_their_accuracy():
     offsets, weight = normal(64, scale=30), normal(64, 32)
-    assert gain_from("shifting", build(LINEAR, w=weight, b=-offsets @ weight), lambda x: x + offsets) > 10
+    model = build(LINEAR, w=weight, b=-offsets @ weight)
+    data, test = ([{"x": feed["x"] + offsets} for feed in feeds(128, 64, seed=seed)] for seed in (0, 1))
+    assert sqnr(model, calibrant.quantize(model, data, verify=False), test) > 30
 
 
 def test_row_scaling_serves_rows_of_any_size():
@@ -121,9 +129,9 @@ def test_equalization_reaches_across_float_operators(between, rank, tmp_path):
 def test_each_channel_of_a_convolutional_output_keeps_its_precision():
     sizes = np.geomspace(0.01, 10, 6, dtype="f")
     text = "(float[N, 4, 8, 8] x) => (float[N, 6, 8, 8] y) { y = Conv(x, w, b) }"
-    model = build(text, w=normal(6, 4, 1, 1) * sizes[:, None, None, None], b=40 * sizes)
+    model = build(text, w=normal(6, 4, 1, 1) * sizes[:, None, None, None], b=sizes)
     result, (feed,) = calibrant.quantize(model, feeds(8, 4, 8, 8)), feeds(8, 4, 8, 8, count=1, seed=1)
-    want, got = (session(m).run(None, feed)[0] - 40 * sizes[:, None, None] for m in (model, result))
+    want, got = (session(m).run(None, feed)[0] - sizes[:, None, None] for m in (model, result))
     assert min(decibels(want[:, channel], got[:, channel]) for channel in range(6)) > 25
     (step,) = analysis_of(result.comparison).steps
     assert step.own.noise < 1e-3 * step.own.signal

@@ -174,12 +174,3 @@ def test_half_precision_does_not_reach_the_scales():
     halved = integer_copy(layer, small).half()
     assert halved.weight.dtype == torch.float16
     assert decibels(layer(small).detach(), halved(small.half()).float()) > 35
-
-
-def test_channels_far_from_zero_are_shifted_onto_the_grid():
-    layer = nn.Linear(32, 16)
-    inputs = INPUTS + torch.linspace(-60, 60, 32)
-    shifted = integer_copy(layer, inputs)
-    assert (
-        closeness(layer, shifted, inputs) > closeness(layer, integer_copy(layer, inputs, method="minmax"), inputs) + 15
-    )

@@ -83,25 +83,23 @@ def choose_range(
     sensitivity: Sensitivity,
     scheme: Scheme,
     gain: np.ndarray,
-    shift: np.ndarray,
     clip: bool = True,
     ceiling: float = np.inf,
 ) -> RangeChoice:
-    """The range for `(tensor - shift) * gain` with the least error from rounding and clipping together.
+    """The range for `tensor * gain` with the least error from rounding and clipping together.
 
     It ends at `ceiling` or below.
     """
-    lowest = max(float(((profile.lower.extreme + shift) * gain).max()), 0.0)
-    highest = max(float(((profile.upper.extreme - shift) * gain).max()), 0.0)
+    lowest = max(float((profile.lower.extreme * gain).max()), 0.0)
+    highest = max(float((profile.upper.extreme * gain).max()), 0.0)
     lows, highs = _candidates(lowest, highest, scheme, _SHARES if clip else np.ones(1))
     highs = np.minimum(highs, ceiling)
 
     costs = sensitivity.per_channel
     relative = costs / (costs @ profile.power + 1e-60)
-    below = profile.lower.clipping_error(np.outer(lows, 1 / gain) - shift, relative) @ costs
-    above = profile.upper.clipping_error(np.outer(highs, 1 / gain) + shift, relative) @ costs
-    rounded_share = np.where(shift == 0, profile.nonzero, 1.0)
-    rounding_cost = (costs * rounded_share) @ gain**-2
+    below = profile.lower.clipping_error(np.outer(lows, 1 / gain), relative) @ costs
+    above = profile.upper.clipping_error(np.outer(highs, 1 / gain), relative) @ costs
+    rounding_cost = (costs * profile.nonzero) @ gain**-2
     return _best(lows, highs, scheme, rounding_cost, below * sensitivity.lower_harm, above * sensitivity.upper_harm)
 
 

@@ -1,10 +1,9 @@
-"""Per-channel gains and shifts that let all channels use one grid, at the least cost to the weights that undo them.
+"""Per-channel gains that let all channels use one grid, at the least cost to the weights that undo them.
 
     gain_c = (width of channel c) ** -strength * (largest weight on channel c) ** ((1 - strength) / 2)
 
 On one tensor this is SmoothQuant (Xiao et al. 2023). On the tensors between convolutions it is cross-layer
-equalization (Nagel et al. 2019). Shifting each channel to its centre first is from Outlier Suppression+ (Wei et al.
-2023). The strength with the least estimated error wins.
+equalization (Nagel et al. 2019). The strength with the least estimated error wins.
 """
 
 from __future__ import annotations
@@ -42,11 +41,10 @@ class SharedTensor:
 
 @dataclass(frozen=True)
 class Smoothing:
-    """Each tensor becomes `(tensor - shift) * gain`, and is then quantized on its range."""
+    """Each tensor becomes `tensor * gain`, and is then quantized on its range."""
 
     strength: float
     gain: np.ndarray
-    shift: np.ndarray
     ranges: list[RangeChoice]
     weight_error: float
 
@@ -63,17 +61,13 @@ class Smoother:
 
     def unchanged(self) -> Smoothing:
         channels = len(self.tensors[0].profile.mean)
-        return self._judge(0.0, np.ones(channels), np.zeros(channels))
+        return self._judge(0.0, np.ones(channels))
 
-    def best(self, shifted: bool) -> Smoothing:
-        first = self.tensors[0].profile
-        shift = np.zeros(len(first.mean))
-        if shifted:
-            shift = truncated_to_bfloat16((first.upper.reach - first.lower.reach) / 2)
-        widths = np.mean([_widths(tensor, shift) for tensor in self.tensors], axis=0)
+    def best(self) -> Smoothing:
+        widths = np.mean([_widths(tensor) for tensor in self.tensors], axis=0)
         widths = np.maximum(widths, NARROWEST_CHANNEL)
         weights = self._largest_weights()
-        candidates = [self._judge(strength, self._gain(widths, weights, strength), shift) for strength in _STRENGTHS]
+        candidates = [self._judge(strength, self._gain(widths, weights, strength)) for strength in _STRENGTHS]
         return min(candidates, key=lambda candidate: candidate.error)
 
     def _largest_weights(self) -> np.ndarray | float:
@@ -92,18 +86,18 @@ class Smoother:
             gain = np.maximum(np.minimum(gain, self.ceiling / np.maximum(highest, 1e-30)), 1)
         return truncated_to_bfloat16(gain)
 
-    def _judge(self, strength: float, gain: np.ndarray, shift: np.ndarray) -> Smoothing:
+    def _judge(self, strength: float, gain: np.ndarray) -> Smoothing:
         ranges = [
-            choose_range(tensor.profile, tensor.sensitivity, tensor.scheme, gain, shift, self.clip, tensor.ceiling)
+            choose_range(tensor.profile, tensor.sensitivity, tensor.scheme, gain, self.clip, tensor.ceiling)
             for tensor in self.tensors
         ]
-        return Smoothing(strength, gain, shift, ranges, sum(tensor.weight_error(gain) for tensor in self.tensors))
+        return Smoothing(strength, gain, ranges, sum(tensor.weight_error(gain) for tensor in self.tensors))
 
 
-def _widths(tensor: SharedTensor, shift: np.ndarray) -> np.ndarray:
+def _widths(tensor: SharedTensor) -> np.ndarray:
     """The share of the grid that each channel needs, given where the zero point is likely to fall."""
-    below = np.maximum(tensor.profile.lower.reach + shift, 0)
-    above = np.maximum(tensor.profile.upper.reach - shift, 0)
+    below = np.maximum(tensor.profile.lower.reach, 0)
+    above = np.maximum(tensor.profile.upper.reach, 0)
     if tensor.scheme.symmetric:
         share_below_zero = 0.5
     else:

@@ -14,7 +14,7 @@ _KEEP_CHANNELS = ("Add", "AveragePool", "Clip", "LeakyRelu", "MaxPool", "Relu")
 _ANY = (-math.inf, math.inf)
 # Beyond these bounds, the operator's output is constant to well within a step of any 8-bit grid.
 _SATURATING = {"Gelu": (-4.0, math.inf), "HardSwish": (-3.0, math.inf), "Sigmoid": (-12.0, 12.0), "Tanh": (-6.0, 6.0)}
-_SILU = (-8.0, math.inf)
+_SILU = (-6.0, math.inf)
 _MAGNIFY_SMALL_VALUES = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
 
 

@@ -106,31 +106,16 @@ def _from_histogram(quantizer: ActivationQuantizer, modeller: Modeller, seen: Ac
 
 
 def _smoothed(group: Group, smoother: Smoother, plain: Smoothing, clock: Clock) -> Iterator[Option]:
-    one_operator = _time_of_an_operator(group, clock)
-    scaled = smoother.best(shifted=False)
-    best_so_far = plain.error
-    if scaled.error * _MARGIN < best_so_far:
-        best_so_far = scaled.error
-        yield _smoothing_option(group, scaled, plain, 0.0 if group.folds else one_operator)
-    if not _can_shift(group):
+    scaled = smoother.best()
+    if scaled.error * _MARGIN >= plain.error:
         return
-    shifted = smoother.best(shifted=True)
-    if shifted.error * _MARGIN < best_so_far:
-        time = 0.0 if group.folds else 2 * one_operator
-        time += sum(clock.pass_over_output(placed.layer) for placed in group.consumers if not placed.layer.takes_bias)
-        yield _smoothing_option(group, shifted, plain, time)
-
-
-def _smoothing_option(group: Group, smoothing: Smoothing, plain: Smoothing, time: float) -> Option:
-    shift = smoothing.shift.astype(np.float32) if smoothing.shift.any() else None
-    steps = "scaled" if shift is None else "shifted and scaled"
     how = "folded into constants" if group.folds else "by added operators"
-    return Option(
-        f"auto: channels {steps} at strength {smoothing.strength}, {how}; {_estimated(plain.error, smoothing.error)}",
-        smoothing.ranges,
-        ChannelTransform(smoothing.gain.astype(np.float32), shift),
-        added_weight_error=smoothing.weight_error - plain.weight_error,
-        time=time,
+    yield Option(
+        f"auto: channels scaled at strength {scaled.strength}, {how}; {_estimated(plain.error, scaled.error)}",
+        scaled.ranges,
+        ChannelTransform(scaled.gain.astype(np.float32)),
+        added_weight_error=scaled.weight_error - plain.weight_error,
+        time=0.0 if group.folds else _time_of_an_operator(group, clock),
     )
 
 
@@ -158,14 +143,6 @@ def _time_of_an_operator(group: Group, clock: Clock) -> float:
     if group.consumers:
         return clock.pass_over_input(group.consumers[0].layer)
     return clock.pass_over_output(group.layers[0].layer)
-
-
-def _can_shift(group: Group) -> bool:
-    if group.region and not group.region.can_shift:
-        return False
-    # A convolution pads with zeros, which a shift would move.
-    all_linear = all(placed.layer.is_linear for placed in group.consumers)
-    return all_linear and all(placed.settings.shifting for placed in group.layers)
 
 
 def _can_scale_rows(target: Target, group: Group) -> bool:

@@ -14,6 +14,7 @@ from calibrant.planning.estimates import Estimates
 _INTEGER_PRODUCT = 0.5
 _PASS = 12.0  # one operator that reads and writes an element
 _PASSES_AROUND_A_LAYER = 2  # over its input and output: quantizers, biases, activations and the like
+_PASSES_TO_LEAVE_A_CHAIN = 2.5  # DQ or Q, a transposition, and the reordering that some float kernels need
 
 
 class Clock:
@@ -35,7 +36,7 @@ class Clock:
 
     def leaving_integers(self, layer: Layer) -> float:
         """The time that a layer adds by computing in float. A convolution also breaks a chain, and its layout."""
-        conversions = _PASS * self._elements(layer) if layer.op.kind == "Conv" else 0.0
+        conversions = _PASSES_TO_LEAVE_A_CHAIN * _PASS * self._elements(layer) if layer.op.kind == "Conv" else 0.0
         return ((1 - _INTEGER_PRODUCT) * self._products(layer) + conversions) / self._total
 
     def _products(self, layer: Layer) -> float:

@@ -46,6 +46,7 @@ class LayerPlan:
     bias: np.ndarray | None = None
     integer_bias: IntegerBias | None = None  # where the target wants the bias as integers
     excluded: bool = False  # it is float because it was asked to be
+    exact_input: bool = False  # its input must not be rounded, which some kernels for integer weights do
 
 
 class _Transformed:

@@ -61,7 +61,12 @@ class Modeller:
             if layer.groups == 1 and placed.scheme:
                 consumers.append(self._consumer(placed, matrix, channels, output_power))
 
-        prior = np.sum(own_errors, axis=0) if own_errors else relative_to_each_channel(profile)
+        if own_errors:
+            prior = np.sum(own_errors, axis=0)
+        elif self.sensitivity(quantizer):
+            prior = np.ones(channels)  # the estimate tells which of its small channels matter
+        else:
+            prior = relative_to_each_channel(profile)
         return SharedTensor(
             profile,
             quantizer.scheme,

@@ -33,13 +33,17 @@ def place(
     defects = defects or {}
     activation_format(rules.defaults, target)  # refuses what the target lacks, even if no layer would show it
     layers = find_layers(network)
-    requests = overridden(match_rules(network, layers, rules), overrides or {})
+    matched = match_rules(network, layers, rules)
+    requests = overridden(matched, overrides or {})
     settings = {name: request.settings for name, request in requests.items()}
     for layer in layers:
         if layer.bias_at:
             settings[layer.bias_at.op.name] = settings[layer.name]
 
     placed = {layer.name: _place_layer(layer, requests[layer.name], target, defects) for layer in layers}
+    for name, placed_layer in placed.items():
+        if _lost_its_quantizer(placed_layer, matched[name], target):
+            placed[name] = replace(placed_layer, exact_input=True)
     ruled = frozenset(name for name, request in requests.items() if request.is_ruled)
     placement = Placement(network, rules.defaults, settings, defects, placed, ruled)
     quantizers = target.place_quantizers(placement, target)
@@ -66,6 +70,13 @@ def _place_layer(layer: Layer, request: Request, target: Target, defects: Mappin
     scheme = weight_scheme(layer, settings, target)
     mode, reason = _mode(layer, request, target, defects.get(layer.input))
     return PlacedLayer(layer, settings, mode, reason, None if mode is Mode.FLOAT else scheme)
+
+
+def _lost_its_quantizer(placed: PlacedLayer, by_the_rules: Request, target: Target) -> bool:
+    """Whether an override took away the rounding of its input, and left its weights at 8 bits or more."""
+    if placed.scheme is None or placed.scheme.format.bits < 8:
+        return False
+    return activation_format(placed.settings, target) == NONE != activation_format(by_the_rules.settings, target)
 
 
 def _mode(layer: Layer, request: Request, target: Target, input_defect: Defect | None) -> tuple[Mode, str]:

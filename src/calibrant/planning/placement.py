@@ -43,6 +43,7 @@ class PlacedLayer:
     reason: str = ""
     scheme: Scheme | None = None
     widened: bool = False  # Calibrant moved it to float, so its weights may still be rescaled
+    exact_input: bool = False  # Calibrant gave it a float input, because rounding that input costs too much
 
     @property
     def name(self) -> str:

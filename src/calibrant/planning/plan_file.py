@@ -46,7 +46,17 @@ _LAYOUT = {
     "transform": _record(ChannelTransform, "gain", "shift"),
     "bias": _record(IntegerBias, "scale", "codes"),
     "layer": _record(
-        LayerPlan, "name", "mode", "reason", "grid", "codes", "bias", "integer_bias", "excluded", op="kind"
+        LayerPlan,
+        "name",
+        "mode",
+        "reason",
+        "grid",
+        "codes",
+        "bias",
+        "integer_bias",
+        "excluded",
+        "exact_input",
+        op="kind",
     ),
     "activation": _record(
         ActivationPlan, "tensor", "grid", "consumers", "reason", "transform", "row_floor", "row_magnitudes", "restored"

@@ -36,8 +36,9 @@ class Recipe:
         symmetric_activations: The same for activations. By default as the target prefers.
         reduce_range: True for 7-bit weights, False for all 8 bits even where they overflow. By default nearly 8.
         embeddings: Store large embedding tables as int8.
-        clipping, smoothing, shifting, equalization, row_scaling, error_feedback, bias_correction, mixed_precision: The
-            steps of "auto". False switches one off.
+        clipping, smoothing, equalization, row_scaling, error_feedback, bias_correction, mixed_precision: The steps of
+            "auto". False switches one off.
+        shifting: Accepted, and without effect.
     """
 
     def __init__(self, **defaults: Any) -> None:

@@ -31,7 +31,6 @@ class Region:
     scales: tuple[Slot, ...] = ()  # the factors of normalizations, which put it in too
     offsets: tuple[Slot, ...] = ()  # and the terms that they add
     ceiling: float = math.inf  # the bound of a Clip in it, which no channel may be raised beyond
-    can_shift: bool = False  # nothing but reshaping lies between its ends, and one constant can hold the shift
 
     @property
     def is_closed(self) -> bool:
@@ -67,7 +66,6 @@ def find_open_region(placement: Placement, producer: PlacedLayer) -> Region | No
         consumers=(),
         producers=(producer,),
         ceiling=network.ceiling(network.producer[tensor]) or math.inf,
-        can_shift=tensor == layer.output,
     )
 
 
@@ -110,8 +108,6 @@ class _Search:
                 return None
             pending += neighbours
 
-        only_reshapes = all(op.kind == "Reshape" for op in self._passed)
-        all_quantized = all(placed.scheme for placed in self._consumers)  # a float one may have no bias to shift
         return Region(
             axis=self._axis,
             tensors=tuple(tensors),
@@ -120,7 +116,6 @@ class _Search:
             scales=tuple(self._scales),
             offsets=tuple(self._offsets),
             ceiling=min((self._network.ceiling(op) or math.inf for op in self._passed), default=math.inf),
-            can_shift=only_reshapes and all_quantized and not self._producers and len(self._offsets) == 1,
         )
 
     def _neighbours(self, tensor: str) -> list[str] | None:

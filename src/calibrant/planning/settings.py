@@ -22,7 +22,6 @@ NONE = "none"  # activations stay float
 ALGORITHMS = (
     "clipping",
     "smoothing",
-    "shifting",
     "equalization",
     "row_scaling",
     "error_feedback",
@@ -86,7 +85,7 @@ class Settings:
     embeddings: StrictBool = True
     clipping: StrictBool = True
     smoothing: StrictBool = True
-    shifting: StrictBool = True
+    shifting: StrictBool = True  # accepted, since stored recipes have it, and without effect
     equalization: StrictBool = True
     row_scaling: StrictBool = True
     error_feedback: StrictBool = True

@@ -81,7 +81,9 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
         bias = correction if bias is None else bias + correction
         steps.append("bias correction")
     mode = Mode.PER_ROW if context.per_row else placed.mode
-    return LayerPlan(layer.name, layer.op.kind, mode, _reason(placed, steps), grid, codes, bias)
+    return LayerPlan(
+        layer.name, layer.op.kind, mode, _reason(placed, steps), grid, codes, bias, exact_input=placed.exact_input
+    )
 
 
 def solve_low_bit_group(layers: Sequence[PlacedLayer], gram: GramStats) -> LowBitGroup:

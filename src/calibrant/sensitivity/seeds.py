@@ -15,7 +15,7 @@ from calibrant.tasks.classification import Classification
 
 # Puts KL divergence on the scale of the other errors: 0.01 nats, which is 1% of perplexity, counts as 30 dB.
 _ERROR_PER_NAT = 0.1
-_USUAL_LEAD = 4.0  # standard deviations; the largest of a thousand random logits has a little less
+_USUAL_LEAD = 3.0  # standard deviations: about that of the largest of a thousand random logits
 
 
 def output_seeds(

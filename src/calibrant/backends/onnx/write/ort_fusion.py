@@ -22,16 +22,16 @@ class OrtLayerWriter(LayerWriter):
 
     def wants_matmul(self, layer: Layer, plan: LayerPlan) -> bool:
         """Only MatMul has kernels for inputs that are not statically quantized."""
-        return layer.is_linear and plan.mode is not Mode.STATIC
+        return layer.is_linear and plan.mode is not Mode.STATIC and not plan.exact_input
 
     def weight_floats(self, node: ir.Node, layer: Layer, plan: LayerPlan, codes: ir.Value, grid: Grid) -> ir.Value:
         """A DQ that no kernel takes in is run on every call, and keeps the float kernel from packing its weight."""
-        if plan.mode is Mode.WEIGHTS and not layer.is_linear:
+        if plan.mode is Mode.WEIGHTS and (plan.exact_input or not layer.is_linear):
             return self.editor.foldable(node, layer.weight_name, codes, grid)
         return super().weight_floats(node, layer, plan, codes, grid)
 
     def after_layer(self, node: ir.Node, bias_holder: ir.Node, layer: Layer, plan: LayerPlan) -> None:
-        if node.op_type not in ("Gemm", "MatMul"):
+        if node.op_type not in ("Gemm", "MatMul") or plan.exact_input:
             return
         joined = joins_bias(self.network, layer)
         if node.op_type == "MatMul" and joined:
