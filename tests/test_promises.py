@@ -11,6 +11,7 @@ import pytest
 
 import calibrant
 from calibrant.cli import app
+from calibrant.stats import sensitivities
 from tests.support import feeds, sqnr
 
 RELEASED = Path(__file__).parent / "released"
@@ -108,3 +109,25 @@ def test_checkpoint_version_1(tmp_path):
     assert len(calibrant.Statistics.load(checkpoint).batches) == 2
     resumed = calibrant.calibrate(MODEL, data, rows=16, checkpoint=checkpoint, resume=True)
     assert resumed["x"] == calibrant.calibrate(MODEL, data, rows=16)["x"]
+
+
+def test_statistics_version_2():
+    stats = calibrant.Statistics.load(RELEASED / "v2.calib")
+    assert (len(stats.batches), stats["x"].count, stats["x"].min_val, stats["x"].max_val) == (4, 512, -2, 2)
+    assert sensitivities(stats)
+    data = [{"x": np.clip(feed["x"], -2, 2)} for feed in feeds(2, 4, 4, 4)]
+    assert sqnr(MODEL, calibrant.quantize(MODEL, stats=stats), data) > 20
+
+
+def test_checkpoint_version_2(tmp_path):
+    data = list(np.linspace(-2, 2, 512, dtype="f").reshape(4, 2, 4, 4, 4))
+    checkpoint = shutil.copy(RELEASED / "v2.checkpoint", tmp_path)
+    assert len(calibrant.Statistics.load(checkpoint).batches) == 2
+    resumed = calibrant.calibrate(MODEL, data, rows=16, checkpoint=checkpoint, resume=True)
+    assert resumed["x"] == calibrant.calibrate(MODEL, data, rows=16)["x"]
+
+
+@pytest.mark.parametrize("plan", sorted((RELEASED / "v2.plans").glob("*.plan")), ids=lambda path: path.stem)
+def test_a_plan_of_version_2_replays_to_the_same_bytes(plan):
+    model = RELEASED / "v1.plans" / (plan.name.partition(".")[0] + ".onnx")
+    assert calibrant.quantize(model, plan=plan, verify=False).model == onnx.load(plan.with_suffix(".onnx"))
