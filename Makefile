@@ -10,7 +10,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/calibrant demo
 
 test: lint
-	.venv/bin/pytest -n 2
+	.venv/bin/pytest -n 2 --dist worksteal
 
 # Checks that are kept outside the repository, in a folder that nothing is written to.
 outside: .venv/installed

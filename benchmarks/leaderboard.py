@@ -26,6 +26,7 @@ PEERS = {
     "whisper": DYNAMIC,
     "dinov2": DYNAMIC,
     "mpnet": DYNAMIC,
+    "t5": DYNAMIC,
 }
 HEADER = ["model", "tool", "score", "SQNR, dB", "agreement", "speed", "size", "seconds", "peak GB"]
 VERDICT_HEADER = ["model", "task", "samples", "verdict", "SQNR: said", "true", "agreement: said", "true"]

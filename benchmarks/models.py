@@ -19,6 +19,7 @@ MODELS = {
     "gpt2": ("openai-community/gpt2", "wikitext"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "wikitext"),
     "mpnet": ("sentence-transformers/all-mpnet-base-v2", "stsb"),
+    "t5": ("google-t5/t5-small", "stsb"),
     "dinov2": ("facebook/dinov2-small", "image-tokens"),
     "wav2vec2": ("facebook/wav2vec2-base-960h", "speech"),
     "whisper": ("openai/whisper-tiny", "speech-features"),
@@ -92,7 +93,8 @@ def _export(name, path):
 
     class MeanPooled(Wrapper):
         def forward(self, input_ids, attention_mask):
-            states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+            encoder = self.model.encoder if self.model.config.is_encoder_decoder else self.model
+            states = encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
             mask = attention_mask.unsqueeze(-1).float()
             return (states * mask).sum(1) / mask.sum(1)
 

@@ -102,7 +102,7 @@ def test_rescaled_tensors_are_compared_in_their_own_scale():
 
 def test_the_clipped_share_matches_numpy():
     data = feeds(64, 32, count=2)
-    result = calibrant.quantize(fragile(), data, method=calibrant.Percentile(95))
+    result = calibrant.quantize(fragile(), data, eval_data=data, method=calibrant.Percentile(95))
     tensor = next(tensor for tensor in analysis_of(result.comparison).tensors if tensor.name == "x")
     codes = np.rint(np.array([feed["x"] for feed in data]) / tensor.grid.scale) + tensor.grid.zero_point
     assert tensor.clipped == np.sum((codes < 0) | (codes > 255)) > 300

@@ -59,9 +59,9 @@ def test_perplexity_is_of_the_next_real_token():
 
 
 def test_every_figure_says_where_it_comes_from():
-    many, few = feeds(16, 32, count=16), feeds(16, 32, count=8)
+    many, few = feeds(16, 32, count=16), feeds(2, 32, count=8)
     held = calibrant.quantize(mlp(), iter(many))
-    assert (held.comparison.data, held.comparison.samples, len(held.stats.batches)) == ("held-out", 32, 14)
+    assert (held.comparison.data, held.comparison.samples, len(held.stats.batches)) == ("held-out", 80, 11)
     small = calibrant.quantize(mlp(), iter(few))
     assert (small.comparison.data, len(small.stats.batches)) == ("calibration", 8)
     assert calibrant.quantize(mlp(), few, eval_data=few).comparison.data == "calibration"

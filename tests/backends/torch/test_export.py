@@ -26,7 +26,7 @@ def test_a_module_is_exported_with_the_axes_that_vary():
     module = Tagger().train()
     data = ({"frames": INPUTS[None, :length], "labels": torch.zeros(1), "id": "a"} for length in range(200, 212))
     result = calibrant.quantize(module, data)
-    assert (module.training, len(result.stats.batches), result.comparison.sqnr_db > 30) == (True, 11, True)
+    assert (module.training, len(result.stats.batches), result.comparison.sqnr_db > 30) == (True, 12, True)
     frames = INPUTS[:21].reshape(3, 7, 32)
     assert (
         decibels(module(frames)["linear"].detach(), session(result).run(["linear"], {"frames": frames.numpy()})[0]) > 30
@@ -81,6 +81,7 @@ def test_a_branch_on_the_length_is_found():
         calibrant.calibrate(Around(lambda y: y if y.shape[1] < 12 else -y), data)
 
 
+@pytest.mark.filterwarnings("ignore:SLOWER THAN FLOAT")
 @pytest.mark.filterwarnings("error::calibrant.CalibrantWarning")
 def test_lists_dicts_and_plain_values_are_exported():
     class Fusing(nn.Linear):

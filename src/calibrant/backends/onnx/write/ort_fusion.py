@@ -26,7 +26,7 @@ class OrtLayerWriter(LayerWriter):
 
     def weight_floats(self, node: ir.Node, layer: Layer, plan: LayerPlan, codes: ir.Value, grid: Grid) -> ir.Value:
         """A DQ that no kernel takes in is run on every call, and keeps the float kernel from packing its weight."""
-        if plan.mode is Mode.WEIGHTS and (plan.exact_input or not layer.is_linear):
+        if plan.mode is Mode.WEIGHTS and (plan.exact_input or layer.op.kind == "Conv"):
             return self.editor.foldable(node, layer.weight_name, codes, grid)
         return super().weight_floats(node, layer, plan, codes, grid)
 
@@ -44,6 +44,8 @@ class OrtLayerWriter(LayerWriter):
         for node in list(all_nodes(self.editor.model)):
             if is_op(node, "HardSigmoid"):
                 self._hard_sigmoid_as_add(node)
+            if is_op(node, "LayerNormalization"):
+                _keep_residual_apart(node)
         streamline_attention(self.editor)
 
     def _hard_sigmoid_as_add(self, node: ir.Node) -> None:
@@ -109,6 +111,13 @@ class OrtLayerWriter(LayerWriter):
             node = self.editor.nodes.get(consumer)
             if node is not None and is_op(node, *SHAPE_QUERIES):
                 node.replace_input_with(0, given.codes)
+
+
+def _keep_residual_apart(normalization: ir.Node) -> None:
+    """The runtime would join it and the Add before it into SkipLayerNormalization, which is slower than the two."""
+    add = producer_of(normalization, 0)
+    if add is not None and is_op(add, "Add") and not any(map(is_stored, add.inputs)):
+        add.op_type = "Sum"
 
 
 def _stays_plain_gemm(product: ir.Node, add: ir.Node) -> bool:
