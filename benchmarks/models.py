@@ -69,7 +69,8 @@ def _export(name, path):
     class Wrapper(torch.nn.Module):
         def __init__(self, loader):
             super().__init__()
-            self.model = loader.from_pretrained(repository, dtype=torch.float32)
+            options = {"attn_implementation": "eager"} if name == "t5" else {}  # its default does not export
+            self.model = loader.from_pretrained(repository, dtype=torch.float32, **options)
 
     class Classifier(Wrapper):
         def forward(self, pixel_values):
