@@ -21,7 +21,7 @@ from calibrant.planning.table import Precision, Rounding, Table
 
 # What a decibel is worth, as a share of the model's time, up to each SQNR. A model that has collapsed is worth any
 # cost; a good one keeps every layer on its integer kernel. Chosen on the leaderboard's models.
-_WORTH_OF_A_DECIBEL = {20.0: 0.12, 26.0: 0.05, 31.0: 0.02}
+_WORTH_OF_A_DECIBEL = {20.0: 0.12, 26.0: 0.05, 31.0: 0.01}
 # The same for operators that are added beside the integer kernels, at any SQNR between these two.
 _WORTH_FOR_ADDED_OPERATORS = 0.02
 _SQNR_FOR_ADDED_OPERATORS = (25.0, 40.0)
