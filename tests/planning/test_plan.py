@@ -50,7 +50,7 @@ def test_a_plan_is_frozen(plan):
 
 
 def test_the_plan_holds_the_bias_codes_that_the_model_gets():
-    result = calibrant.quantize(cnn(), feeds(8, 3, 12, 12), verify=False)
+    result = calibrant.quantize(cnn(), feeds(8, 3, 12, 12), activations="uint8", verify=False)
     stored = [tensor.raw_data for tensor in result.model.graph.initializer]
     biased = [layer for layer in result.plan.layers if layer.integer_bias]
     assert len(biased) == 5

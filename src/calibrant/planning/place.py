@@ -73,8 +73,8 @@ def _place_layer(layer: Layer, request: Request, target: Target, defects: Mappin
 
 
 def _lost_its_quantizer(placed: PlacedLayer, by_the_rules: Request, target: Target) -> bool:
-    """Whether an override took away the rounding of its input, and left its weights at 8 bits or more."""
-    if placed.scheme is None or placed.scheme.format.bits < 8:
+    """Whether an override took away the rounding of a linear layer's input, and left its weights at 8 bits or more."""
+    if not placed.layer.is_linear or placed.scheme is None or placed.scheme.format.bits < 8:
         return False
     return activation_format(placed.settings, target) == NONE != activation_format(by_the_rules.settings, target)
 
