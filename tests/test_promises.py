@@ -103,9 +103,10 @@ def test_a_plan_of_version_1_replays_to_the_same_bytes(plan, tmp_path):
         assert replayed.model == onnx.load(plan.with_suffix(".onnx"))
 
 
-def test_checkpoint_version_1(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_resumes(version, tmp_path):
     data = list(np.linspace(-2, 2, 512, dtype="f").reshape(4, 2, 4, 4, 4))
-    checkpoint = shutil.copy(RELEASED / "v1.checkpoint", tmp_path)
+    checkpoint = shutil.copy(RELEASED / f"v{version}.checkpoint", tmp_path)
     assert len(calibrant.Statistics.load(checkpoint).batches) == 2
     resumed = calibrant.calibrate(MODEL, data, rows=16, checkpoint=checkpoint, resume=True)
     assert resumed["x"] == calibrant.calibrate(MODEL, data, rows=16)["x"]
@@ -117,14 +118,6 @@ def test_statistics_version_2():
     assert sensitivities(stats)
     data = [{"x": np.clip(feed["x"], -2, 2)} for feed in feeds(2, 4, 4, 4)]
     assert sqnr(MODEL, calibrant.quantize(MODEL, stats=stats), data) > 20
-
-
-def test_checkpoint_version_2(tmp_path):
-    data = list(np.linspace(-2, 2, 512, dtype="f").reshape(4, 2, 4, 4, 4))
-    checkpoint = shutil.copy(RELEASED / "v2.checkpoint", tmp_path)
-    assert len(calibrant.Statistics.load(checkpoint).batches) == 2
-    resumed = calibrant.calibrate(MODEL, data, rows=16, checkpoint=checkpoint, resume=True)
-    assert resumed["x"] == calibrant.calibrate(MODEL, data, rows=16)["x"]
 
 
 @pytest.mark.parametrize("plan", sorted((RELEASED / "v2.plans").glob("*.plan")), ids=lambda path: path.stem)

@@ -11,19 +11,9 @@ from PIL import Image
 
 import calibrant
 from calibrant.measure.figures import analysis_of
-from tests.support import build, cnn, feeds, normal, token_feeds, transformer, write_case
+from tests.support import build, cnn, feeds, fragile, token_feeds, transformer, write_case
 
 HOSTILE = "<img src=x onerror=document.title='run'>\x1b[31m</script>[a]"
-
-
-def fragile():
-    """Its middle layer takes small differences of large, equal inputs."""
-    first, second = np.tile(normal(32, 32, scale=5), (2, 1)) + normal(64, 32, scale=0.02), normal(32, 48)
-    text = """(float[N, 32] x) => (float[N, 10] y) {
-        s = MatMul(x, w0) a = Gemm <transB = 1> (s, w1) m = MatMul(a, w2)
-        n = MatMul(m, w3) o = MatMul(n, w4) y = MatMul(o, w5) }"""
-    rotations = {f"w{i}": np.linalg.qr(normal(n, n, seed=i))[0] for i, n in ((0, 32), (3, 48), (4, 48))}
-    return build(text, w1=first, w2=np.r_[second, -second], w5=(48, 10), **rotations)
 
 
 class Reader:

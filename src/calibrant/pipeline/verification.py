@@ -16,7 +16,6 @@ import numpy as np
 from calibrant.backends.onnx.analysis import analyse
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.runnable import OnnxRunnable
-from calibrant.backends.onnx.save import Stage
 from calibrant.backends.onnx.session import Providers, Session
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
@@ -56,8 +55,8 @@ class Verifier:
         if self.task is not None:
             task_name(self.task)
 
-    def session(self, quantized: LoadedModel, stage: Stage | None = None) -> Session:
-        return self._runnable(quantized, stage).session()
+    def session(self, quantized: LoadedModel) -> Session:
+        return self._runnable(quantized).session()
 
     def float_session(self) -> Session:
         return OnnxRunnable(self.source, self.providers).session()
@@ -67,10 +66,8 @@ class Verifier:
         criteria, answered = self._answer(batches, self.module or self._float.start())
         return Reference(self, criteria, answered)
 
-    def accuracy(
-        self, quantized: LoadedModel, criteria: Criteria, answered: Iterable[Answered], stage: Stage | None = None
-    ) -> Accuracy:
-        runnable = self._runnable(quantized, stage)
+    def accuracy(self, quantized: LoadedModel, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
+        runnable = self._runnable(quantized)
         return self._accuracy(runnable.name, runnable.start(), criteria, answered)
 
     def unmeasured(self, quantized: LoadedModel) -> Comparison:
@@ -118,8 +115,8 @@ class Verifier:
     def _float(self) -> Runnable:
         return OnnxRunnable(self.source, self.providers)
 
-    def _runnable(self, quantized: LoadedModel, stage: Stage | None = None) -> OnnxRunnable:
-        return OnnxRunnable(quantized, self.providers, not self.target.runs_on_onnxruntime, stage)
+    def _runnable(self, quantized: LoadedModel) -> OnnxRunnable:
+        return OnnxRunnable(quantized, self.providers, not self.target.runs_on_onnxruntime)
 
     def _answer(self, batches: Iterable[Batch], run: Run) -> tuple[Criteria, Iterator[Answered]]:
         """The criteria, from the first few batches, and the float outputs of all, as they are asked for."""
@@ -174,10 +171,10 @@ class Reference:
     def task(self) -> Task:
         return self._criteria.task
 
-    def accuracy(self, quantized: LoadedModel, stage: Stage | None = None) -> Accuracy:
-        """Run a quantized model on the same batches. With a `stage`, weights that it holds are not written again."""
+    def accuracy(self, quantized: LoadedModel) -> Accuracy:
+        """Run a quantized model on the same batches."""
         answered = ((batch, dict(outputs)) for batch, outputs in self._answered)
-        return self._verifier.accuracy(quantized, self._criteria, answered, stage)
+        return self._verifier.accuracy(quantized, self._criteria, answered)
 
 
 def _noting(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
