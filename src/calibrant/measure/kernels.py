@@ -47,6 +47,7 @@ class Audit:
     fusion: str  # "observed" or "predicted"
     kernels: Sequence[NodeKernel]
     weights: WeightAccount
+    warnings: Sequence[str] = ()  # what else the runtime showed, such as operators that it hands to the CPU
 
 
 def account_for_weights(network: Network, kernels: Sequence[NodeKernel], reasons: Mapping[str, str]) -> WeightAccount:

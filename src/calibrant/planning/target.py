@@ -92,6 +92,7 @@ class Target:
     # other runtime they are predicted, and the model is held against this table and `checks`.
     runs_on_onnxruntime: bool = False
     checks: tuple[Check, ...] = ()
+    runtime: str = ""  # the backend verifies on the runtime of this name, if it has one and that is installed
 
     def min_scale(self, scheme: Scheme) -> float:
         return self.min_scales.get(scheme.dtype, 0.0)

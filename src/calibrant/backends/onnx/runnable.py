@@ -14,12 +14,12 @@ from calibrant.backends.onnx.kernels import observed_kernels, predicted_kernels,
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.normalize import flattened
 from calibrant.backends.onnx.save import Stage
-from calibrant.backends.onnx.session import Providers, Session
+from calibrant.backends.onnx.session import ORT_NAME, Providers, Session
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
 from calibrant.files import read_json
 from calibrant.measure.kernels import Audit, account_for_weights
-from calibrant.measure.runnable import Run
+from calibrant.measure.runnable import Execution, Run, Runtime
 from calibrant.network.graph import Network
 
 
@@ -30,6 +30,13 @@ class OnnxRunnable:
     # For another runtime's model, ONNX Runtime only simulates the rounding: it fuses nothing.
     simulated: bool = False
     stage: Stage | None = None  # where its weights may be written already
+    advice: str = ""  # what to install so that it need not be simulated
+
+    @property
+    def runtime(self) -> Runtime:
+        if self.simulated:
+            return Runtime(ORT_NAME, Execution.SIMULATED, advice=self.advice)
+        return Runtime(ORT_NAME, Execution.RUN, is_timed=True)
 
     @property
     def name(self) -> str:

@@ -23,6 +23,8 @@ check_runtime()
 
 import onnxruntime as ort  # noqa: E402
 
+ORT_NAME = f"ONNX Runtime {ort.__version__}"
+
 Providers = Sequence[Any] | None
 Level = Literal["none", "extended", "all"]
 _LEVELS = {"none": "ORT_DISABLE_ALL", "extended": "ORT_ENABLE_EXTENDED", "all": "ORT_ENABLE_ALL"}
