@@ -56,6 +56,8 @@ class Target:
     # Where activation quantizers go, once the layers are placed. `calibrant.targets.strategies` has three answers.
     place_quantizers: Callable[[Placement, Target], Quantizers]
 
+    backend: str = "onnx"  # the one that writes its models: "onnx", "litert" or "checkpoint"
+
     # Schemes.
     symmetric_activations: tuple[str, ...] = ("int16",)  # the formats that are symmetric by default
     symmetric_only: bool = False
