@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -28,18 +29,58 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     After any failure, a full disk included, `path` is as it was and the temporary file is gone.
     """
     target = Path(path)
-    try:
+    with _explaining_failure(target):
         _check_replaceable(target)
         target.parent.mkdir(parents=True, exist_ok=True)
-        temporary = target.with_name(f".{target.name[:_LONGEST_STEM]}.{uuid.uuid4().hex[:8]}.partial")
+        temporary = _hidden_beside(target, "partial")
         try:
             yield temporary
-            # Some file systems report a full disk only now, and a crash must not leave the name on unwritten data.
-            with temporary.open("rb+") as written:
-                os.fsync(written.fileno())
+            _flush(temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary folder, which replaces the folder `path` and all in it once the block succeeds.
+
+    After any failure `path` is as it was and the temporary folder is gone. A link to a folder is followed.
+    """
+    target = Path(path).resolve()
+    with _explaining_failure(Path(path)):
+        temporary = _hidden_beside(target, "partial")
+        # A folder cannot be renamed over a full one, so the earlier one steps aside first.
+        earlier = _hidden_beside(target, "replaced")
+        temporary.mkdir(parents=True)
+        try:
+            yield temporary
+            for file in filter(Path.is_file, temporary.rglob("*")):
+                _flush(file)
+            if target.exists():
+                target.rename(earlier)
+            temporary.rename(target)
+        finally:
+            if earlier.exists() and not target.exists():
+                earlier.rename(target)
+            shutil.rmtree(temporary, ignore_errors=True)
+        shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _hidden_beside(target: Path, suffix: str) -> Path:
+    return target.with_name(f".{target.name[:_LONGEST_STEM]}.{uuid.uuid4().hex[:8]}.{suffix}")
+
+
+def _flush(file: Path) -> None:
+    """Some file systems report a full disk only now, and a crash must not leave a name on unwritten data."""
+    with file.open("rb+") as written:
+        os.fsync(written.fileno())
+
+
+@contextmanager
+def _explaining_failure(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         remedy = "Check the folder's permissions" if isinstance(error, PermissionError) else "Free some space"
         raise CalibrantError(
@@ -75,9 +116,14 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike 
         if resolved.count(target.resolve()) > 1:
             raise CalibrantError(f"{target} is given for two outputs. Give each its own path.")
         _check_replaceable(target)
-        folder = next(parent for parent in target.absolute().parents if parent.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise CalibrantError(f"Cannot write {target}: {folder} is not a writable folder. Choose another path.")
+        check_writable(target)
+
+
+def check_writable(target: Path) -> None:
+    """Raise unless the nearest folder above `target` that exists can be written to."""
+    folder = next((parent for parent in target.absolute().parents if parent.exists()), target)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise CalibrantError(f"Cannot write {target}: {folder} is not a writable folder. Choose another path.")
 
 
 def _check_replaceable(target: Path) -> None:

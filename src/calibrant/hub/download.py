@@ -1,0 +1,68 @@
+"""Downloads the files of a model on the Hub that a job needs, and no others, into Hugging Face's cache."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from calibrant.errors import CalibrantError, import_extra, printable, suggestion
+from calibrant.files import PathLike
+from calibrant.hub import layouts
+from calibrant.hub.folder import Role
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)  # "gpt2" or "owner/model"
+_FILE_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".gguf", ".safetensors", ".pt", ".pth", ".bin", ".json")
+
+
+def is_hub_name(given: PathLike) -> bool:
+    """Whether this is written as a name on the Hub is, and is not the path of anything here."""
+    text = os.fspath(given)
+    return bool(_HUB_NAME.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES) and not os.path.lexists(text)
+
+
+def download_model(name: str, *, checkpoint: bool) -> Path:
+    """Fetch the configs, and then the float graphs or else the safetensors.
+
+    Args:
+        name: The model's name on the Hub.
+        checkpoint: Fetch the safetensors even if there are graphs.
+    """
+    folder = download(name, [*layouts.COMPANIONS, layouts.SHARD_INDEX, "README.md"])
+    # "config.json" keeps the client from warning that nothing matched. The commit keeps the files of one version.
+    small = ["config.json", *map(glob.escape, layouts.module_files(folder))]
+    commit = folder.name
+    if not checkpoint:
+        download(name, [*small, *_graph_patterns(folder)], commit)
+        if layouts.genai_graph(folder) or layouts.graphs_in(folder):
+            return folder
+    return download(name, [*small, *map(glob.escape, layouts.shard_names(folder))], commit)
+
+
+def _graph_patterns(folder: Path) -> list[str]:
+    """The float graphs with their external data, such as model.onnx_data, but not model_fp16.onnx."""
+    if graph := layouts.genai_graph(folder):
+        return [f"{glob.escape(graph)}*"]
+    names = [*(f"{role}.onnx*" for role in Role), layouts.OTHER_PARTS[0]]
+    return [place + name for place in layouts.GRAPH_FOLDERS for name in names]
+
+
+def download(name: str, patterns: Iterable[str], commit: str | None = None) -> Path:
+    """The cache's folder for a model, with the files that match `patterns`. Offline, the cache alone answers."""
+    hub = import_extra("huggingface_hub", "text")
+    try:
+        return Path(hub.snapshot_download(name, revision=commit, allow_patterns=list(patterns)))
+    except hub.errors.GatedRepoError as error:
+        raise CalibrantError(f"{name} is gated. Accept its terms on the Hub, then run: hf auth login") from error
+    except Exception as error:  # the client raises many kinds, its HTTP library's among them
+        cause = printable(str(error).strip().partition("\n")[0])
+        raise CalibrantError(
+            f"{name} is no file or folder here, and could not be downloaded from the Hub ({cause}).{nearby(name)} "
+            "Check the path, or the name and the connection. A private model needs: hf auth login"
+        ) from error
+
+
+def nearby(given: PathLike) -> str:
+    """A question that offers the existing path closest to a mistyped one; empty if none is close."""
+    path = Path(given)
+    return suggestion(path.name, glob.glob("*", root_dir=path.parent))  # noqa: PTH207 (Path.glob raises for a long name)

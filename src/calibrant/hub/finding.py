@@ -1,0 +1,59 @@
+"""From a path or a Hub name to a `ModelFolder`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from calibrant.errors import CalibrantError
+from calibrant.files import PathLike, existing_file
+from calibrant.hub import layouts
+from calibrant.hub.download import download_model, is_hub_name, nearby
+from calibrant.hub.folder import Layout, ModelFolder, Role
+
+
+def names_folder(model: object) -> bool:
+    """Whether `model` is a folder or a name on the Hub, rather than a file or a model in memory."""
+    if isinstance(model, ModelFolder):
+        return True
+    # Unlike Path.is_dir, this also answers for a text that is too long to be a path.
+    return isinstance(model, str | os.PathLike) and (os.path.isdir(model) or is_hub_name(model))  # noqa: PTH112
+
+
+def find_folder(model: PathLike | ModelFolder, *, checkpoint: bool = False) -> ModelFolder:
+    """Find a model's folder and recognise its layout. No weights are read, and nothing in the folder is run.
+
+    Args:
+        model: A folder, or a name on the Hub. A `ModelFolder` is returned as it is.
+        checkpoint: Require safetensors. By default exported graphs are preferred, since they need no PyTorch.
+    """
+    if isinstance(model, ModelFolder):
+        return model
+    name = os.fspath(model)
+    if not names_folder(model):
+        problem = "is a file" if os.path.lexists(name) else "does not exist"
+        raise CalibrantError(f"{name} {problem}.{nearby(name)} Give a model's folder, or its name on the Hub.")
+    hub_name = name if is_hub_name(name) else None
+    path = download_model(name, checkpoint=checkpoint) if hub_name else Path(name)
+    found = ModelFolder(name, path, Layout.ONNX, companions=layouts.companions_in(path), hub_name=hub_name)
+
+    if not checkpoint:
+        if graph := layouts.genai_graph(path):
+            return replace(found, layout=Layout.GENAI, graphs={Role.MODEL: existing_file(path / graph)})
+        if graphs := layouts.graphs_in(path):
+            return replace(found, graphs=graphs)
+    if weights := layouts.weights_in(path):
+        existing_file(path / "config.json")
+        return replace(found, layout=Layout.CHECKPOINT, weights=weights)
+    if not checkpoint and (lone := layouts.lone_graph(path)):
+        return replace(found, graphs={Role.MODEL: lone})
+    raise _no_model(found, checkpoint)
+
+
+def _no_model(folder: ModelFolder, checkpoint: bool) -> CalibrantError:
+    wanted = "model.safetensors" if checkpoint else "model.onnx or model.safetensors"
+    if not (folder.path / "config.json").exists():
+        return CalibrantError(f"{folder.name} holds no {wanted}. Give a model's file, its folder or its Hub name.")
+    return CalibrantError(
+        f"{folder.name} holds no {wanted}. Pickled weights, such as pytorch_model.bin, can run code and are never "
+        "read. If you trust them, load them with transformers and write safetensors with save_pretrained."
+    )

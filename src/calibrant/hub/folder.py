@@ -1,0 +1,79 @@
+"""`ModelFolder`: what a model's folder holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from calibrant.errors import CalibrantError
+from calibrant.files import read_json
+
+
+class Layout(StrEnum):
+    """Which libraries wrote a folder, and so which load it."""
+
+    CHECKPOINT = "checkpoint"  # transformers: config.json and safetensors
+    ONNX = "onnx"  # optimum, sentence-transformers and transformers.js
+    GENAI = "genai"  # onnxruntime-genai: genai_config.json names the graph
+
+
+class Role(StrEnum):
+    """A graph's part in its model. The value is the name that optimum gives its file."""
+
+    MODEL = "model"  # the only graph
+    ENCODER = "encoder_model"
+    DECODER = "decoder_model"  # takes no cache, and so runs the first step
+    DECODER_WITH_PAST = "decoder_with_past_model"  # runs the later steps
+    DECODER_MERGED = "decoder_model_merged"  # both of those, behind an If
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """A model's folder on this machine.
+
+    Attributes:
+        name: The path or Hub name that the user gave.
+        path: The folder.
+        layout: Which libraries load it.
+        graphs: The ONNX files. A checkpoint has none.
+        weights: A checkpoint's safetensors files.
+        companions: What goes with the model whatever its precision: configs, the tokenizer and the licence.
+        hub_name: The model's name on the Hub, if it came from there.
+    """
+
+    name: str
+    path: Path
+    layout: Layout
+    graphs: Mapping[Role, Path] = field(default_factory=dict)
+    weights: tuple[Path, ...] = ()
+    companions: tuple[Path, ...] = ()
+    hub_name: str | None = None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The content of config.json; empty if there is none."""
+        return self.read_config("config.json")
+
+    @property
+    def files(self) -> list[Path]:
+        """The graphs, weights and companions."""
+        return [*self.graphs.values(), *self.weights, *self.companions]
+
+    def read_config(self, name: str) -> dict[str, Any]:
+        """The object in the JSON file called `name`; empty if there is no such file."""
+        return read_config(self.path / name)
+
+    def place(self, role: Role) -> Path:
+        """The path of a graph within the folder, which is also its path within the quantized folder."""
+        return self.graphs[role].relative_to(self.path)
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    """The object in a JSON file; empty if there is no such file."""
+    if not file.exists():
+        return {}
+    config = read_json(file)
+    if not isinstance(config, dict):
+        raise CalibrantError(f"{file} does not hold a JSON object. Download or export the model again.")
+    return config

@@ -1,0 +1,157 @@
+"""Recognises the layout of a folder, and which of its files belong to the model."""
+
+from pathlib import Path, PurePosixPath
+
+from calibrant.errors import CalibrantError, some_names
+from calibrant.files import existing_file, read_json
+from calibrant.hub.folder import Role, read_config
+
+GENAI_CONFIG = "genai_config.json"
+SHARD_INDEX = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
+GRAPH_FOLDERS = ("", "onnx/")
+
+# Files are taken by name, since a user's folder may also hold their data, which must not travel with the model.
+COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    GENAI_CONFIG,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "audio_processor_config.json",
+    "normalizer.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "bpe.codes",
+    "tokenizer.model",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece*.model",
+    "*.spm",
+    "*.tiktoken",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "LICEN[CS]E*",
+    "NOTICE*",
+)
+_MODULE_FILES = ("config.json", SINGLE_SHARD)
+
+# Graphs of transformers.js's multimodal models, without which the decoder beside them cannot run.
+OTHER_PARTS = ("embed_tokens.onnx", "vision_encoder.onnx", "audio_encoder.onnx")
+
+
+def companions_in(folder: Path) -> tuple[Path, ...]:
+    """The files that go with the model whatever its precision."""
+    found = {file for pattern in COMPANIONS for file in folder.glob(pattern)}
+    found.update(folder / name for name in module_files(folder))
+    return tuple(sorted(file for file in found if file.is_file()))
+
+
+def module_files(folder: Path) -> list[str]:
+    """The files that the steps after a sentence-transformers model may have, such as "1_Pooling/config.json"."""
+    listing = folder / "modules.json"
+    if not listing.exists():
+        return []
+    modules = read_json(listing)
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise CalibrantError(f"{listing} does not hold a list of modules. Download or save the model again.")
+    paths = [_inner_path(module["path"], listing) for module in modules if module.get("path")]
+    return [f"{path}/{name}" for path in paths for name in _MODULE_FILES]
+
+
+def genai_graph(folder: Path) -> str | None:
+    """The name of the graph that genai_config.json gives; None if the folder has another layout."""
+    file = folder / GENAI_CONFIG
+    if not file.exists():
+        return None
+    model = read_config(file).get("model")
+    if not isinstance(model, dict) or not isinstance(model.get("decoder"), dict):
+        raise CalibrantError(f"{file} describes no decoder. Build the model again.")
+    others = [
+        name for name, part in model.items() if name != "decoder" and isinstance(part, dict) and "filename" in part
+    ]
+    if others or model["decoder"].get("pipeline"):
+        raise CalibrantError(
+            f"{file} describes a model of several graphs, and only a decoder alone is read in this layout. "
+            "Give each .onnx file by itself."
+        )
+    return _inner_path(model["decoder"].get("filename"), file)
+
+
+def graphs_in(folder: Path) -> dict[Role, Path]:
+    """The graphs that have optimum's names, beside the configs or in onnx/; empty if there is none."""
+    for place in GRAPH_FOLDERS:
+        graphs = {role: file for role in Role if (file := folder / place / f"{role}.onnx").is_file()}
+        if graphs:
+            return _whole_model(graphs, folder / place)
+    return {}
+
+
+def _whole_model(graphs: dict[Role, Path], place: Path) -> dict[Role, Path]:
+    """The graphs that make up one model."""
+    if Role.MODEL in graphs and Role.ENCODER not in graphs:
+        return {Role.MODEL: graphs[Role.MODEL]}
+    if others := [name for name in OTHER_PARTS if (place / name).exists()]:
+        raise CalibrantError(
+            f"{place} holds a multimodal model, with {some_names(others)}, which is not read as a whole. "
+            "Give each .onnx file by itself."
+        )
+    decoders = [role for role in (Role.DECODER_MERGED, Role.DECODER) if role in graphs]
+    if Role.ENCODER in graphs and decoders:
+        return {role: file for role, file in graphs.items() if role is not Role.MODEL}
+    if decoders:  # optimum once gave these names to language models that have no encoder
+        return {Role.MODEL: graphs[decoders[0]]}
+    raise CalibrantError(
+        f"{place} holds {some_names([file.name for file in graphs.values()])} but no {Role.DECODER_MERGED}.onnx or "
+        f"{Role.DECODER}.onnx. Export the whole model again, or give the .onnx file itself."
+    )
+
+
+def lone_graph(folder: Path) -> Path | None:
+    """The folder's one ONNX file, whatever it is called; None if it has none."""
+    files = sorted(file for place in GRAPH_FOLDERS for file in folder.glob(f"{place}*.onnx"))
+    if len(files) > 1:
+        names = some_names([file.relative_to(folder).as_posix() for file in files])
+        raise CalibrantError(f"{folder} holds {names}, but no model.onnx. Give the path of the one that you mean.")
+    return files[0] if files else None
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The safetensors files that a checkpoint in this folder would have."""
+    index = folder / SHARD_INDEX
+    if (folder / SINGLE_SHARD).exists() or not index.exists():
+        return [SINGLE_SHARD]
+    shards = read_config(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise CalibrantError(f"{index} lists no weights. Download or save the model again.")
+    names = sorted({_inner_path(name, index) for name in shards.values()})
+    if others := [name for name in names if not name.endswith(".safetensors")]:
+        raise CalibrantError(
+            f"{index} lists {some_names(others)}, and only safetensors are read. Save the model again."
+        )
+    return names
+
+
+def weights_in(folder: Path) -> tuple[Path, ...]:
+    """A checkpoint's safetensors files; empty if the folder is no checkpoint."""
+    if not (folder / SINGLE_SHARD).exists() and not (folder / SHARD_INDEX).exists():
+        return ()
+    return tuple(existing_file(folder / name) for name in shard_names(folder))
+
+
+def _inner_path(name: object, origin: Path) -> str:
+    """A path from a config, if it stays within the model's folder."""
+    if isinstance(name, str) and name.isprintable() and not set(name) & set("\\:"):
+        path = PurePosixPath(name)
+        if path.parts and not path.is_absolute() and ".." not in path.parts:
+            return str(path)
+    raise CalibrantError(f"{origin} names {name!r}, which is no path within its folder. Correct it.")
