@@ -27,11 +27,11 @@ class Reading:
     tokenizer
         For text: a tokenizer.json, its folder, or a Hugging Face model name.
     text_column
-        The column or key that holds the text, or A,B for a pair of texts.
+        The column or key that holds the text or chat, or A,B for a pair of texts.
     max_length
         Tokens for each text, or each window of a decoder.
     preprocessor
-        For images: a preprocessor_config.json, its folder, or a Hugging Face model name.
+        For images and audio: a preprocessor_config.json, its folder, or a Hugging Face model name.
     mean
         Subtracted from pixels scaled to 0-1, as in 0.485,0.456,0.406.
     std
@@ -40,6 +40,8 @@ class Reading:
         As in 224 or 480x640, where the model leaves it open.
     bgr
         Give the model blue first.
+    sample_rate
+        For audio: the rate in Hz that the model takes, where no config says so.
     """
 
     batch_size: int | None = None
@@ -53,6 +55,7 @@ class Reading:
     std: str | None = None
     image_size: str | None = None
     bgr: Switch = False
+    sample_rate: int | None = None
 
     def data(self, path: Path | None, labelled: bool = True) -> Any:
         """The `Data` at this path, if there is one. Without `labelled`, --labels is meant for other data."""

@@ -5,6 +5,7 @@ model's inputs, `cutting` divides the items into batches, and `batches` loads, c
 """
 
 from calibrant.data.batches import Batch, batches
+from calibrant.data.completing import complete_data
 from calibrant.data.options import Data, with_absolute_paths
 from calibrant.data.sample import Boxes, Sample
 from calibrant.data.spec import Feed, InputSpec
@@ -19,6 +20,7 @@ __all__ = [
     "ReadingSummary",
     "Sample",
     "batches",
+    "complete_data",
     "describe_reading",
     "with_absolute_paths",
 ]

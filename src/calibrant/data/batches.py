@@ -12,11 +12,12 @@ import numpy as np
 import xxhash
 
 from calibrant.data.cutting import Rows, cut_whole_set, in_batches, rows_of
-from calibrant.data.decoder import derived_inputs, derived_names
+from calibrant.data.decoder import derived_inputs, derived_names, with_declared_caches
 from calibrant.data.item import MAX_BATCH_BYTES
 from calibrant.data.label_values import class_names, plain_label
 from calibrant.data.labels import LabelsInOrder, open_labels
 from calibrant.data.matching import labels_of
+from calibrant.data.model_config import ModelConfig, read_model_config
 from calibrant.data.options import Data, LabelSource, label_source
 from calibrant.data.sample import Sample
 from calibrant.data.sources import can_be_read_again, items
@@ -36,6 +37,8 @@ class Batch:
 
 def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool] | None = None) -> Iterator[Batch]:
     """The checked batches, or only those at the positions that are `wanted`."""
+    config = read_model_config(data.model_folder)
+    specs = with_declared_caches(specs, config)
     fixed_size = _fixed_batch_size(specs)
     if fixed_size and data.batch_size not in (None, fixed_size):
         raise CalibrantError(
@@ -47,7 +50,7 @@ def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool
     sample_count = 0
     for position, group in enumerate(islice(groups, data.max_batches)):
         if wanted is None or wanted(position):
-            record, feed = _load(position, group, specs, fixed_size)
+            record, feed = _load(position, group, specs, fixed_size, config)
             yield Batch(record, feed, labeller.samples(group, first_index=sample_count))
         batch_count += 1
         sample_count += sum(rows.count for rows in group)
@@ -137,7 +140,7 @@ class _Labeller:
 
 
 def _load(
-    position: int, group: Sequence[Rows], specs: Sequence[InputSpec], fixed_size: int | None
+    position: int, group: Sequence[Rows], specs: Sequence[InputSpec], fixed_size: int | None, config: ModelConfig
 ) -> tuple[BatchRecord, Feed]:
     first = group[0]
     count = sum(rows.count for rows in group)
@@ -154,7 +157,7 @@ def _load(
             array = array[np.arange(size) % count]
         feed[spec.name] = spec.checked(array, origin)
     is_silent = not any(array.any() for array in feed.values())
-    feed |= derived_inputs(specs, feed)
+    feed |= derived_inputs(specs, feed, config)
     return BatchRecord(position, _digest(feed), count, origin, is_silent), feed
 
 

@@ -30,11 +30,14 @@ class Data:
         tokenizer: For text: a tokenizer.json, its folder, a Hugging Face model name, or a tokenizer object.
         text_column: The column or key that holds the text, or two of them for a pair of texts, as in "A,B".
         max_length: The most tokens in a text, or the tokens in each window of a decoder. By default up to 512.
-        preprocessor: For images: a preprocessor_config.json, its folder, or a Hugging Face model name.
+        preprocessor: For images and audio: a preprocessor_config.json, its folder, or a Hugging Face model name.
         mean: Subtracted from pixels scaled to 0-1; one number, or one for each channel.
         std: Divides the pixels after that; one number, or one for each channel.
         image_size: One side of a square, or (height, width), where the model leaves the size open.
         bgr: Give the model the blue channel first.
+        sample_rate: For audio: the samples a second that the model takes, where no config says so.
+        model_folder: The folder of the model's configs, which say how to prepare images and audio and how to fill in a
+            cache. Where the model is given as a folder or by name, this and the tokenizer come from it.
     """
 
     source: Any
@@ -50,12 +53,18 @@ class Data:
     std: Sequence[float] | None = None
     image_size: int | Sequence[int] | None = None
     bgr: bool = False
+    sample_rate: int | None = None
+    model_folder: Path | None = None
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "max_batches", "max_length"):
+        for name in ("batch_size", "max_batches", "max_length", "sample_rate"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise CalibrantError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.model_folder is not None:
+            if not Path(self.model_folder).is_dir():
+                raise CalibrantError(f"model_folder must be a folder, which {self.model_folder} is not.")
+            object.__setattr__(self, "model_folder", Path(self.model_folder))
         if not isinstance(self.text_column, str | None):
             raise CalibrantError(f'text_column is a name, or two as in "A,B", not {self.text_column!r}.')
         if isinstance(self.labels, Set) or not isinstance(self.labels, Sized | os.PathLike | None):
@@ -113,7 +122,7 @@ def with_absolute_paths(data: Data) -> Data:
     changes: dict[str, Any] = {}
     if data.is_path:
         changes["source"] = Path(data.source).absolute()
-    for option in ("tokenizer", "preprocessor"):
+    for option in ("tokenizer", "preprocessor", "model_folder"):
         value = getattr(data, option)
         if _is_path(value) and Path(value).exists():
             changes[option] = Path(value).absolute()

@@ -16,6 +16,7 @@ class InputSpec:
     name: str
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None  # an int is fixed; None as a whole is an unknown rank
+    is_cache: bool = False  # declared by a config to be part of a decoder's cache, whatever its name
 
     def fixed(self, axis: int) -> int | None:
         """The size of this axis, if the model fixes it."""

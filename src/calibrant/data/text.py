@@ -9,6 +9,7 @@ from calibrant.data import records
 from calibrant.data.item import Item
 from calibrant.data.label_values import class_names_in_cells, find_key, label_in_cell, label_key
 from calibrant.data.lines import read_lines
+from calibrant.data.matching import required_names
 from calibrant.data.options import Data, LabelSource, label_source
 from calibrant.data.records import Record, read_records
 from calibrant.data.sample import Sample
@@ -39,7 +40,7 @@ _USUAL_PAIRS = (
 
 
 def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
-    if data.tokenizer is None:
+    if data.tokenizer is None or _is_tokenized_already(files, data, specs):
         for file in files:
             yield from _arrays_in_records(file, specs)
         return
@@ -58,6 +59,17 @@ def read_texts(
     """The token inputs for records that are texts, or that have a column of text."""
     inputs = TokenInputs.of(specs, data)
     return tokenized(_samples(source, data, inputs.types is not None, classes), data, inputs)
+
+
+def _is_tokenized_already(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> bool:
+    """Whether the records hold the model's inputs. A tokenizer that merely came with the model is then not needed."""
+    if data.model_folder is None or data.tokenizer != data.model_folder or data.text_column:
+        return False
+    suffix = files[0].suffix.lower()
+    if suffix not in records.SUFFIXES or suffix in records.TABLE_SUFFIXES:
+        return False
+    first = next(_records(files[:1], data), None)
+    return first is not None and isinstance(first.value, dict) and set(required_names(specs)) <= first.value.keys()
 
 
 def _arrays_in_records(file: Path, specs: Sequence[InputSpec]) -> Iterator[Item]:

@@ -1,6 +1,7 @@
 """Loads a Hugging Face tokenizer, with version 0.2x or 1 of the `tokenizers` library."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from calibrant.data.hub import companion_file
@@ -8,6 +9,8 @@ from calibrant.errors import CalibrantError, import_extra
 from calibrant.files import read_text
 
 _MAX_TOKENIZER_BYTES = 256 << 20
+_DEFINITION = "tokenizer.json"
+_OLDER_FILES = ("vocab.txt", "merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "spm.model")
 
 
 class Tokenizer:
@@ -59,10 +62,29 @@ class Tokenizer:
         return getattr(settings, name) if self._is_version_1 else settings[name]
 
 
+def holds_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (_DEFINITION, *_OLDER_FILES))
+
+
 def _definition(given: Any) -> str:
+    if isinstance(given, str | os.PathLike) and holds_tokenizer(Path(given)) and not Path(given, _DEFINITION).is_file():
+        given = _converted(Path(given))
     if isinstance(given, str | os.PathLike):
-        return read_text(companion_file(given, "tokenizer.json"), _MAX_TOKENIZER_BYTES)
+        return read_text(companion_file(given, _DEFINITION), _MAX_TOKENIZER_BYTES)
     backend = getattr(given, "backend_tokenizer", given)  # transformers wraps the library's tokenizer
     if not hasattr(backend, "to_str"):
         raise CalibrantError(f"{type(given).__name__} is not a fast tokenizer. Give the path of a tokenizer.json.")
     return backend.to_str()
+
+
+def _converted(folder: Path) -> Any:
+    """The tokenizer of a folder from before tokenizer.json, which only transformers can put together."""
+    try:
+        import transformers
+
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # from a missing library to a vocabulary that it refuses
+        raise CalibrantError(
+            f"{folder} has no {_DEFINITION}, and transformers could not make one ({' '.join(str(error).split())[:200]}"
+            f"). Install transformers, or give --tokenizer with a {_DEFINITION}."
+        ) from error

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 
 from calibrant.data.hub import companion_file
 from calibrant.data.images.geometry import MAX_SIDE
+from calibrant.data.model_config import read_settings
 from calibrant.data.options import Data
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike, read_json
@@ -40,12 +41,18 @@ class ConfigFile:
 
 
 def find_config(data: Data) -> ConfigFile | None:
-    """The preprocessor that was given, or else a preprocessor_config.json in the folder of images."""
+    """The preprocessor that was given, or else the model's own, or else one in the folder of images."""
     if data.preprocessor is not None:
         return _find(data.preprocessor)
+    if data.model_folder is not None and _describes_images(data.model_folder):
+        return _find(data.model_folder)
     if data.is_path and Path(data.source, _NAME).is_file():
         return _read(Path(data.source, _NAME))
     return None
+
+
+def _describes_images(folder: Path) -> bool:
+    return (folder / _NAME).is_file() or any(key in read_settings(folder / name) for name, key in _NESTED.items())
 
 
 def _find(given: PathLike) -> ConfigFile:
