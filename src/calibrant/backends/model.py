@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from calibrant.data import Batch, Data, Feed, InputSpec
+from calibrant.files import PathLike
+from calibrant.measure.analysis import Analysis
+from calibrant.measure.runnable import Runnable
 from calibrant.network.graph import Network
 from calibrant.network.layers import Layer
 from calibrant.planning.needs import Needs
@@ -20,6 +24,9 @@ Written = TypeVar("Written", covariant=True)
 
 Run = Callable[[Feed, str], Mapping[str, Any]]
 """Calls a whole model on a feed, and gives its outputs by name. The text names the batch in errors."""
+
+Providers = Sequence[Any] | None
+"""ONNX Runtime's execution providers. Other backends refuse them."""
 
 
 class Original(Protocol):
@@ -105,3 +112,78 @@ class Model(Protocol[Written]):
 
     def write(self, plan: Plan, target: Target) -> Written:
         """The quantized model. This one is left as it is."""
+
+
+class Stored(Protocol):
+    """A model as a file holds it, float or quantized."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """Those that it was read from, its own first."""
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+
+    @property
+    def specs(self) -> Sequence[InputSpec]:
+        """What a batch must hold."""
+
+
+class Prepared(Model[Stored], Protocol):
+    """A `Model` that was read from a file, and is written to one."""
+
+    @property
+    def loaded(self) -> Stored:
+        """The model as the user gave it."""
+
+    @property
+    def folded_away(self) -> frozenset[str]:
+        """The float tensors of `loaded` that are no activations of `network`, and can still be observed."""
+
+
+Held = TypeVar("Held", bound=Stored)
+
+
+class Backend(Protocol[Held]):
+    """How one kind of model file is read, run and written."""
+
+    name: str  # as in `Target.backend`
+    suffixes: tuple[str, ...]  # of its files
+
+    def holds(self, model: object) -> bool:
+        """Whether this is what `load` or `Model.write` gave."""
+
+    def load(self, model: Any) -> Held:
+        """Open a file, or a model in memory. One that it `holds` is returned as it is."""
+
+    def default_target(self, stored: Held) -> str:
+        """The name of the runtime that such a file is for."""
+
+    def prepare(self, stored: Held, providers: Providers, fingerprint: str | None) -> Prepared:
+        """Ready to be quantized, with the statistics, checkpoint or plan of this fingerprint if there is one."""
+
+    def runnable(self, stored: Held, target: Target | None, providers: Providers) -> Runnable:
+        """A quantized model on its target; with no target, a float one on the runtime that is its reference."""
+
+    def session(self, stored: Held, target: Target | None, providers: Providers) -> Any:
+        """The runtime's own object, which the user's metric scores."""
+
+    def analyse(self, reference: Held, quantized: Held, batches: Sequence[Batch]) -> Analysis:
+        """The error of each step of the quantized model."""
+
+    def broken_rules(self, quantized: Held, target: Target) -> list[str]:
+        """One message for each of the target's rules that the model breaks."""
+
+    def versions(self, stored: Held) -> Mapping[str, Any]:
+        """Of its format, for `inspect`."""
+
+    def in_memory(self, stored: Held) -> Any:
+        """A new copy, in the form that the runtime loads."""
+
+    def save(self, stored: Held, path: PathLike) -> None:
+        """Write it, whole or not at all."""

@@ -51,11 +51,11 @@ def compare(
     json
         Print the result as JSON.
     """
-    from calibrant.backends.onnx.load import load
+    from calibrant.pipeline.backend import load_model
     from calibrant.pipeline.overwriting import protect_inputs
 
-    reference = load(float_model)
-    quantized = load(quantized_model)
+    reference = load_model(float_model)
+    quantized = load_model(quantized_model)
     samples = reading.data(data)
     check_outputs([report], [*reference.files, *quantized.files])
     protect_inputs([report], [samples])
@@ -80,12 +80,10 @@ def check(quantized_model: Path, /, *, expected: Path, update: Switch = False) -
     update
         Write the goldens from this model.
     """
-    from calibrant.backends.onnx.describe import describe
-    from calibrant.backends.onnx.load import load
-    from calibrant.backends.onnx.normalize import flattened
     from calibrant.measure.goldens import check_model, update_goldens
+    from calibrant.pipeline.backend import as_given, load_model
 
-    network = describe(flattened(load(quantized_model).model))
+    network = as_given(load_model(quantized_model)).network
     if update:
         print(f"{update_goldens(network, str(quantized_model), expected)} goldens written")
         return SUCCESS

@@ -47,11 +47,11 @@ def calibrate(
     resume
         Go on from the checkpoint that an interrupted run left beside the output.
     """
-    from calibrant.backends.onnx.load import load
+    from calibrant.pipeline.backend import load_model
     from calibrant.pipeline.overwriting import protect_inputs
 
     part = as_shard(shard)
-    loaded = load(model)
+    loaded = load_model(model)
     samples = reading.data(data)
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     check_outputs([output, checkpoint], loaded.files)

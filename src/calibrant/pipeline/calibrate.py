@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from calibrant.backends.onnx.session import Providers
+from calibrant.backends.model import Providers
 from calibrant.data import Data
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from calibrant.backends.onnx.load import load
-from calibrant.backends.onnx.session import Providers
+from calibrant.backends.model import Providers
 from calibrant.data import Data, batches
 from calibrant.errors import warn
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import SampleRole
+from calibrant.pipeline.backend import load_model
 from calibrant.pipeline.opening import open_model
 from calibrant.pipeline.result import Result, written_model
 from calibrant.pipeline.verification import Verifier
@@ -45,7 +45,7 @@ def compare(
         given = replace(given, labels=labels)
     source, samples, module = open_model(float_model, given)
     assert samples is not None
-    quantized = load(written_model(quantized_model) if isinstance(quantized_model, Result) else quantized_model)
+    quantized = load_model(written_model(quantized_model) if isinstance(quantized_model, Result) else quantized_model)
     verifier = Verifier(source, runtime, providers, module, task, labels_required=given.labels is not None)
     comparison = verifier.compare(quantized, batches(samples, source.specs), SampleRole.GIVEN, {})
     for message in comparison.warnings:

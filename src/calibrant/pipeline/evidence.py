@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from calibrant.backends.onnx.load import LoadedModel
+from calibrant.backends.model import Stored
 from calibrant.data import Batch, Data, batches
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import SampleRole
@@ -21,7 +21,7 @@ class Evidence:
     """The user's evaluation data if there is any, else the held-out batches, else some that were calibrated on."""
 
     def __init__(
-        self, split: Split, evaluation: Data | None, source: LoadedModel, stats: Statistics | None, replay: bool
+        self, split: Split, evaluation: Data | None, source: Stored, stats: Statistics | None, replay: bool
     ) -> None:
         self._evaluation = evaluation
         self._specs = source.specs
@@ -41,7 +41,7 @@ class Evidence:
         self._listed += islice(self._unread, _LISTED_BATCHES - len(self._listed))
         return self._listed
 
-    def measure(self, verifier: Verifier, quantized: LoadedModel, reasons: Mapping[str, str]) -> Comparison:
+    def measure(self, verifier: Verifier, quantized: Stored, reasons: Mapping[str, str]) -> Comparison:
         """`reasons` say why nodes were left in float."""
         if not self._listed:
             self._listed += islice(self._unread, 1)

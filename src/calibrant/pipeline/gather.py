@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
-from calibrant.backends.onnx.model import OnnxModel
-from calibrant.backends.onnx.runnable import metadata_of
+from calibrant.backends.model import Prepared
 from calibrant.data import Data, batches
 from calibrant.errors import CalibrantError, some_names, warn
+from calibrant.pipeline.backend import as_given
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.collect import Compute, collect
 from calibrant.pipeline.data_checks import warn_about_data
@@ -30,7 +30,7 @@ class Gathered:
 
 
 def gather(
-    model: OnnxModel,
+    model: Prepared,
     planner: Planner,
     data: Data | None,
     stats: Statistics | None,
@@ -72,8 +72,8 @@ def gather(
     return Gathered(planner, stats, split)
 
 
-def prober_for(model: OnnxModel, tensors: Collection[str]) -> Prober:
-    return Prober(model.network, metadata_of(model.loaded), model.inputs, tensors)
+def prober_for(model: Prepared, tensors: Collection[str]) -> Prober:
+    return Prober(model.network, as_given(model.loaded).metadata, model.inputs, tensors)
 
 
 def _check_without_data(placement: Placement) -> None:

@@ -4,11 +4,9 @@ from collections import Counter
 from typing import Any
 
 from calibrant.archive import archive_kind
-from calibrant.backends.onnx.describe import describe
-from calibrant.backends.onnx.load import load
-from calibrant.backends.onnx.normalize import flattened
 from calibrant.files import PathLike
 from calibrant.network.weighted import weighted_nodes
+from calibrant.pipeline.backend import as_given, backend_of, load_model
 from calibrant.planning.plan import Plan
 from calibrant.stats import ActivationStats, Statistics, row_samples
 from calibrant.stats.tensorrt_cache import LARGEST_CODE, CalibrationCache, looks_like_cache
@@ -49,12 +47,12 @@ def _figures(seen: ActivationStats) -> dict[str, Any]:
 
 
 def _model(path: PathLike) -> dict[str, Any]:
-    loaded = load(path)
-    network = describe(flattened(loaded.model))
+    loaded = load_model(path)
+    network = as_given(loaded).network
     return {
         "kind": "model",
         "bytes": loaded.size,
-        "opset": loaded.model.opset_imports.get(""),
+        **backend_of(loaded).versions(loaded),
         "operators": dict(Counter(op.kind for op in network.ops).most_common()),
         "inputs": [{"name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape} for spec in loaded.specs],
         "outputs": [{"name": name, "shape": network.shapes.get(name)} for name in network.outputs],

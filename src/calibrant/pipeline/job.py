@@ -7,20 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from calibrant.backends.onnx.describe import describe
-from calibrant.backends.onnx.model import OnnxModel
-from calibrant.backends.onnx.normalize import with_types
-from calibrant.backends.onnx.session import Providers
+from calibrant.backends.model import Prepared, Providers
 from calibrant.data import Data, batches, describe_reading
 from calibrant.errors import warn
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import BudgetOutcome, drop_of, with_budget
+from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.collect import Compute
 from calibrant.pipeline.evidence import Evidence
 from calibrant.pipeline.gather import gather
 from calibrant.pipeline.opening import check_plan, check_statistics, open_model, prepare_for
-from calibrant.pipeline.result import Result
+from calibrant.pipeline.result import OneFile, Result
 from calibrant.pipeline.search import Candidate, Search
 from calibrant.pipeline.split import Split, Splitter
 from calibrant.pipeline.verification import Verifier
@@ -30,13 +28,12 @@ from calibrant.planning.planner import Planner
 from calibrant.planning.rules import RuleSet
 from calibrant.planning.target import Target
 from calibrant.stats import Statistics
-from calibrant.targets.check import broken_rules
 
 
 class _Opened(NamedTuple):
     """A PyTorch module is exported to ONNX, and its data then comes in the form that the export takes."""
 
-    model: OnnxModel
+    model: Prepared
     verifier: Verifier
     data: Data | None
     evaluation: Data | None
@@ -154,7 +151,7 @@ class Job:
         inputs = [*opened.model.loaded.files, *self.protected]
         summaries = [describe_reading(data, opened.model.inputs) for data in (opened.data, opened.evaluation) if data]
         read = [summary for summary in summaries if summary is not None]
-        return Result(candidate.plan, stats, comparison, budget_met, candidate.model.model, inputs, read)
+        return Result(candidate.plan, stats, comparison, budget_met, OneFile(candidate.model), inputs, read)
 
     def _warnings(self, candidate: Candidate, budget_met: bool | None) -> Iterator[str]:
         plan = candidate.plan
@@ -165,8 +162,7 @@ class Job:
             )
         if self.target.saturates and plan.recipe.get("reduce_range") is False:
             yield "With full-range int8 weights this model gives wrong results on x86 CPUs without VNNI."
-        if not self.target.runs_on_onnxruntime:
-            yield from broken_rules(describe(with_types(candidate.model.model)), self.target)
+        yield from backend_of(candidate.model).broken_rules(candidate.model, self.target)
         if budget_met is False:
             yield f"BUDGET NOT MET: no mix of precisions was found that reaches {self.budget}. This is the closest."
 

@@ -7,13 +7,10 @@ import sys
 from typing import Any
 
 from calibrant.archive import archive_kind
-from calibrant.backends.model import Model, Original
-from calibrant.backends.onnx.load import LoadedModel, load
-from calibrant.backends.onnx.model import OnnxModel
-from calibrant.backends.onnx.prepare import prepare
-from calibrant.backends.onnx.session import Providers
+from calibrant.backends.model import Model, Original, Prepared, Providers, Stored
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, warn
+from calibrant.pipeline.backend import backend_of, load_model
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
 from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
@@ -21,14 +18,14 @@ from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
 _LISTED_NAMES = 10
 
 
-def open_model(model: Any, data: Data | None) -> tuple[LoadedModel, Data | None, Original | None]:
+def open_model(model: Any, data: Data | None) -> tuple[Stored, Data | None, Original | None]:
     """The model, the data to use with it, and a way to run the original if that is not the model itself.
 
     A PyTorch module is exported, which reads some of the data. The data that is returned can still be read whole.
     """
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
-        return load(model), data, None
+        return load_model(model), data, None
     if data is None:
         raise CalibrantError("A PyTorch module is exported by running it, which needs samples. Pass data.")
     from calibrant.backends.torch.export import export
@@ -36,12 +33,12 @@ def open_model(model: Any, data: Data | None) -> tuple[LoadedModel, Data | None,
     return export(model, data)
 
 
-def prepare_for(loaded: LoadedModel, providers: Providers, fingerprint: str | None) -> OnnxModel:
+def prepare_for(loaded: Stored, providers: Providers, fingerprint: str | None) -> Prepared:
     """Prepare a model for the statistics, checkpoint or plan that has this fingerprint, if there is one.
 
     A fingerprint of another model is ignored here. `check_statistics` and `check_plan` refuse it.
     """
-    return prepare(loaded, providers, fingerprint)
+    return backend_of(loaded).prepare(loaded, providers, fingerprint)
 
 
 def open_statistics(stats: Any) -> Statistics:
@@ -57,7 +54,7 @@ def open_statistics(stats: Any) -> Statistics:
     return stats
 
 
-def check_statistics(stats: Statistics, prepared: OnnxModel) -> None:
+def check_statistics(stats: Statistics, prepared: Prepared) -> None:
     """Refuse another model's statistics. Those without a fingerprint, such as a cache's, are matched by tensor name."""
     if not stats.fingerprint:
         _check_names(stats, prepared)
@@ -67,7 +64,7 @@ def check_statistics(stats: Statistics, prepared: OnnxModel) -> None:
         )
 
 
-def _check_names(stats: Statistics, model: OnnxModel) -> None:
+def _check_names(stats: Statistics, model: Prepared) -> None:
     network = model.network
     known = {*network.inputs, *network.producer, *network.constants, *model.folded_away}
     unknown = [tensor for tensor in stats if tensor not in known]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from calibrant.backends.onnx.session import Providers
+from calibrant.backends.model import Providers
 from calibrant.calibrators import Calibrator
 from calibrant.data import Data
 from calibrant.errors import CalibrantError

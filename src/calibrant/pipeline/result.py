@@ -3,23 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import onnx
-import onnx_ir as ir
-
-from calibrant.backends.onnx.maps import to_proto
-from calibrant.backends.onnx.save import save
+from calibrant.backends.model import Stored
 from calibrant.data import ReadingSummary
 from calibrant.errors import printable
 from calibrant.files import PathLike
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.report import compact_view, write_report
+from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.overwriting import protect_inputs
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
+
+
+class Output(Protocol):
+    """What a job made: a file, or a folder."""
+
+    @property
+    def model(self) -> Any:
+        """A new copy of the model in memory."""
+
+    def save(self, path: PathLike) -> None:
+        """Write it, whole or not at all."""
+
+
+@dataclass(frozen=True)
+class OneFile:
+    """The `Output` of a model of one graph."""
+
+    stored: Stored
+
+    @property
+    def model(self) -> Any:
+        return backend_of(self.stored).in_memory(self.stored)
+
+    def save(self, path: PathLike) -> None:
+        backend_of(self.stored).save(self.stored, path)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,14 +59,14 @@ class Result:
     stats: Statistics | None
     comparison: Comparison
     budget_met: bool | None
-    _model: ir.Model
+    _output: Output
     _inputs: Sequence[Path]
     _read: Sequence[ReadingSummary]
 
     @property
-    def model(self) -> onnx.ModelProto:
-        """A new copy each time. Beyond 2 GB, use `save`."""
-        return to_proto(self._model)
+    def model(self) -> Any:
+        """A new copy each time: an `onnx.ModelProto`, or the bytes of a LiteRT model. Beyond 2 GB, use `save`."""
+        return self._output.model
 
     def save(self, path: PathLike) -> None:
         """Write the model.
@@ -53,7 +75,7 @@ class Result:
             path: The file to write. Beyond 2 GB, the weights go to a second file beside it.
         """
         protect_inputs([path], self._inputs)
-        save(self._model, path)
+        self._output.save(path)
 
     def report(self, path: PathLike, *, samples: bool = True) -> None:
         """Write one self-contained HTML page that explains the result.
@@ -83,9 +105,19 @@ class Result:
         return compact_view(self.comparison)
 
 
-def written_model(result: Result) -> ir.Model:
-    """The quantized model itself, and no copy."""
-    return result._model
+def output_of(result: Result) -> Output:
+    return result._output
+
+
+def with_output(result: Result, output: Output, inputs: Sequence[Path] = ()) -> Result:
+    """The same result, saved in another form. `inputs` are more files that it must never replace."""
+    return replace(result, _output=output, _inputs=[*result._inputs, *inputs])
+
+
+def written_model(result: Result) -> Stored:
+    """The quantized graph of a result that is one file, and no copy."""
+    assert isinstance(result._output, OneFile)
+    return result._output.stored
 
 
 def input_files(result: Result) -> Sequence[Path]:

@@ -7,10 +7,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
-from calibrant.backends.onnx.load import LoadedModel
-from calibrant.backends.onnx.model import OnnxModel
-from calibrant.backends.onnx.session import Session
+from calibrant.backends.model import Prepared, Stored
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
 from calibrant.pipeline.budget import Budget
@@ -25,13 +24,13 @@ _SIZE_TRIES = 8  # the table's sizes leave out the nodes, so each try corrects f
 @dataclass(frozen=True)
 class Candidate:
     plan: Plan
-    model: LoadedModel
+    model: Stored
 
 
 class Search:
     """The rungs start at the choice made without a budget, and each is more accurate than the one before."""
 
-    def __init__(self, model: OnnxModel, planner: Planner, verifier: Verifier, budget: Budget) -> None:
+    def __init__(self, model: Prepared, planner: Planner, verifier: Verifier, budget: Budget) -> None:
         self._model = model
         self._planner = planner
         self._verifier = verifier
@@ -74,18 +73,19 @@ class Search:
         return rung == len(self._rungs) - 1
 
     def _score(self, rung: int) -> float:
-        return self._score_of(self._verifier.session(self.candidate(rung).model))
+        model = self.candidate(rung).model
+        return self._score_of(self._verifier.session(model), model.name)
 
     @cached_property
     def float_score(self) -> float:
-        return self._score_of(self._verifier.float_session())
+        return self._score_of(self._verifier.float_session(), self._model.name)
 
-    def _score_of(self, session: Session) -> float:
+    def _score_of(self, session: Any, name: str) -> float:
         """By the user's own metric."""
         assert self._budget.metric
-        score = float(self._budget.metric(session.raw))
+        score = float(self._budget.metric(session))
         if math.isnan(score):
-            raise CalibrantError(f"The metric gave NaN for {session.name}. It must return a number, higher for better.")
+            raise CalibrantError(f"The metric gave NaN for {name}. It must return a number, higher for better.")
         return score
 
     def _candidate(self, choice: Choice) -> Candidate:

@@ -10,13 +10,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from calibrant.backends.onnx.analysis import analyse
-from calibrant.backends.onnx.load import LoadedModel
-from calibrant.backends.onnx.runnable import OnnxRunnable
-from calibrant.backends.onnx.session import Providers, Session
+from calibrant.backends.model import Backend, Providers, Stored
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
 from calibrant.measure.accuracy import Accuracy, AccuracyMeter, Criteria, criteria_for
@@ -25,6 +23,7 @@ from calibrant.measure.figures import Details, details_of, with_details
 from calibrant.measure.latency import measure_latencies
 from calibrant.measure.runnable import Run, Runnable
 from calibrant.network.graph import Network
+from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.spill import Activations, Store
 from calibrant.planning.target import Target
 from calibrant.progress import track
@@ -44,7 +43,7 @@ Answered = tuple[Batch, Outputs]
 
 @dataclass(frozen=True, eq=False)
 class Verifier:
-    source: LoadedModel  # the float model
+    source: Stored  # the float model
     target: Target
     providers: Providers = None
     module: Run | None = None  # the PyTorch module that `source` was exported from, which is then the reference
@@ -55,33 +54,31 @@ class Verifier:
         if self.task is not None:
             task_name(self.task)
 
-    def session(self, quantized: LoadedModel) -> Session:
-        return self._runnable(quantized).session()
+    def session(self, quantized: Stored) -> Any:
+        return self._backend.session(quantized, self.target, self.providers)
 
-    def float_session(self) -> Session:
-        return OnnxRunnable(self.source, self.providers).session()
+    def float_session(self) -> Any:
+        return self._backend.session(self.source, None, self.providers)
 
     def reference(self, batches: Iterable[Batch]) -> Reference:
         """Run the float model once on these batches, to judge any number of quantized ones against."""
         criteria, answered = self._answer(batches, self.module or self._float.start())
         return Reference(self, criteria, answered)
 
-    def accuracy(self, quantized: LoadedModel, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
+    def accuracy(self, quantized: Stored, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
         runnable = self._runnable(quantized)
         return self._accuracy(runnable.name, runnable.start(), criteria, answered)
 
-    def unmeasured(self, quantized: LoadedModel) -> Comparison:
+    def unmeasured(self, quantized: Stored) -> Comparison:
         return Comparison(self.source.name, self.target.name, self.source.size, quantized.size)
 
-    def audit(self, quantized: LoadedModel, reasons: Mapping[str, str], batch: Batch | None = None) -> Comparison:
+    def audit(self, quantized: Stored, reasons: Mapping[str, str], batch: Batch | None = None) -> Comparison:
         """All but accuracy and latency. `reasons` say why nodes were left in float."""
         audit = self._runnable(quantized).kernels(reasons, batch)
         comparison = replace(self.unmeasured(quantized), fusion=audit.fusion, kernels=audit.kernels)
         return with_details(comparison, Details(weights=audit.weights))
 
-    def compare(
-        self, quantized: LoadedModel, batches: Iterable[Batch], data: str, reasons: Mapping[str, str]
-    ) -> Comparison:
+    def compare(self, quantized: Stored, batches: Iterable[Batch], data: str, reasons: Mapping[str, str]) -> Comparison:
         """Measure everything, in one pass over the batches. `data` is their `SampleRole`."""
         run_float = self._float.start()
         run_quantized = self._runnable(quantized).start()
@@ -102,21 +99,26 @@ class Verifier:
             times = latencies[0]
             comparison = replace(comparison, float_latency_ms=times.float_ms, quantized_latency_ms=times.quantized_ms)
         source = self.source
+        backend = self._backend
         details = replace(
             details_of(audited),
             scoring=accuracy.scoring,
             latencies=latencies,
             random_node=_random_node(self._float.network),
-            analyse=lambda: analyse(source, quantized, first),
+            analyse=lambda: backend.analyse(source, quantized, first),
         )
         return with_details(comparison, details)
 
+    @property
+    def _backend(self) -> Backend[Any]:
+        return backend_of(self.source)
+
     @cached_property
     def _float(self) -> Runnable:
-        return OnnxRunnable(self.source, self.providers)
+        return self._backend.runnable(self.source, None, self.providers)
 
-    def _runnable(self, quantized: LoadedModel) -> OnnxRunnable:
-        return OnnxRunnable(quantized, self.providers, not self.target.runs_on_onnxruntime)
+    def _runnable(self, quantized: Stored) -> Runnable:
+        return backend_of(quantized).runnable(quantized, self.target, self.providers)
 
     def _answer(self, batches: Iterable[Batch], run: Run) -> tuple[Criteria, Iterator[Answered]]:
         """The criteria, from the first few batches, and the float outputs of all, as they are asked for."""
@@ -171,7 +173,7 @@ class Reference:
     def task(self) -> Task:
         return self._criteria.task
 
-    def accuracy(self, quantized: LoadedModel) -> Accuracy:
+    def accuracy(self, quantized: Stored) -> Accuracy:
         """Run a quantized model on the same batches."""
         answered = ((batch, dict(outputs)) for batch, outputs in self._answered)
         return self._verifier.accuracy(quantized, self._criteria, answered)

@@ -1,0 +1,71 @@
+"""`ONNX`: the backend of .onnx files, behind the interface that the pipeline uses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from calibrant.backends.onnx.analysis import analyse
+from calibrant.backends.onnx.describe import describe
+from calibrant.backends.onnx.load import LoadedModel, load
+from calibrant.backends.onnx.maps import to_proto
+from calibrant.backends.onnx.model import OnnxModel
+from calibrant.backends.onnx.normalize import with_types
+from calibrant.backends.onnx.prepare import prepare
+from calibrant.backends.onnx.runnable import OnnxRunnable
+from calibrant.backends.onnx.save import save
+from calibrant.backends.onnx.session import Providers
+from calibrant.data import Batch
+from calibrant.files import PathLike
+from calibrant.measure.analysis import Analysis
+from calibrant.planning.target import Target
+from calibrant.targets import ONNXRUNTIME
+from calibrant.targets.check import broken_rules
+
+
+class OnnxBackend:
+    """`backends.model.Backend` describes its methods."""
+
+    name = "onnx"
+    suffixes: tuple[str, ...] = (".onnx",)
+
+    def holds(self, model: object) -> bool:
+        return isinstance(model, LoadedModel)
+
+    def load(self, model: Any) -> LoadedModel:
+        return load(model)
+
+    def default_target(self, stored: LoadedModel) -> str:
+        return ONNXRUNTIME.name
+
+    def prepare(self, stored: LoadedModel, providers: Providers, fingerprint: str | None) -> OnnxModel:
+        return prepare(stored, providers, fingerprint)
+
+    def runnable(self, stored: LoadedModel, target: Target | None, providers: Providers) -> OnnxRunnable:
+        return OnnxRunnable(stored, providers, target is not None and not target.runs_on_onnxruntime)
+
+    def session(self, stored: LoadedModel, target: Target | None, providers: Providers) -> Any:
+        simulated = target is not None and not target.runs_on_onnxruntime
+        return OnnxRunnable(stored, providers, simulated).session().raw
+
+    def analyse(self, reference: LoadedModel, quantized: LoadedModel, batches: Sequence[Batch]) -> Analysis:
+        return analyse(reference, quantized, batches)
+
+    def broken_rules(self, quantized: LoadedModel, target: Target) -> list[str]:
+        if target.runs_on_onnxruntime:
+            return []  # its kernels are observed instead
+        return broken_rules(describe(with_types(quantized.model)), target)
+
+    def versions(self, stored: LoadedModel) -> Mapping[str, Any]:
+        return {"opset": stored.model.opset_imports.get("")}
+
+    def in_memory(self, stored: LoadedModel) -> onnx.ModelProto:
+        return to_proto(stored.model)
+
+    def save(self, stored: LoadedModel, path: PathLike) -> None:
+        save(stored.model, path)
+
+
+ONNX = OnnxBackend()

@@ -1,0 +1,32 @@
+"""Finds the backend of a model."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from calibrant.backends.model import Backend, Stored
+from calibrant.backends.onnx.backend import ONNX
+from calibrant.measure.runnable import Runnable
+
+BACKENDS: tuple[Backend[Any], ...] = (ONNX,)
+
+
+def backend_of(model: Any) -> Backend[Any]:
+    """That of a stored model, or of a file by its suffix. Anything else is taken for ONNX."""
+    suffix = Path(model).suffix.lower() if isinstance(model, str | os.PathLike) else None
+    for backend in BACKENDS:
+        if backend.holds(model) or suffix in backend.suffixes:
+            return backend
+    return ONNX
+
+
+def load_model(model: Any) -> Stored:
+    """Open a model of one graph, whichever backend reads it."""
+    return backend_of(model).load(model)
+
+
+def as_given(stored: Stored) -> Runnable:
+    """The model on its reference runtime. Its network and metadata can be read without running it."""
+    return backend_of(stored).runnable(stored, None, None)
