@@ -30,6 +30,7 @@ from calibrant.measure.summary import describe_budget, describe_weights, summary
 from calibrant.measure.verdict import Verdict, has_too_few_samples
 from calibrant.planning.plan import Plan
 from calibrant.tasks.detection import Detection
+from calibrant.tasks.texts import differing_runs
 from calibrant.version import __version__
 
 _WORST_LAYERS = 6
@@ -109,6 +110,7 @@ def _template(name: str) -> jinja2.Template:
         metric=wording.metric_value,
         budget=describe_budget,
         weights=describe_weights,
+        marked=_with_changes_marked,
         name=printable,
         db=lambda db: "exact" if db >= BEST_SQNR else f"{db:.1f}",
     )
@@ -134,6 +136,17 @@ def _headline(figures: Figures) -> Headline:
 def _worst_samples(scoring: Scoring) -> list[tuple[WorstSample, Picture | None]]:
     class_names = scoring.task.class_names if isinstance(scoring.task, Detection) else ()
     return [(worst, picture_of(worst, class_names)) for worst in scoring.worst]
+
+
+def _with_changes_marked(texts: tuple[str, str]) -> list[list[tuple[str, bool]]]:
+    """The words of the float model's text and of the quantized model's, each with whether the other lacks it."""
+    words = [text.split() for text in texts]
+    runs = differing_runs(*words)
+    marked = []
+    for side, its_words in enumerate(words):
+        changed = {index for run in runs for index in range(run[side].start, run[side].stop)}
+        marked.append([(word, index in changed) for index, word in enumerate(its_words)])
+    return marked
 
 
 def _worst_steps(steps: Sequence[Step], masked: Collection[str]) -> list[Step]:

@@ -19,6 +19,7 @@ from calibrant.measure.figures import (
 from calibrant.measure.kernels import WeightAccount
 from calibrant.measure.metrics import BEST_SQNR, OutputComparison
 from calibrant.measure.notices import remarks_of
+from calibrant.measure.scoring import WorstSample
 from calibrant.measure.timing import Work
 from calibrant.measure.wording import (
     describe_agreement,
@@ -60,7 +61,7 @@ def details_as_dict(figures: Figures) -> dict[str, Any]:
     return {
         "verdict": verdict_of(figures).value,
         "drop": drop_of(figures),
-        "worst_samples": [{"name": each.sample.name, "change": each.change.text} for each in worst],
+        "worst_samples": [_sample_as_dict(each) for each in worst],
         "latencies": [
             asdict(latency) | {"work": latency.work.value, "speedup": latency.speedup, "noisy": latency.is_noisy}
             for latency in latencies_of(figures)
@@ -69,6 +70,13 @@ def details_as_dict(figures: Figures) -> dict[str, Any]:
         "budget": asdict(details.budget) if details.budget else None,
         "remarks": remarks_of(figures),
     }
+
+
+def _sample_as_dict(worst: WorstSample) -> dict[str, str]:
+    described = {"name": worst.sample.name, "change": worst.change.text}
+    if worst.change.texts:
+        described["float"], described["quantized"] = worst.change.texts
+    return described
 
 
 def describe_budget(budget: BudgetOutcome) -> str:

@@ -8,7 +8,18 @@ from typing import Any
 from calibrant.data import Feed, Sample
 from calibrant.errors import CalibrantError, choose
 from calibrant.network.graph import Network
-from calibrant.tasks import classification, detection, embedding, language, ranking, regression, segmentation, tokens
+from calibrant.tasks import (
+    classification,
+    detection,
+    embedding,
+    generation,
+    language,
+    ranking,
+    regression,
+    segmentation,
+    tokens,
+    transcription,
+)
 from calibrant.tasks.generic import Generic
 from calibrant.tasks.signature import Signature, signature_of
 from calibrant.tasks.task import Task
@@ -16,8 +27,12 @@ from calibrant.tasks.task import Task
 Finder = Callable[[Signature, bool], Task | None]
 """Gives the task if the model has it. The flag says that the user named it, so shapes that fit are evidence enough."""
 
+_GENERATES = "the folder of an encoder and its decoder"
+
 # The first that fits is taken, so the more particular ones come first. Each has what it needs, for a refusal.
 _FINDERS: dict[str, tuple[Finder, str]] = {
+    "transcription": (transcription.find, _GENERATES),
+    "generation": (generation.find, _GENERATES),
     "detection": (detection.find, "boxes with scores"),
     "language-modelling": (language.find, "input_ids, and scores of shape (batch, tokens, vocabulary)"),
     "ranking": (ranking.find, "one score for each sample, scores for its items, or the items' indices"),

@@ -49,6 +49,7 @@ class Change:
     loss: float  # 0 for no change; the higher, the worse
     text: str
     boxes: tuple[Detections, Detections] | None = None  # the float model's, and the quantized model's
+    texts: tuple[str, str] | None = None  # likewise
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +86,10 @@ class Task(ABC):
     @abstractmethod
     def changes(self, records: Sequence[Any]) -> list[Change]:
         """What a person would say of each sample."""
+
+    def guided(self, feed: Feed, want: Outputs) -> Feed:
+        """What the quantized model is run on, once the float model has answered this feed."""
+        return feed
 
     def can_compare(self, want: Outputs, got: Outputs, feed: Feed) -> bool:
         """Whether these outputs have the shapes that `compare` needs."""
