@@ -83,8 +83,8 @@ def test_what_looks_like_data_and_is_not_read_gets_a_warning(write):
 
 
 def test_a_folder_with_nothing_readable_says_what_it_holds(write):
-    write("set/1.wav", "")
-    with pytest.raises(CalibrantError, match=r"1\.wav"):
+    write("set/1.m4a", "")
+    with pytest.raises(CalibrantError, match=r"1\.m4a"):
         read("set")
 
 

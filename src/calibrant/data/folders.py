@@ -78,13 +78,13 @@ def list_folder(folder: Path, data: Data, specs: Sequence[InputSpec]) -> Listing
         unread = [file.name for file, reason in passed_over.items() if reason.looks_like_data]
         held = f", only {some_names(unread, 3)}, which cannot be read" if unread else ""
         raise CalibrantError(
-            f"The folder {folder} holds no batches{held}. Put files in it, such as .npz, .npy or .jpg."
+            f"The folder {folder} holds no batches{held}. Put files in it, such as .npz, .npy, .jpg or .wav."
         )
 
-    kind = _main_kind(by_kind, data)
+    kind = _main_kind(by_kind, data, specs)
     files = by_kind.pop(kind)
     for other_kind, others in by_kind.items():
-        # Text beside arrays or images is their labels, captions or notes.
+        # Text beside other data is their labels, captions or notes.
         passed_over |= dict.fromkeys(others, Reason.NOT_DATA if other_kind is Kind.TEXT else Reason.OTHER_KIND)
     if kind is Kind.TEXT:
         passed_over |= _strays_among_texts(files)
@@ -119,10 +119,14 @@ def _walk(folder: Path) -> tuple[list[Path], dict[Path, Reason]]:
     return sorted(files, key=natural_order), passed_over
 
 
-def _main_kind(by_kind: dict[Kind, list[Path]], data: Data) -> Kind:
+def _main_kind(by_kind: dict[Kind, list[Path]], data: Data, specs: Sequence[InputSpec]) -> Kind:
     others = [kind for kind in by_kind if kind is not Kind.TEXT]
-    if not others or (data.tokenizer is not None and Kind.TEXT in by_kind):
+    # A model that hears may be given a tokenizer for its answers, and the text beside its clips is their transcripts.
+    hears = Kind.AUDIO in by_kind and bool(specs) and specs[0].dtype.kind == "f"
+    if not others or (data.tokenizer is not None and Kind.TEXT in by_kind and not hears):
         return Kind.TEXT
+    if Kind.ARRAYS in others and Kind.AUDIO in others:
+        others.remove(Kind.AUDIO)  # the arrays are then the features that were made from it
     return max(others, key=lambda kind: len(by_kind[kind]))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from pathlib import Path
 
-from calibrant.data import arrays, images, text
+from calibrant.data import arrays, audio, images, text
 from calibrant.data.item import Item
 from calibrant.data.options import Data
 from calibrant.data.spec import InputSpec
@@ -13,6 +13,7 @@ from calibrant.errors import CalibrantError
 
 class Kind(Enum):
     ARRAYS = "array"
+    AUDIO = "audio"
     IMAGES = "image"
     TEXT = "text"
 
@@ -21,18 +22,20 @@ Reader = Callable[[Sequence[Path], Data, Sequence[InputSpec]], Iterator[Item]]
 
 READERS: dict[Kind, Reader] = {
     Kind.ARRAYS: arrays.read_files,
+    Kind.AUDIO: audio.read_files,
     Kind.IMAGES: images.read_files,
     Kind.TEXT: text.read_files,
 }
 KIND_BY_SUFFIX = {
     **dict.fromkeys(arrays.SUFFIXES, Kind.ARRAYS),
+    **dict.fromkeys(audio.SUFFIXES, Kind.AUDIO),
     **dict.fromkeys(images.SUFFIXES, Kind.IMAGES),
     **dict.fromkeys(text.SUFFIXES, Kind.TEXT),
 }
 # Formats in which data comes, and for which there is no reader.
 UNREAD_DATA_SUFFIXES = (
     *(".avif", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jxl", ".nii", ".pgm", ".ppm"),
-    *(".flac", ".mp3", ".mp4", ".ogg", ".wav"),
+    *(".aac", ".amr", ".m4a", ".mp4", ".webm", ".wma"),
     *(".arrow", ".feather", ".mat", ".pb", ".pickle", ".pkl", ".pt", ".pth", ".tfrecord", ".xls", ".xlsx"),
     *(".bz2", ".gz", ".tar", ".xz", ".zip", ".zst"),
 )

@@ -1,12 +1,14 @@
 """Reads a file of labels, as a list in the order of the samples or as a dict by file name."""
 
+import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from calibrant.data import records
+from calibrant.data import audio, records
 from calibrant.data.file_names import plain_name
 from calibrant.data.label_values import class_names_in_cells, find_key, label_in_cell, label_key
 from calibrant.data.lines import read_lines
@@ -20,6 +22,7 @@ LabelValues = Sequence[Any] | np.ndarray | dict[str, Any]
 
 _NAME_COLUMNS = ("file", "filename", "file_name", "path", "file_path", "filepath", "image", "image_path", "image_name")
 _OTHER_LABEL_COLUMNS = ("class", "category", "class_id", "class_name", "score")
+_TRANSCRIPT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text", "reference")
 
 
 def read_labels(path: Path, data_files: Sequence[Path]) -> LabelValues:
@@ -32,7 +35,7 @@ def read_labels(path: Path, data_files: Sequence[Path]) -> LabelValues:
     if suffix not in records.SUFFIXES:
         return _from_lines(file, known)
     if not is_json_document(file):
-        return _from_records(list(read_records(file, _is_header)), file, known)
+        return _from_records(list(read_records(file, partial(_is_header, known=known))), file, known)
     document = read_json(file, records.MAX_JSON_BYTES)
     if isinstance(document, dict) and "annotations" in document and "images" in document:
         return _from_coco(document, file)
@@ -43,6 +46,7 @@ def read_labels(path: Path, data_files: Sequence[Path]) -> LabelValues:
 
 class _KnownFiles:
     def __init__(self, files: Sequence[Path]) -> None:
+        self.are_audio = any(file.suffix.lower() in audio.SUFFIXES for file in files)
         self._names = {plain_name(file.name).name for file in files}
         # A lone file called 1.npy is not what a column of row numbers refers to.
         self._stems = {plain_name(file.name).stem for file in files} if len(files) > 1 else set()
@@ -53,25 +57,38 @@ class _KnownFiles:
         return any(name in self._names or name in self._stems for name in names)
 
     def has(self, cell: str) -> bool:
-        """Whether the cell names a data file in full."""
-        return plain_name(cell).name in self._names
+        """Whether the cell names a data file in full. Lists of transcripts tend to leave the suffix out."""
+        name = plain_name(cell).name
+        return name in self._names or (self.are_audio and name in self._stems)
 
 
-def _is_header(cells: Sequence[str]) -> bool:
-    return _label_column(cells) is not None
+def _is_header(cells: Sequence[str], known: _KnownFiles) -> bool:
+    return _label_column(cells, known) is not None
 
 
-def _label_column(keys: Sequence[str]) -> str | None:
-    return label_key(keys, None, "") or find_key(keys, _OTHER_LABEL_COLUMNS)
+def _label_column(keys: Sequence[str], known: _KnownFiles) -> str | None:
+    others = (*_TRANSCRIPT_COLUMNS, *_OTHER_LABEL_COLUMNS) if known.are_audio else _OTHER_LABEL_COLUMNS
+    return label_key(keys, None, "") or find_key(keys, others)
 
 
 def _from_lines(file: Path, known: _KnownFiles) -> LabelValues:
-    """One label a line, or a file name and a label as in ImageNet's val.txt."""
+    """One label a line, or a file name and a label as in ImageNet's val.txt and in Kaldi's transcripts."""
     lines = [line.strip() for line in read_lines(file) if line.strip()]
+    if known.are_audio:
+        rows = [_name_and_transcript(line) for line in lines]
+        if known.any_among(name for name, _ in rows):
+            return _by_name([name for name, _ in rows], [text for _, text in rows], file)
     rows = [line.rsplit(maxsplit=1) for line in lines]
     if all(len(row) == 2 for row in rows) and known.any_among(name for name, _ in rows):
         return _by_name([name for name, _ in rows], [cell for _, cell in rows], file)
     return _in_cells(lines)
+
+
+def _name_and_transcript(line: str) -> list[str]:
+    """They are apart by a tab or a bar, which lets the name have spaces, or else by the first space."""
+    separator = re.search(r"[\t|]", line) or re.search(r"\s|$", line)
+    assert separator
+    return [line[: separator.start()], line[separator.end() :]]
 
 
 def _from_records(rows: Sequence[Record], file: Path, known: _KnownFiles) -> LabelValues:
@@ -85,7 +102,7 @@ def _from_records(rows: Sequence[Record], file: Path, known: _KnownFiles) -> Lab
     def column(key: str) -> list[Any]:
         return [value.get(key) for value in values]
 
-    labels = _label_column(keys)
+    labels = _label_column(keys, known)
     others = [key for key in keys if key != labels]
     names = find_key(others, _NAME_COLUMNS) or next((key for key in others if known.any_among(column(key))), None)
     if labels is None:

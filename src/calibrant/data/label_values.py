@@ -13,6 +13,7 @@ from calibrant.errors import CalibrantError, some_names, warn
 _USUAL_KEYS = ("label", "labels", "target", "targets", "y")
 _INTEGER = re.compile(r"[+-]?\d{1,18}")
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_GROUPED_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _NO_NUMBER = re.compile(r"[+-]?(nan|inf|infinity)|n/?a|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)  # also "#DIV/0!"
 _NEARLY_A_NUMBER = re.compile(r"[\d\s.,+-]+")
 # If this many labels are numbers, all are taken to be. More would delay the first batch of a long file.
@@ -70,6 +71,7 @@ def class_names_in_cells(cells: Iterable[Any]) -> tuple[str, ...]:
     first = list(islice(unread, _LABELS_INSPECTED))
     texts = [cell for cell in first if isinstance(label_in_cell(cell, ()), str)]
     if not texts:
+        _warn_of_grouped_digits(first)
         return ()
     if sum(1 for cell in first if _NEARLY_A_NUMBER.fullmatch(str(cell))) > len(first) / 2:
         warn(
@@ -77,6 +79,16 @@ def class_names_in_cells(cells: Iterable[Any]) -> tuple[str, ...]:
             "If they are numbers, write all of them as in 1200 or 0.5."
         )
     return class_names(cell.strip() or None for cell in chain(first, unread) if isinstance(cell, str))
+
+
+def _warn_of_grouped_digits(cells: Sequence[Any]) -> None:
+    """Much of the world writes 1200 as 1.200. One other label such as 0.125 or 1.5 shows that the point is decimal."""
+    dotted = [cell.strip() for cell in cells if isinstance(cell, str) and "." in cell]
+    if dotted and all(map(_GROUPED_DIGITS.fullmatch, dotted)):
+        warn(
+            f"The label {dotted[0]!r} is read as {float(dotted[0]):g}, though its point may separate thousands. "
+            f"If it does, write the labels as in {dotted[0].replace('.', '')}."
+        )
 
 
 def label_in_cell(cell: Any, classes: Sequence[str]) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +53,22 @@ class LabelsByFile:
     classes: tuple[str, ...]
 
     def attach(self, sample: Sample, index: int) -> Sample:
-        return replace(sample, label=self.labels.get(sample.file or sample.image), classes=self.classes)
+        label = self.labels.get(sample.file or sample.image)
+        if sample.is_excerpt and self._is_transcript(label):
+            warn(
+                "A transcript covers a whole recording, so those that are cut into windows are measured without "
+                "theirs. Give shorter files to have them count."
+            )
+            label = None
+        return replace(sample, label=label, classes=self.classes)
+
+    def _is_transcript(self, label: Any) -> bool:
+        """A class, such as "dog bark", holds for every window. Unlike a transcript, it is shared among files."""
+        return isinstance(label, str) and self._files_by_text[label] == 1
+
+    @cached_property
+    def _files_by_text(self) -> Counter[str]:
+        return Counter(label for label in self.labels.values() if isinstance(label, str))
 
 
 def open_labels(data: Data, specs: Sequence[InputSpec]) -> LabelsInOrder | LabelsByFile | None:

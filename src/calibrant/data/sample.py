@@ -33,3 +33,4 @@ class Sample:
     file: Path | None = None  # the data file that it was read from
     # Where labels are text: the names of all the set's classes, sorted. Empty for data that can be read only once.
     classes: tuple[str, ...] = ()
+    is_excerpt: bool = False  # one of several windows of a long recording

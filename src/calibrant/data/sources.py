@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.data import images, text
+from calibrant.data import text
 from calibrant.data.folders import Listing, Reason, list_folder, natural_order
 from calibrant.data.item import Item, Lazy
-from calibrant.data.kinds import KIND_BY_SUFFIX, READERS, kind_of
+from calibrant.data.kinds import KIND_BY_SUFFIX, READERS, Kind, kind_of
 from calibrant.data.options import Data
 from calibrant.data.records import SUFFIXES as RECORD_SUFFIXES
 from calibrant.data.records import Record
 from calibrant.data.spec import InputSpec
+from calibrant.data.unused_options import warn_of_unused_options
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.files import existing_file
 
@@ -27,7 +28,7 @@ def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     if data.is_path:
         return _from_paths([source], data, specs)
     if isinstance(source, np.ndarray | Mapping) or hasattr(source, "detach"):
-        images.warn_of_unused_options(data)
+        warn_of_unused_options(data, Kind.ARRAYS)
     if isinstance(source, np.ndarray):
         return iter([Item(str(data), [Lazy.of(source)], is_whole_set=True)])
     if isinstance(source, Mapping):
@@ -80,7 +81,7 @@ def _from_iterable(source: Iterable[Any], data: Data, specs: Sequence[InputSpec]
         raise CalibrantError("Text needs a tokenizer. Pass calibrant.Data(texts, tokenizer=...).")
     else:
         if not isinstance(first, Item):  # an item has been read with the options already
-            images.warn_of_unused_options(data)
+            warn_of_unused_options(data, Kind.ARRAYS)
         yield from (_batch_item(f"batch {index}", value) for index, value in enumerate(values))
 
 
@@ -121,8 +122,7 @@ def _from_paths(paths: Iterable[Any], data: Data, specs: Sequence[InputSpec]) ->
     listing = _listing(paths, data, specs)
     _warn_about(listing, data)
     for kind, files in groupby(listing.files, lambda file: kind_of(file, data)):
-        if READERS[kind] is not images.read_files:
-            images.warn_of_unused_options(data)
+        warn_of_unused_options(data, kind)
         yield from READERS[kind](list(files), data, specs)
 
 

@@ -22,7 +22,7 @@ class ReadingSummary:
     """What a source's files are. `max_batches` may end the reading before the last of them."""
 
     source: str
-    kind: str  # "array", "image" or "text"
+    kind: str  # "array", "audio", "image" or "text"
     files: int
     passed_over: tuple[PassedOver, ...] = ()
 

@@ -20,7 +20,7 @@ from calibrant.data.item import Item, Lazy
 from calibrant.data.options import Data
 from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
-from calibrant.errors import CalibrantError, warn
+from calibrant.errors import CalibrantError
 
 _BATCH_SIZE = 4  # larger batches run a little faster, and hold more activations in memory
 
@@ -43,18 +43,6 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
     for shapes, alike in groupby(files, shapes_of):
         while batch := list(islice(alike, batch_size)):
             yield _item(batch, shapes, feeder)
-
-
-def warn_of_unused_options(data: Data) -> None:
-    """For data that is not image files. Its owner may believe that pixels of 0 to 255 are being scaled."""
-    given = [name for name in ("preprocessor", "mean", "std", "image_size") if getattr(data, name) is not None]
-    if data.bgr:
-        given.append("bgr")
-    if given:
-        warn(
-            f"The options for image files ({', '.join(given)}) have no effect on {data}: arrays go to the model as "
-            "they are. Give image files, or arrays that are already scaled and normalized."
-        )
 
 
 @dataclass(frozen=True)

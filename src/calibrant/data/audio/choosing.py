@@ -1,0 +1,120 @@
+"""Chooses how audio reaches the model, from the config and the options that the user gave."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from calibrant.data.audio.decoding import HIGHEST_RATE, LOWEST_RATE, open_recording
+from calibrant.data.audio.extractors import EXTRACTORS, Waveform
+from calibrant.data.audio.feeders import ExtractorFeeder, Feeder, TransformersFeeder
+from calibrant.data.hub import companion_file
+from calibrant.data.model_config import read_settings
+from calibrant.data.options import Data
+from calibrant.data.spec import InputSpec
+from calibrant.errors import CalibrantError, warn
+from calibrant.files import PathLike
+from calibrant.validation import validated
+
+_NAME = "preprocessor_config.json"
+_COMBINED_NAME = "processor_config.json"  # of a processor of several modalities, with the settings under a key
+_COMBINED_KEYS = ("feature_extractor", "audio_processor")
+
+
+def choose_feeder(data: Data, specs: Sequence[InputSpec], first_file: Path) -> Feeder:
+    file = _find_config(data)
+    if file is None:
+        return _without_config(data, specs, first_file)
+    feeder = _from_config(file, specs)
+    if data.sample_rate not in (None, feeder.rate):
+        raise CalibrantError(
+            f"{file} says that the model takes {feeder.rate} Hz, not {data.sample_rate}. Leave out --sample-rate: "
+            "files at any rate are resampled."
+        )
+    return feeder
+
+
+def _find_config(data: Data) -> Path | None:
+    """The preprocessor that was given, or else the model's own, or else one in the folder of clips."""
+    if data.preprocessor is not None:
+        return _given_config(data.preprocessor)
+    files = []
+    if data.model_folder is not None:
+        files += [data.model_folder / _NAME, data.model_folder / _COMBINED_NAME]
+    if data.is_path:
+        files.append(Path(data.source, _NAME))
+    return next(filter(Path.is_file, files), None)
+
+
+def _given_config(given: PathLike) -> Path:
+    try:
+        return companion_file(given, _NAME)
+    except CalibrantError:
+        with suppress(CalibrantError):
+            return companion_file(given, _COMBINED_NAME)
+        raise
+
+
+def _without_config(data: Data, specs: Sequence[InputSpec], first_file: Path) -> Feeder:
+    rate = data.sample_rate or open_recording(first_file).rate
+    if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        raise CalibrantError(f"--sample-rate is in Hz, from {LOWEST_RATE} to {HIGHEST_RATE}, not {rate}.")
+    feeder = ExtractorFeeder.of(Waveform(rate, do_normalize=False), specs)
+    if feeder is None:
+        raise CalibrantError(
+            f"{data} holds audio, but no input of the model has the shape of a waveform. If it takes spectrograms, "
+            "give --preprocessor with its preprocessor_config.json, or give arrays."
+        )
+    if data.sample_rate is None:
+        warn(
+            f"Nothing says what rate the model takes, so audio is read at the {rate} Hz of {first_file.name}, and not "
+            "normalized. If the model expects otherwise, give --sample-rate or --preprocessor."
+        )
+    return feeder
+
+
+def _from_config(file: Path, specs: Sequence[InputSpec]) -> Feeder:
+    settings = _audio_settings(file)
+    name = settings.get("feature_extractor_type")
+    if name is None and settings.get("feature_size") == 1:
+        name = "Wav2Vec2FeatureExtractor"  # the first configs did not name their extractor
+    if not isinstance(name, str) or not (name in EXTRACTORS or "sampling_rate" in settings):
+        raise CalibrantError(
+            f"{file} is not the config of an audio feature extractor: it needs a feature_extractor_type and a "
+            "sampling_rate. Check the file."
+        )
+    if name not in EXTRACTORS:
+        return TransformersFeeder(_from_transformers(name, settings, file), specs)
+    try:
+        extractor = validated(EXTRACTORS[name], settings)
+    except CalibrantError as error:
+        raise CalibrantError(f"{file} cannot be followed. {error} Check the file.") from None
+    feeder = ExtractorFeeder.of(extractor, specs)
+    if feeder is None:
+        raise CalibrantError(
+            f"No input of the model has the axes of what {name} gives. Check that {file} belongs to this model."
+        )
+    return feeder
+
+
+def _audio_settings(file: Path) -> dict[str, Any]:
+    settings = read_settings(file)
+    for key in _COMBINED_KEYS:
+        if isinstance(settings.get(key), dict):
+            settings = settings[key]
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _from_transformers(name: str, settings: dict[str, Any], file: Path) -> Any:
+    try:
+        import transformers
+
+        kind = getattr(transformers, name)
+        if not issubclass(kind, transformers.SequenceFeatureExtractor):
+            raise TypeError("it is no extractor of audio")
+        return kind.from_dict(settings)
+    except Exception as error:  # from a missing library to a setting that it refuses
+        raise CalibrantError(
+            f"{file} is for {name!r}, which needs transformers, and that did not load it "
+            f"({' '.join(str(error).split())[:200]}). Install what is missing, or give arrays."
+        ) from error
