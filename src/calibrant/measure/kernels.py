@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from calibrant.measure.runtime import Runtime
 from calibrant.network.graph import Network
 from calibrant.network.weighted import WeightedNode, table_nodes, weighted_nodes
 
@@ -48,6 +49,7 @@ class Audit:
     kernels: Sequence[NodeKernel]
     weights: WeightAccount
     warnings: Sequence[str] = ()  # what else the runtime showed, such as operators that it hands to the CPU
+    runtime: Runtime | None = None  # where the audit tells more than `Runnable.runtime` could, as by building an engine
 
 
 def account_for_weights(network: Network, kernels: Sequence[NodeKernel], reasons: Mapping[str, str]) -> WeightAccount:

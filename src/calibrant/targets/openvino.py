@@ -26,5 +26,6 @@ OPENVINO = Target(
     symmetric_activations=("int8",),
     saturates=True,
     gathers_integers=True,
+    runtime="openvino",
     checks=(_check_pairs,),
 )

@@ -59,5 +59,6 @@ QNN = Target(
     keeps_grid=MOVERS | {"Gather"},
     fixed_grids={("Sigmoid", "uint16"): FixedGrid(1 / 65536, 0), ("Tanh", "uint16"): FixedGrid(1 / 32768, 32768)},
     rescales_channels=False,
+    runtime="qnn",
     checks=(_check_shapes, _check_operators),
 )

@@ -31,5 +31,6 @@ TENSORRT = Target(
     symmetric_only=True,
     block_sizes=(64, 128),
     per_tensor_weights=frozenset({"ConvTranspose"}),  # NVIDIA's sources disagree on its channel axis
+    runtime="tensorrt",
     checks=(_check_tensors, _check_operators),
 )

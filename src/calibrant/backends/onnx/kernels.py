@@ -9,6 +9,7 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
+from calibrant.backends.onnx.marks import marked, marks_in, marks_of
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Providers, Session
 from calibrant.data import Batch
@@ -17,7 +18,6 @@ from calibrant.network.graph import Network
 from calibrant.network.weighted import INTEGER_KERNELS, WeightedNode, weighted_nodes
 
 _COMPUTING = re.compile("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN")
-_MARK = re.compile(r"<<\d+>>")
 
 
 def observed_kernels(
@@ -25,14 +25,11 @@ def observed_kernels(
 ) -> list[NodeKernel]:
     """A fused node keeps the name of one that it replaces as part of its own, or else its operands."""
     nodes = weighted_nodes(network)
-    marks = {node.op.name: f"<<{index}>>" for index, node in enumerate(nodes)}
-    marked = model.clone()
-    for inner in marked.graph.all_nodes():
-        inner.name = marks.get(str(inner.name), inner.name)
+    marks = marks_of(network)
     kinds = {node.kind for node in nodes}
-    optimized = _optimized_nodes(marked, name, providers)
+    optimized = _optimized_nodes(marked(model, marks), name, providers)
     running = [node for node in optimized if _COMPUTING.search(node.op_type) or node.op_type in kinds]
-    by_mark = {mark: node.op_type for node in running for mark in _MARK.findall(node.name)}
+    by_mark = {mark: node.op_type for node in running for mark in marks_in(node.name)}
     by_operand = {operand: node.op_type for node in running for operand in (*node.input, *node.output) if operand}
 
     kernels = []
@@ -41,7 +38,7 @@ def observed_kernels(
         if kernel in INTEGER_KERNELS:
             reason = ""
         elif kernel:
-            reason = reasons.get(node.op.name) or _why_float(network, node)
+            reason = reasons.get(node.op.name) or unquantized_operand(node) or _why_not_fused(network, node)
         else:
             reason = reasons.get(node.op.name) or "it is not in the optimized graph"
         kernels.append(NodeKernel(node.op.name, node.kind, kernel in INTEGER_KERNELS, kernel or "", reason))
@@ -53,7 +50,7 @@ def predicted_kernels(network: Network, reasons: Mapping[str, str]) -> list[Node
     kernels = []
     for node in weighted_nodes(network):
         integer = node.weight_quantized and node.input_quantized
-        reason = "" if integer else reasons.get(node.op.name) or _why_float(network, node)
+        reason = "" if integer else reasons.get(node.op.name) or unquantized_operand(node)
         kernels.append(NodeKernel(node.op.name, node.kind, integer, "", reason))
     return kernels
 
@@ -95,11 +92,16 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from _all_nodes(attribute.g)
 
 
-def _why_float(network: Network, node: WeightedNode) -> str:
+def unquantized_operand(node: WeightedNode) -> str:
+    """The reason why no runtime could give the node an integer kernel, or "" if there is none."""
     if not node.weight_quantized:
         return "its weight is not quantized"
     if not node.input_quantized:
         return "its input is not quantized"
+    return ""
+
+
+def _why_not_fused(network: Network, node: WeightedNode) -> str:
     zero_point = network.constants.get(network.producer[node.input].input(2))
     number = zero_point.read().dtype.name if zero_point else "uint8"
     if number not in ("uint8", "int8"):

@@ -18,8 +18,9 @@ from calibrant.backends.onnx.session import ORT_NAME, Providers, Session
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
 from calibrant.files import read_json
-from calibrant.measure.kernels import Audit, account_for_weights
-from calibrant.measure.runnable import Execution, Run, Runtime
+from calibrant.measure.kernels import Audit, NodeKernel, account_for_weights
+from calibrant.measure.runnable import Run
+from calibrant.measure.runtime import Execution, Runtime
 from calibrant.network.graph import Network
 
 
@@ -48,7 +49,7 @@ class OnnxRunnable:
 
     @cached_property
     def network(self) -> Network:
-        return describe(self._flattened)
+        return describe(self.flattened)
 
     @property
     def metadata(self) -> Mapping[str, str]:
@@ -63,17 +64,21 @@ class OnnxRunnable:
 
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
         if self.simulated:
-            kernels = predicted_kernels(self.network, reasons)
-        else:
-            kernels = observed_kernels(self._flattened, self.network, self.name, reasons, self.providers)
+            return self.audit_of("predicted", predicted_kernels(self.network, reasons), reasons, batch)
+        kernels = observed_kernels(self.flattened, self.network, self.name, reasons, self.providers)
+        return self.audit_of("observed", kernels, reasons, batch)
+
+    def audit_of(
+        self, fusion: str, kernels: list[NodeKernel], reasons: Mapping[str, str], batch: Batch | None
+    ) -> Audit:
+        """The audit of these kernels, which were "observed" or "predicted"."""
         is_mixed = len({kernel.integer for kernel in kernels}) > 1
         if batch and is_mixed:  # otherwise the share on integers is all or none, without another run
-            kernels = with_multiply_adds(kernels, self._flattened, self.network, self.name, batch, self.providers)
-        fusion = "predicted" if self.simulated else "observed"
+            kernels = with_multiply_adds(kernels, self.flattened, self.network, self.name, batch, self.providers)
         return Audit(fusion, kernels, account_for_weights(self.network, kernels, reasons))
 
     @cached_property
-    def _flattened(self) -> ir.Model:
+    def flattened(self) -> ir.Model:
         return flattened(self.loaded.model)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -43,6 +43,7 @@ class Session:
         pooled: Take memory from the pool that such sessions share, for a model that runs as many segments.
         packed: Let the runtime copy weights into the layout of its kernels, which is faster and takes their memory.
         optimized_to: A file to save the optimized graph to.
+        add_provider: Adds a provider that is a plug-in to the session's options. It takes the place of `providers`.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Session:
         pooled: bool = False,
         packed: bool = True,
         optimized_to: Path | None = None,
+        add_provider: Callable[[Any], None] | None = None,
     ) -> None:
         options = ort.SessionOptions()
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
@@ -74,7 +76,10 @@ class Session:
             options.add_session_config_entry("session.disable_prepacking", "1")
         self.name = name
         try:
-            self.raw = ort.InferenceSession(path, options, _available(providers), enable_fallback=False)
+            if add_provider:
+                add_provider(options)
+            chosen = None if add_provider else _available(providers)
+            self.raw = ort.InferenceSession(path, options, chosen, enable_fallback=False)
         except CalibrantError:
             raise
         except Exception as error:  # the runtime's errors share no narrower base

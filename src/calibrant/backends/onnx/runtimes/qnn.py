@@ -1,0 +1,125 @@
+"""Runs a model through ONNX Runtime's QNN provider on Qualcomm's HTP, which on x86 is the HTP's simulator."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from calibrant.backends.onnx.kernels import predicted_kernels
+from calibrant.backends.onnx.marks import marked, marks_in, marks_of, without_marks
+from calibrant.backends.onnx.runtimes.vendor import Refusal, VendorRunnable
+from calibrant.backends.onnx.session import Session, ort
+from calibrant.data import Batch
+from calibrant.errors import CalibrantError, import_extra, some_names
+from calibrant.measure.kernels import Audit
+from calibrant.measure.runnable import Run
+from calibrant.measure.runtime import Execution, Runtime
+from calibrant.network.operators import QDQ
+
+_PROVIDER = "QNNExecutionProvider"
+_SIMULATED_CHIP = "57"  # QNN's number for the Snapdragon 8 Gen 3; with none, compiling fails now and then
+_STANDARD_OUTPUT = 1
+
+
+class QnnRunnable(VendorRunnable):
+    title = "QNN"
+    module = "onnxruntime_qnn"
+
+    @property
+    def runtime(self) -> Runtime:
+        if isinstance(self._htp, Refusal):
+            return self.refused_runtime()
+        version = import_extra(self.module, "qnn").__version__
+        execution = Execution.RUN if _has_npu() else Execution.SIMULATOR
+        return Runtime(f"Qualcomm's HTP (onnxruntime-qnn {version})", execution)
+
+    def start(self) -> Run:
+        return super().start() if isinstance(self._htp, Refusal) else self._htp.run
+
+    def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
+        """The provider tells where each node went. On the HTP, one with quantized operands computes on integers."""
+        if isinstance(self._htp, Refusal):
+            return self.refused_audit(self._htp, reasons, batch)
+        on_cpu = _nodes(self._htp, on_htp=False)
+        marks_on_cpu = {mark for node in on_cpu for mark in marks_in(node.name)}
+        marks = marks_of(self.network)
+        kernels = []
+        for kernel in predicted_kernels(self.network, reasons):
+            if marks[kernel.name] in marks_on_cpu:
+                kernels.append(replace(kernel, integer=False, kernel="CPU", reason="QNN leaves it to the CPU"))
+            else:
+                kernels.append(replace(kernel, kernel="HTP"))
+        audit = self.audit_of("observed", kernels, reasons, batch)
+        return replace(audit, warnings=[_fallback_warning(on_cpu)] if on_cpu else [])
+
+    @cached_property
+    def _htp(self) -> Session | Refusal:
+        model = marked(self.flattened, marks_of(self.network))
+        try:
+            with _silenced_output():
+                session = Session.of(model, self.name, add_provider=add_htp)
+        except CalibrantError as error:
+            return Refusal(without_marks(str(error.__cause__ or error)))
+        if not _nodes(session, on_htp=True):
+            return Refusal("it takes none of the model's operators, as happens when input shapes are not fixed")
+        return session
+
+
+def add_htp(options: Any) -> None:
+    """Have a session with these options run all that it can on the HTP, and note where each node went."""
+    settings = {
+        "backend_path": import_extra(QnnRunnable.module, "qnn").get_qnn_htp_path(),
+        "offload_graph_io_quantization": "0",  # else the first Q and the last DQ go to the CPU
+    }
+    if not _has_npu():
+        settings["soc_model"] = _SIMULATED_CHIP
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.add_provider_for_devices(_devices(), settings)
+
+
+def _devices() -> list[Any]:
+    """The provider is a plug-in, which a process can register only once."""
+    if _PROVIDER not in ort.get_available_providers():
+        ort.register_execution_provider_library(_PROVIDER, import_extra(QnnRunnable.module, "qnn").get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name == _PROVIDER]
+
+
+def _has_npu() -> bool:
+    return any(device.device.type == ort.OrtHardwareDeviceType.NPU for device in _devices())
+
+
+def _nodes(session: Session, on_htp: bool) -> list[Any]:
+    """Those that went to the HTP, or those that did not. A Q or DQ only follows the node beside it."""
+    parts = [part for part in session.raw.get_provider_graph_assignment_info() if (part.ep_name == _PROVIDER) == on_htp]
+    return [node for part in parts for node in part.get_nodes() if node.op_type not in QDQ]
+
+
+def _fallback_warning(on_cpu: list[Any]) -> str:
+    names_by_kind: dict[str, list[str]] = {}
+    for node in on_cpu:
+        names_by_kind.setdefault(node.op_type, []).append(without_marks(node.name))
+    listed = "; ".join(f"{kind} {some_names(names, 3)}" for kind, names in names_by_kind.items())
+    return (
+        f"QNN leaves these to the CPU: {listed}. Each one inside the model costs a trip off the NPU and back. "
+        "Export the model without them, or move them to the end."
+    )
+
+
+@contextmanager
+def _silenced_output() -> Iterator[None]:
+    """Qualcomm's libraries print to the process's standard output, where --json allows nothing else."""
+    sys.stdout.flush()
+    original = os.dup(_STANDARD_OUTPUT)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STANDARD_OUTPUT)
+        yield
+    finally:
+        os.dup2(original, _STANDARD_OUTPUT)
+        os.close(original)
