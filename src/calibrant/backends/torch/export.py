@@ -187,7 +187,7 @@ def _exported(caller: Caller, example: Feed, free: Mapping[Size, Axes]) -> ir.Mo
     shapes = tuple(
         {axis: torch.export.Dim.AUTO for axes in free.values() for axis in axes[spec.name]} for spec in caller.specs
     )
-    with evaluating(caller.module), torch.no_grad(), _quiet():
+    with evaluating(caller.module), torch.no_grad(), quiet_exporter():
         tensors = tuple(caller.tensors(example).values())
         program = torch.onnx.export(_Flat(caller), tensors, dynamic_shapes=(shapes,) if free else None, verbose=False)
     assert program is not None
@@ -205,7 +205,7 @@ def _rename_ends(model: ir.Model, names: Sequence[str]) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_exporter() -> Iterator[None]:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -48,7 +48,7 @@ def find_flaws(exported: LoadedModel, module: Run, example: Feed, free: Mapping[
     session = Session.of(exported.model, exported.name, level="none")
     specs = exported.specs
     example = {spec.name: example[spec.name].astype(spec.dtype) for spec in specs}
-    if problem := _difference(session, module, example):
+    if problem := difference(session, module, example):
         yield Flaw(
             None,
             f"The export of {exported.name} is WRONG before any quantization: on the batch that it was made from, "
@@ -60,7 +60,7 @@ def find_flaws(exported: LoadedModel, module: Run, example: Feed, free: Mapping[
         axes = {spec.name: frozenset(axis for axis in wanted[spec.name] if not spec.fixed(axis)) for spec in specs}
         seen = max((example[name].shape[axis] for name in axes for axis in axes[name]), default=0)
         for unseen in _unseen_sizes(seen, _SMALLEST[size]) if seen else ():
-            if problem := _difference(session, module, _resized(example, axes, seen, unseen)):
+            if problem := difference(session, module, _resized(example, axes, seen, unseen)):
                 yield Flaw(
                     size,
                     f"The export of {exported.name} is WRONG at a {size.value} of {unseen}, which it accepts: "
@@ -94,7 +94,7 @@ def _resized(example: Feed, axes: Axes, longest: int, size: int) -> Feed:
     return feed
 
 
-def _difference(session: Session, module: Run, feed: Feed) -> str | None:
+def difference(session: Session, module: Run, feed: Feed) -> str | None:
     """How the model differs from the module on a feed. None also if the module has no one answer to it."""
     try:
         expected = module(feed, "a trial batch")
