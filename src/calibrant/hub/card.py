@@ -41,10 +41,9 @@ def model_card(source: ModelFolder, evidence: str) -> str:
 
 
 def _inherited(source: ModelFolder) -> dict[str, str]:
-    card = source.path / "README.md"
-    if not card.is_file():
+    if source.card is None:
         return {}
-    front_matter = _FRONT_MATTER.match(read_bytes(card).decode("utf-8-sig", errors="replace"))
+    front_matter = _FRONT_MATTER.match(read_bytes(source.card).decode("utf-8-sig", errors="replace"))
     return dict(_INHERITED.findall(front_matter[1])) if front_matter else {}
 
 

@@ -35,6 +35,8 @@ def find_folder(model: PathLike | ModelFolder, *, checkpoint: bool = False) -> M
     hub_name = name if is_hub_name(name) else None
     path = download_model(name, checkpoint=checkpoint) if hub_name else Path(name)
     found = ModelFolder(name, path, Layout.ONNX, companions=layouts.companions_in(path), hub_name=hub_name)
+    if (path / "README.md").is_file():
+        found = replace(found, card=path / "README.md")
 
     if not checkpoint:
         if graph := layouts.genai_graph(path):

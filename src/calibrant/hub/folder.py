@@ -40,6 +40,7 @@ class ModelFolder:
         weights: A checkpoint's safetensors files.
         companions: What goes with the model whatever its precision: configs, the tokenizer and the licence.
         hub_name: The model's name on the Hub, if it came from there.
+        card: Its README.md, if it has one.
     """
 
     name: str
@@ -49,6 +50,7 @@ class ModelFolder:
     weights: tuple[Path, ...] = ()
     companions: tuple[Path, ...] = ()
     hub_name: str | None = None
+    card: Path | None = None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -59,6 +61,11 @@ class ModelFolder:
     def files(self) -> list[Path]:
         """The graphs, weights and companions."""
         return [*self.graphs.values(), *self.weights, *self.companions]
+
+    @property
+    def pools_tokens(self) -> bool:
+        """Whether sentence-transformers makes one embedding of the model's outputs."""
+        return any(str(module.get("type")).endswith(".Pooling") for module in read_modules(self.path))
 
     def read_config(self, name: str) -> dict[str, Any]:
         """The object in the JSON file called `name`; empty if there is no such file."""
@@ -77,3 +84,14 @@ def read_config(file: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise CalibrantError(f"{file} does not hold a JSON object. Download or export the model again.")
     return config
+
+
+def read_modules(folder: Path) -> list[dict[str, Any]]:
+    """The steps of a sentence-transformers model, from modules.json; empty for any other model."""
+    listing = folder / "modules.json"
+    if not listing.exists():
+        return []
+    modules = read_json(listing)
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise CalibrantError(f"{listing} does not hold a list of modules. Download or save the model again.")
+    return modules

@@ -3,8 +3,8 @@
 from pathlib import Path, PurePosixPath
 
 from calibrant.errors import CalibrantError, some_names
-from calibrant.files import existing_file, read_json
-from calibrant.hub.folder import Role, read_config
+from calibrant.files import existing_file
+from calibrant.hub.folder import Role, read_config, read_modules
 
 GENAI_CONFIG = "genai_config.json"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -58,13 +58,7 @@ def companions_in(folder: Path) -> tuple[Path, ...]:
 
 def module_files(folder: Path) -> list[str]:
     """The files that the steps after a sentence-transformers model may have, such as "1_Pooling/config.json"."""
-    listing = folder / "modules.json"
-    if not listing.exists():
-        return []
-    modules = read_json(listing)
-    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
-        raise CalibrantError(f"{listing} does not hold a list of modules. Download or save the model again.")
-    paths = [_inner_path(module["path"], listing) for module in modules if module.get("path")]
+    paths = [_inner_path(step["path"], folder / "modules.json") for step in read_modules(folder) if step.get("path")]
     return [f"{path}/{name}" for path in paths for name in _MODULE_FILES]
 
 

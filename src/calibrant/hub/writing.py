@@ -27,14 +27,10 @@ def write_folder(path: PathLike, source: ModelFolder, card: str) -> Iterator[Pat
         source: The float model. Its configs and tokenizer are copied, and none of its weights.
         card: The text of README.md.
     """
-    if Path(path).resolve() == source.path.resolve():
-        raise CalibrantError(f"Writing {path} would overwrite the input {source.name}. Choose another output path.")
-    check_output_folder(path)
+    check_output_folder(path, source)
     with atomic_folder(path) as staged:
-        for file in source.companions:
-            copy = staged / file.relative_to(source.path)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+        copy_companions(source, staged)
+        _forget_other_files(staged / "config.json")
         (staged / "README.md").write_text(card, encoding="utf-8")
         yield staged
         digests = {name: _digest(staged / name) for name in _files_in(staged)}
@@ -43,9 +39,36 @@ def write_folder(path: PathLike, source: ModelFolder, card: str) -> Iterator[Pat
         check_output_folder(path)  # again, since the block may have taken hours
 
 
-def check_output_folder(path: PathLike) -> None:
-    """Raise unless `path` is free, an empty folder, or an earlier output that nobody has changed or added to."""
+def copy_companions(source: ModelFolder, folder: Path) -> tuple[Path, ...]:
+    """Copy a model's configs and tokenizer into `folder`, and return the copies."""
+    copies = tuple(folder / file.relative_to(source.path) for file in source.companions)
+    for file, copy in zip(source.companions, copies, strict=True):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    return copies
+
+
+def _forget_other_files(config_file: Path) -> None:
+    """transformers.js may be told to fetch a file of another precision, or external data. The output has neither."""
+    config = read_config(config_file)
+    settings = config.get("transformers.js_config")
+    if isinstance(settings, dict):
+        settings.pop("use_external_data_format", None)
+        settings.pop("device_config", None)
+        settings["dtype"] = "fp32"  # its word for the file without a suffix
+        config_file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def check_output_folder(path: PathLike, source: ModelFolder | None = None) -> None:
+    """Raise unless `path` is free, an empty folder, or an earlier output that nobody has changed or added to.
+
+    Args:
+        path: The folder to write.
+        source: The float model, which is never replaced.
+    """
     target = Path(path)
+    if source and source.path.resolve().is_relative_to(target.resolve()):
+        raise CalibrantError(f"Writing {path} would overwrite the input {source.name}. Choose another output path.")
     check_writable(target)
     if not target.exists():
         return

@@ -1,0 +1,90 @@
+"""Loads a checkpoint as one of transformers' own classes. Neither the checkpoint's code nor a pickle is run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from calibrant.errors import CalibrantError, printable
+from calibrant.hub import ModelFolder
+
+_EXPORT_ELSEWHERE = "Export it to ONNX yourself and give that folder, or pass the module itself in Python."
+
+
+def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
+    """The model in float32, and the names of the weights that the checkpoint lacks.
+
+    transformers makes those up at random. Here they are NaN, so that an output which depends on one shows it.
+    """
+    config = folder.config
+    if config.get("quantization_config"):
+        raise CalibrantError(f"{folder.name} is already quantized. Give the float model that it was made from.")
+    model_class = _model_class(folder)
+    with refusing(folder, "loaded"):
+        model, report = model_class.from_pretrained(
+            folder.path,
+            dtype=torch.float32,
+            attn_implementation="eager",  # plain products, which the runtimes fuse
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    missing = sorted(report["missing_keys"])
+    for name, tensor in model.state_dict().items():
+        if name in missing and tensor.is_floating_point():
+            tensor.fill_(torch.nan)
+    return model.eval(), missing
+
+
+def _model_class(folder: ModelFolder) -> Any:
+    config = folder.config
+    architectures = config.get("architectures")
+    if not architectures or not isinstance(architectures, list):
+        is_timm = "pretrained_cfg" in config
+        return transformers.TimmWrapperForImageClassification if is_timm else transformers.AutoModel
+    name = str(architectures[0])
+    found = getattr(transformers, name, None)
+    has_own_code = name in str(config.get("auto_map")) and config.get("model_type") not in transformers.CONFIG_MAPPING
+    if has_own_code or not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise CalibrantError(
+            f"{folder.name} is a {printable(name)}, which transformers {transformers.__version__} does not have, and "
+            f"code that comes with a model is never run. Upgrade transformers. Otherwise: {_EXPORT_ELSEWHERE}"
+        )
+    # sentence-transformers uses only the body of a model, whatever head it was first trained with.
+    if folder.pools_tokens and not name.endswith("EncoderModel"):
+        return transformers.AutoModel
+    return found
+
+
+@contextmanager
+def refusing(folder: ModelFolder, step: str) -> Iterator[None]:
+    """Word any failure of transformers or the exporter for the user. `step` completes "could not be ..."."""
+    try:
+        yield
+    except CalibrantError:
+        raise
+    except ImportError as error:  # such as timm, for a model whose backbone comes from there
+        raise CalibrantError(f"{folder.name} could not be {step}: {' '.join(str(error).split())}") from error
+    except Exception as error:  # they raise whatever the model's code does
+        cause = printable(str(error.__cause__ or error).strip().partition("\n")[0][:400])
+        raise CalibrantError(f"{folder.name} could not be {step} ({cause}). {_EXPORT_ELSEWHERE}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hold back its notices and progress bars. What matters among them is checked here, and refused."""
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,149 @@
+"""A model that is a folder or a name on the Hub: opening it for a job, and saving the result as a folder again."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from calibrant.backends.onnx.load import LoadedModel, load
+from calibrant.data import Data, complete_data
+from calibrant.errors import CalibrantError, import_extra
+from calibrant.files import PathLike, check_outputs
+from calibrant.hub import Layout, ModelFolder, Role, check_output_folder, find_folder, model_card, write_folder
+from calibrant.hub.heads import task_of
+from calibrant.hub.writing import copy_companions
+from calibrant.pipeline.result import Output, Result, output_of, with_output
+
+
+@dataclass(frozen=True, eq=False)
+class OpenedFolder:
+    """A folder's model, ready for a job.
+
+    Attributes:
+        folder: Its graphs and configs. A checkpoint has been exported, and its files last as long as this record.
+        graph: The model, if it is one graph; None if it has several parts.
+        data: The data, completed with the model's tokenizer or processor.
+        evaluation: Likewise, the data to verify on.
+        task: The task that the config implies; None to recognise it from the outputs.
+    """
+
+    folder: ModelFolder
+    graph: LoadedModel | None
+    data: Data | None
+    evaluation: Data | None
+    task: str | None
+
+
+def open_folder(
+    model: PathLike | ModelFolder, data: Data | None = None, evaluation: Data | None = None
+) -> OpenedFolder:
+    """Find the model, export it if it is a checkpoint, and complete the data from it."""
+    found = find_folder(model)
+    data = data and complete_data(data, found.path)
+    evaluation = evaluation and complete_data(evaluation, found.path)
+    folder = _exported(found) if found.layout is Layout.CHECKPOINT else found
+    if Role.MODEL not in folder.graphs:
+        return OpenedFolder(folder, None, data, evaluation, None)
+    graph = _load_graph(folder)
+    return OpenedFolder(folder, graph, data, evaluation, task_of(folder, _logits(graph), _is_pairs(data or evaluation)))
+
+
+def _exported(checkpoint: ModelFolder) -> ModelFolder:
+    """The model in optimum's layout, in a temporary folder that is deleted with the record."""
+    for package in ("torch", "onnxscript", "transformers.exporters"):
+        import_extra(package, "transformers")
+    from calibrant.backends.torch.pretrained.export import export_checkpoint
+
+    temporary = Path(tempfile.mkdtemp(prefix="calibrant-"))
+    try:
+        path = temporary / checkpoint.path.resolve().name
+        companions = copy_companions(checkpoint, path)
+        graphs = export_checkpoint(checkpoint, path)
+    except BaseException:
+        shutil.rmtree(temporary, ignore_errors=True)
+        raise
+    folder = replace(checkpoint, path=path, layout=Layout.ONNX, graphs=graphs, weights=(), companions=companions)
+    weakref.finalize(folder, shutil.rmtree, temporary, ignore_errors=True)
+    return folder
+
+
+def _load_graph(folder: ModelFolder) -> LoadedModel:
+    graph = load(folder.graphs[Role.MODEL], folder.name)
+    # Labels may name their classes, and a graph in onnx/ has no config beside it.
+    if class_names := folder.config.get("id2label"):
+        graph.model.metadata_props.setdefault("id2label", json.dumps(class_names, ensure_ascii=False))
+    return graph
+
+
+def _logits(graph: LoadedModel) -> list[int | None] | None:
+    for output in graph.model.graph.outputs:
+        if output.name == "logits":
+            return [size if isinstance(size, int) else None for size in output.shape or ()]
+    return None
+
+
+def _is_pairs(data: Data | None) -> bool:
+    return data is not None and "," in (data.text_column or "")
+
+
+@dataclass(frozen=True, eq=False)
+class FolderOutput:
+    """The `Output` of a folder's model: its quantized graphs, with its configs and a model card.
+
+    Attributes:
+        folder: The float model. None of its graphs or weights is copied.
+        graphs: What takes the place of each graph. Those of other roles are left out.
+        evidence: The comparison, as text for the card.
+    """
+
+    folder: ModelFolder
+    graphs: Mapping[Role, Output]
+    evidence: str
+
+    @property
+    def model(self) -> Any:
+        return self._only_graph().model
+
+    def save(self, path: PathLike) -> None:
+        """Write the folder, or the graph alone if `path` ends in .onnx."""
+        if _is_graph_file(path):
+            self._only_graph().save(path)
+            return
+        with write_folder(path, self.folder, model_card(self.folder, self.evidence)) as staged:
+            for role, graph in self.graphs.items():
+                graph.save(staged / self.folder.place(role))
+
+    def _only_graph(self) -> Output:
+        if len(self.graphs) > 1:
+            raise _several_graphs(self.folder)
+        return next(iter(self.graphs.values()))
+
+
+def as_folder(result: Result, folder: ModelFolder) -> Result:
+    """The result of quantizing a folder's one graph, which then saves as a folder."""
+    output = FolderOutput(folder, {Role.MODEL: output_of(result)}, str(result.comparison))
+    return with_output(result, output, folder.files)
+
+
+def check_folder_output(path: PathLike, folder: ModelFolder) -> None:
+    """Raise before the work what `FolderOutput.save` would raise after it. `folder` may still be a checkpoint."""
+    if not _is_graph_file(path):
+        check_output_folder(path, folder)
+    elif len(folder.graphs) > 1:
+        raise _several_graphs(folder)
+    else:
+        check_outputs([path], folder.files)
+
+
+def _is_graph_file(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".onnx" and not Path(path).is_dir()
+
+
+def _several_graphs(folder: ModelFolder) -> CalibrantError:
+    return CalibrantError(f"{folder.name} is a model of several graphs, which no one file holds. Save it as a folder.")
