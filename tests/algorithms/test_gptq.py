@@ -1,11 +1,12 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from calibrant import Scheme
 from calibrant.algorithms.gptq import MomentFactor, damped, factors_of_sample, round_with_feedback
 from calibrant.algorithms.pairing import largest_pair, partners
-from tests.support import correlated_rows, normal
+from tests.support import correlated_rows, decibels, normal
 
 
 def test_feedback_rounding_is_gptq_as_published():
@@ -25,11 +26,15 @@ def test_feedback_rounding_is_gptq_as_published():
     np.testing.assert_array_equal(codes[:, order], grid.quantize(weights))
 
 
-def test_a_factor_inverts_its_moments():
-    rows = normal(400, 150) * np.geomspace(0.1, 10, 150, dtype="f")
+@pytest.mark.parametrize("width", [150, 800])
+def test_a_factor_multiplies_out_to_its_moments_and_divides_by_them(width):
+    rows = correlated_rows(400, width) * np.geomspace(10, 0.1, width, dtype="f")
     moments = damped(rows.T @ rows, 400)
-    root = MomentFactor.of(moments[None]).inverse_root()
-    np.testing.assert_allclose(root.T @ root @ moments, np.eye(150), atol=1e-3)
+    factor = MomentFactor.of(moments[None].astype(np.float32))
+    product = factor.lower[0] * factor.diagonal[0] @ factor.lower[0].T
+    assert decibels(moments[np.ix_(factor.columns, factor.columns)], product) > 100
+    matrix = normal(5, width)
+    assert decibels(np.linalg.solve(moments, matrix.T).T, factor.divide(matrix)) > 70
 
 
 def test_feedback_from_a_small_sample_does_not_overfit_it():

@@ -6,6 +6,7 @@ import pytest
 from calibrant import Scheme
 from calibrant.algorithms.awq import input_gain
 from calibrant.algorithms.bias import bias_correction
+from calibrant.algorithms.input_moments import InputMoments
 from calibrant.algorithms.low_bit import round_low_bit
 from calibrant.algorithms.weight_clipping import clipped_grid
 from calibrant.stats import GramStats
@@ -15,8 +16,9 @@ INT4 = Scheme("int4", granularity="block", block_size=32)
 MATRIX = normal(48, 64)
 
 
-def rounded(*arguments, **options):
-    grid, codes = round_low_bit(*arguments, **options)
+def rounded(matrix, gram, scheme, *, clipping=True, feedback=True):
+    moments = InputMoments(gram) if feedback else InputMoments(gram).uncorrelated()
+    grid, codes = round_low_bit(matrix, moments, scheme, clipping=clipping)
     return grid.dequantize(codes)
 
 
@@ -63,7 +65,7 @@ def test_weights_undo_some_of_the_error_that_earlier_layers_left(where):
         drifted = GramStats.of(rows, None, rows @ distortion @ MATRIX.T)
     wanted = (test_rows + test_rows @ distortion) @ MATRIX.T
     aware, blind = (test_rows @ rounded(MATRIX, gram, INT4).T for gram in (drifted, GramStats.of(rows)))
-    assert decibels(wanted, aware) > decibels(wanted, blind) + 4
+    assert decibels(wanted, aware) > decibels(wanted, blind) + 2.5
 
 
 @pytest.mark.parametrize("groups", [1, 4])

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from calibrant.stats.kernels import kernel
 _SPAN = 64
 # From a sample of rows, only this many neighbouring columns make up for each other. More would overfit 1,024 rows.
 _SAMPLE_COLUMNS = 384
+_PANEL = _SAMPLE_COLUMNS  # columns factored in one call of LAPACK
 _GPTQ_DAMPING = 0.01
 _SAMPLE_DAMPING = 0.25  # for each column per row; more is safer on new data, and closer to nearest rounding
 
@@ -32,7 +34,7 @@ _SAMPLE_DAMPING = 0.25  # for each column per row; more is safer on new data, an
 class MomentFactor:
     """The second moments of some columns as L D L', for each group of a convolution."""
 
-    columns: np.ndarray  # their numbers, the quietest first; L and D are in this order
+    columns: np.ndarray  # their numbers, the last to be rounded first; L and D are in this order
     lower: np.ndarray  # (groups, columns, columns)
     diagonal: np.ndarray  # (groups, columns)
 
@@ -40,29 +42,53 @@ class MomentFactor:
     def of(cls, moments: np.ndarray, first_column: int = 0) -> MomentFactor:
         """Factor moments of shape (groups, columns, columns)."""
         order = np.argsort(np.einsum("gii->i", moments), kind="stable")
-        cholesky = np.linalg.cholesky(moments.take(order, 1).take(order, 2))
-        roots = np.einsum("gii->gi", cholesky)
-        return cls(order + first_column, (cholesky / roots[:, None, :]).astype(np.float32), roots**2)
+        return cls.of_sorted(moments.take(order, 1).take(order, 2), order + first_column)
 
-    def inverse_root(self) -> np.ndarray:
-        """The R for which R'R is the inverse of the first group's moments, with the columns in their own order."""
-        root = _inverse_of_lower(self.lower[0]).take(np.argsort(self.columns), 1)
-        root /= np.sqrt(self.diagonal[0, :, None]).astype(np.float32)
-        return root
+    @classmethod
+    def of_sorted(cls, moments: np.ndarray, columns: np.ndarray) -> MomentFactor:
+        """Factor the moments of these columns, in this order. The array is overwritten."""
+        _cholesky_in_place(moments)
+        roots = np.einsum("gii->gi", moments).copy()
+        moments /= roots[:, None, :]
+        return cls(columns, moments.astype(np.float32, copy=False), roots**2)
+
+    def with_feedback(self, errors: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The columns from `start` to `stop`, with their shares of the errors of all later ones.
+
+        `errors` has the shape (groups, columns, outputs). Up to `stop` it still holds the weights.
+        """
+        return errors[:, start:stop] + self.lower[:, stop:, start:stop].transpose(0, 2, 1) @ errors[:, stop:]
+
+    def divide(self, matrix: np.ndarray) -> np.ndarray:
+        """The matrix times the inverse of the first group's moments. NumPy has no solver for triangular systems."""
+        lower = self.lower[0]
+        result = matrix.take(self.columns, 1)
+        for span, inverse in self._inverses_along_diagonal:
+            before = slice(span.start)
+            result[:, span] = (result[:, span] - result[:, before] @ lower[span, before].T) @ inverse.T
+        result /= self.diagonal[0]
+        for span, inverse in reversed(self._inverses_along_diagonal):
+            after = slice(span.stop, None)
+            result[:, span] = (result[:, span] - result[:, after] @ lower[after, span]) @ inverse
+        return result.take(np.argsort(self.columns), 1)
+
+    @cached_property
+    def _inverses_along_diagonal(self) -> list[tuple[slice, np.ndarray]]:
+        spans = [slice(start, start + _SPAN) for start in range(0, len(self.columns), _SPAN)]
+        return [(span, np.linalg.inv(self.lower[0, span, span])) for span in spans]
 
 
-def _inverse_of_lower(lower: np.ndarray) -> np.ndarray:
-    """By halves, in float32: NumPy's own inverse ignores the zeros, works in float64, and takes ten times as long."""
-    if len(lower) <= _SPAN:
-        return np.linalg.inv(lower)
-    half = len(lower) // 2
-    first = _inverse_of_lower(lower[:half, :half])
-    second = _inverse_of_lower(lower[half:, half:])
-    inverse = np.zeros_like(lower)
-    inverse[:half, :half] = first
-    inverse[half:, half:] = second
-    inverse[half:, :half] = -second @ lower[half:, :half] @ first
-    return inverse
+def _cholesky_in_place(moments: np.ndarray) -> None:
+    """One panel of columns at a time. NumPy's own makes two copies in float64: 3.3 GB for 14,336 columns."""
+    for start in range(0, moments.shape[1], _PANEL):
+        stop = start + _PANEL
+        panel = moments[:, start:, start:stop]
+        panel -= moments[:, start:, :start] @ moments[:, start:stop, :start].transpose(0, 2, 1)
+        corner = np.linalg.cholesky(panel[:, :_PANEL])
+        panel[:, :_PANEL] = corner
+        if stop < moments.shape[1]:
+            panel[:, _PANEL:] = panel[:, _PANEL:] @ np.linalg.inv(corner).transpose(0, 2, 1)
+            moments[:, start:stop, stop:] = 0
 
 
 def factors_of_sample(rows: np.ndarray, groups: int = 1) -> list[MomentFactor]:
@@ -124,10 +150,8 @@ def round_with_feedback(
         errors = weights.take(factor.columns, 1)  # each column holds its weights until it is rounded
         for stop in range(len(factor.columns), 0, -_SPAN):
             start = max(stop - _SPAN, 0)
-            feedback = factor.lower[:, stop:, start:stop].transpose(0, 2, 1) @ errors[:, stop:]
-            wanted = errors[:, start:stop] + feedback
             _round_span(
-                wanted,
+                factor.with_feedback(errors, start, stop),
                 start,
                 factor.columns,
                 factor.lower,

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from calibrant.errors import CalibrantError
 
 # Some kernels flush smaller scales to zero, and then divide by them.
-_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
+SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 def scale_and_zero_point(
@@ -36,7 +36,7 @@ def scale_and_zero_point(
         raise CalibrantError("A range to quantize holds NaN or infinity. Check the values that it came from.")
     lowest, highest = bounds
     if symmetric:
-        middle = 0 if lowest < 0 else highest // 2 + 1
+        middle = middle_code(bounds)
         scale = _usable(np.maximum(below_zero, above_zero) / (highest - middle), min_scale)
         zero_point = np.full(scale.shape, middle)
     else:
@@ -45,6 +45,16 @@ def scale_and_zero_point(
     return np.asarray(scale, np.float32), np.asarray(zero_point, np.int32)
 
 
+def middle_code(bounds: tuple[int, int]) -> int:
+    """The zero point of a symmetric grid.
+
+    Args:
+        bounds: The lowest and highest code.
+    """
+    lowest, highest = bounds
+    return 0 if lowest < 0 else highest // 2 + 1
+
+
 def _usable(scale: np.ndarray, min_scale: ArrayLike) -> np.ndarray:
     scale = np.maximum(scale, min_scale)
-    return np.where(scale > 0, np.maximum(scale, _SMALLEST_SCALE), 1.0)
+    return np.where(scale > 0, np.maximum(scale, SMALLEST_SCALE), 1.0)

@@ -10,6 +10,7 @@ import numpy as np
 from calibrant.algorithms.awq import input_gain
 from calibrant.algorithms.bias import bias_correction
 from calibrant.algorithms.gptq import factors_of_sample, round_with_feedback
+from calibrant.algorithms.input_moments import InputMoments
 from calibrant.algorithms.low_bit import round_low_bit
 from calibrant.algorithms.pairing import PAIR_LIMIT, largest_pair, partners
 from calibrant.algorithms.weight_clipping import clipped_grid
@@ -93,16 +94,20 @@ def solve_low_bit_group(layers: Sequence[PlacedLayer], gram: GramStats) -> LowBi
     gain = None
     if all(placed.settings.smoothing for placed in layers):
         gain = input_gain([placed.layer.matrix() for placed in layers], gram.gram, first_scheme)
-    plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, gram, gain), layers)
+    moments = InputMoments(gram, gain)
+    plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, moments, gain), layers)
     return LowBitGroup(tuple(layers), tuple(plans), None if gain is None else ChannelTransform(gain))
 
 
-def _solve_low_bit_layer(placed: PlacedLayer, gram: GramStats, gain: np.ndarray | None) -> LayerPlan:
+def _solve_low_bit_layer(placed: PlacedLayer, moments: InputMoments, gain: np.ndarray | None) -> LayerPlan:
     layer = placed.layer
     assert placed.scheme
     clipping = placed.settings.clipping
     feedback = placed.settings.error_feedback and not placed.scheme.format.is_float
-    grid, codes = round_low_bit(layer.matrix(), gram, placed.scheme, gain, clipping=clipping, feedback=feedback)
+    if not feedback:
+        moments = moments.uncorrelated()
+    matrix = layer.matrix() if gain is None else layer.matrix() / gain
+    grid, codes = round_low_bit(matrix, moments, placed.scheme, clipping=clipping)
 
     steps = []
     if gain is not None:
