@@ -91,10 +91,14 @@ class View:
         """How many rows the array has."""
         if self.window is None:
             return array.size // array.shape[self.axis]
-        return len(array) * math.prod(self.window.output_size(array.shape[2:]))
+        size = np.moveaxis(array, self.axis, 1).shape[2:]
+        return len(array) * math.prod(self.window.output_size(size))
 
     def rows(self, array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """The array's rows with these numbers. A patch lists all taps of its first channel, then of the next."""
+        if self.window is not None and self.axis != 1:
+            channels_first = np.ascontiguousarray(np.moveaxis(array, self.axis, 1))
+            return View(self.tensor, 1, self.window).rows(channels_first, numbers)
         cube = self.by_channel(array)
         if self.window is None:
             before, after = np.divmod(numbers, cube.shape[2])
