@@ -43,6 +43,7 @@ class Details:
     weights: WeightAccount | None = None
     budget: BudgetOutcome | None = None
     random_node: str | None = None  # one that draws random numbers without a seed
+    notes: Sequence[str] = ()  # what else the job has to say. They name none of the user's data
     analyse: Callable[[], Analysis] | None = None  # runs both models again, so it is left until a report needs it
 
 
@@ -75,6 +76,10 @@ def with_details(figures: AnyFigures, details: Details) -> AnyFigures:
 
 def with_budget(figures: AnyFigures, outcome: BudgetOutcome) -> AnyFigures:
     return with_details(figures, replace(figures._details, budget=outcome))
+
+
+def with_note(figures: AnyFigures, note: str) -> AnyFigures:
+    return with_details(figures, replace(figures._details, notes=(*figures._details.notes, note)))
 
 
 def drop_of(figures: Figures) -> float | None:

@@ -62,7 +62,7 @@ def remarks_of(figures: Figures, quote_data: bool = True) -> list[str]:
         found.append(f"It is no faster than float on this machine. {_WEIGHTS_ONLY}")
     if [latency.work for latency in latencies_of(figures)] == [Work.PROMPT]:
         found.append("A generated token was not timed apart, since the model has no cache that could be filled.")
-    return found
+    return [*found, *details_of(figures).notes]
 
 
 def _steady_latency(figures: Figures) -> Latency | None:
