@@ -43,7 +43,8 @@ class Details:
     weights: WeightAccount | None = None
     budget: BudgetOutcome | None = None
     random_node: str | None = None  # one that draws random numbers without a seed
-    notes: Sequence[str] = ()  # what else the job has to say. They name none of the user's data
+    remarks: Sequence[str] = ()  # what the job has to add. They quote none of the user's data
+    remedy: str = ""  # for a loss of accuracy, where the usual flags do not apply
     analyse: Callable[[], Analysis] | None = None  # runs both models again, so it is left until a report needs it
 
 
@@ -78,8 +79,8 @@ def with_budget(figures: AnyFigures, outcome: BudgetOutcome) -> AnyFigures:
     return with_details(figures, replace(figures._details, budget=outcome))
 
 
-def with_note(figures: AnyFigures, note: str) -> AnyFigures:
-    return with_details(figures, replace(figures._details, notes=(*figures._details.notes, note)))
+def with_remark(figures: AnyFigures, remark: str) -> AnyFigures:
+    return with_details(figures, replace(figures._details, remarks=(*figures._details.remarks, remark)))
 
 
 def drop_of(figures: Figures) -> float | None:

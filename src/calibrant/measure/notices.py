@@ -9,6 +9,7 @@ from calibrant.measure.wording import metric_value
 
 _SLOWER = 0.9  # of the float model's speed; closer to it, timings cannot tell
 _FASTER = 1.05
+_USUAL_REMEDY = "--report shows the cause, and --max-drop or --min-sqnr keeps the sensitive layers wider."
 _WEIGHTS_ONLY = "--activations none gives float's speed at a quarter of its size."
 
 
@@ -26,7 +27,11 @@ def warnings_of(figures: Figures) -> list[str]:
             f"{details.random_node} draws random numbers, so even the float model differs from run to run, and the "
             "figures may show that alone. Export the model with its noise as an input, or feed it a scale of zero."
         )
-    found += [problem.warning for problem in accuracy_problems(figures.outputs, scoring) if problem.warning]
+    for problem in accuracy_problems(figures.outputs, scoring):
+        if problem.needs_remedy:
+            found.append(f"{problem.warning} {details.remedy or _USUAL_REMEDY}")
+        elif problem.warning:
+            found.append(problem.warning)
     if scoring and scoring.is_at_chance:
         found.append(
             f"The float model's own {scoring.score.metric} is {metric_value(scoring.score.float, scoring)}, about what "
@@ -62,7 +67,7 @@ def remarks_of(figures: Figures, quote_data: bool = True) -> list[str]:
         found.append(f"It is no faster than float on this machine. {_WEIGHTS_ONLY}")
     if [latency.work for latency in latencies_of(figures)] == [Work.PROMPT]:
         found.append("A generated token was not timed apart, since the model has no cache that could be filled.")
-    return [*found, *details_of(figures).notes]
+    return [*found, *details_of(figures).remarks]
 
 
 def _steady_latency(figures: Figures) -> Latency | None:

@@ -24,7 +24,6 @@ _NOTICEABLE_METRIC_SHARE = 0.03
 
 _FEWEST_SAMPLES = 8  # with fewer, resampling says little
 _WIDEST_INTERVAL = 0.2  # of the agreement; a wider one spans both a good model and a poor one
-_REMEDY = "--report shows the cause, and --max-drop or --min-sqnr keeps the sensitive layers wider."
 
 
 class Verdict(StrEnum):
@@ -40,6 +39,7 @@ class Verdict(StrEnum):
 class Problem:
     verdict: Verdict
     warning: str = ""  # empty if the figures say enough
+    needs_remedy: bool = False  # it is a loss of accuracy, and the warning does not say what to do about it
 
 
 def worst_verdict(problems: Sequence[Problem]) -> Verdict:
@@ -70,11 +70,11 @@ def accuracy_problems(outputs: Sequence[OutputComparison], scoring: Scoring | No
 
 
 def _collapsed(cause: str) -> Problem:
-    return Problem(Verdict.COLLAPSED, f"ACCURACY COLLAPSED: {cause}. Do not ship this model. {_REMEDY}")
+    return Problem(Verdict.COLLAPSED, f"ACCURACY COLLAPSED: {cause}. Do not ship this model.", needs_remedy=True)
 
 
 def _different(cause: str) -> Problem:
-    return Problem(Verdict.DIFFERENT, f"NOTICEABLY DIFFERENT FROM FLOAT: {cause}. {_REMEDY}")
+    return Problem(Verdict.DIFFERENT, f"NOTICEABLY DIFFERENT FROM FLOAT: {cause}.", needs_remedy=True)
 
 
 def _bounds(share: Estimate) -> tuple[float, float]:
