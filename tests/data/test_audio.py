@@ -240,4 +240,4 @@ def test_a_model_is_calibrated_on_a_folder_of_audio(record):
     for index in range(3):
         record(f"clips/{index}.flac", noise(2000, index), 2000)
     model = build("(float[N, 500] x) => (float[N, 8] y) { y = MatMul(x, w) }", w=(500, 8))
-    assert calibrant.calibrate(model, Data("clips", sample_rate=1000)).sample_count == 6
+    assert calibrant.calibrate(model, Data("clips", sample_rate=1000)).batches[-1].origin.endswith("1.00 s")

@@ -1,4 +1,5 @@
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -221,3 +222,10 @@ def test_the_labels_of_real_photos(shared):
     found = samples(folder, IMAGE, labels=folder / "labels.tsv", max_batches=2, **SCALED)
     assert [sample.label for sample in found] == [int(table[sample.image.name]) for sample in found]
     assert len(found) == 8
+
+
+def test_a_point_that_may_separate_thousands_gets_a_warning(write):
+    with pytest.warns(CalibrantWarning, match=r"'1\.200' is read as 1\.2.*1200"):
+        labels(write("t.csv", "text;label\na;950\nb;1.200\n"), TEXT)
+    with warnings.catch_warnings(action="error"):
+        assert labels(write("t.csv", "text;label\na;0.950\nb;1.200\n"), TEXT) == [0.95, 1.2]

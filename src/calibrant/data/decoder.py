@@ -41,6 +41,12 @@ def cache_names(specs: Sequence[InputSpec]) -> frozenset[str]:
     return frozenset(names)
 
 
+def fixed_past_length(specs: Sequence[InputSpec]) -> int:
+    """The length of a cache of the shape (batch, heads, past, head size), or 0 unless the model fixes it."""
+    caches = cache_names(specs)
+    return next((spec.fixed(2) or 0 for spec in specs if spec.name in caches and len(spec.shape or ()) == 4), 0)
+
+
 def derived_names(specs: Sequence[InputSpec]) -> frozenset[str]:
     """The inputs that are filled in where the data lacks them."""
     caches = cache_names(specs)

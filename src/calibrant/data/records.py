@@ -47,8 +47,9 @@ def is_json_document(file: Path) -> bool:
     suffix = file.suffix.lower()
     if suffix in JSON_LINES_SUFFIXES:
         first_line = next(read_lines(file), "").strip()
-        return first_line == "[" or first_line.startswith("[{")
-    if suffix != ".json":
+        if first_line != "[" and not first_line.startswith("[{"):
+            return False
+    elif suffix != ".json":
         return False
     try:
         return len(list(islice(_json_lines(file), 2))) < 2

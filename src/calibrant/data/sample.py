@@ -34,3 +34,4 @@ class Sample:
     # Where labels are text: the names of all the set's classes, sorted. Empty for data that can be read only once.
     classes: tuple[str, ...] = ()
     is_excerpt: bool = False  # one of several windows of a long recording
+    is_chat: bool = False  # the text is a conversation, as the model's template writes it

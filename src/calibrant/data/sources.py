@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.data import text
+from calibrant.data.chats import chat_in
 from calibrant.data.folders import Listing, Reason, list_folder, natural_order
 from calibrant.data.item import Item, Lazy
 from calibrant.data.kinds import KIND_BY_SUFFIX, READERS, Kind, kind_of
@@ -92,10 +93,13 @@ def _names_a_file(value: Any, data: Data) -> bool:
 
 
 def _holds_text(value: Any, specs: Sequence[InputSpec]) -> bool:
-    """A text, or a record with one, as a Hugging Face data set yields before it is tokenized."""
-    if isinstance(value, Mapping) and not any(spec.name in value for spec in specs):
-        return any(isinstance(field, str) for field in value.values())
-    return isinstance(value, str)
+    """A text or a chat, or a record with one, as a Hugging Face data set yields before it is tokenized."""
+    if isinstance(value, Mapping):
+        if any(spec.name in value for spec in specs):
+            return False
+        if any(isinstance(field, str) for field in value.values()):
+            return True
+    return isinstance(value, str) or chat_in(Record("text 0", value), None) is not None
 
 
 def _batch_item(origin: str, value: Any) -> Item:

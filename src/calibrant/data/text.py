@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.data import records
+from calibrant.data.chat_template import render_chat
+from calibrant.data.chats import Chat, chat_in, names_a_chat
 from calibrant.data.item import Item
 from calibrant.data.label_values import class_names_in_cells, find_key, label_in_cell, label_key
 from calibrant.data.lines import read_lines
 from calibrant.data.matching import required_names
 from calibrant.data.options import Data, LabelSource, label_source
+from calibrant.data.prompts import for_decoder, for_text_to_text
 from calibrant.data.records import Record, read_records
 from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
+from calibrant.data.tokenizer import Tokenizer
 from calibrant.data.tokens import TokenInputs, tokenized
 from calibrant.errors import CalibrantError, warn
 
@@ -45,7 +49,7 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
             yield from _arrays_in_records(file, specs)
         return
     try:
-        classes = class_names_in_cells(_label_cells(_records(files, data), data))
+        classes = class_names_in_cells(_label_cells(for_text_to_text(_records(files, data), data), data))
     except CalibrantError:
         if data.labels is not None:
             raise
@@ -58,7 +62,12 @@ def read_texts(
 ) -> Iterator[Item]:
     """The token inputs for records that are texts, or that have a column of text."""
     inputs = TokenInputs.of(specs, data)
-    return tokenized(_samples(source, data, inputs.types is not None, classes), data, inputs)
+    tokenizer = Tokenizer(data.tokenizer)
+    if inputs.is_decoder:
+        source = for_decoder(source, data, has_template=bool(tokenizer.config.templates))
+    else:
+        source = for_text_to_text(source, data)
+    return tokenized(_samples(source, data, inputs, tokenizer, classes), tokenizer, data, inputs)
 
 
 def _is_tokenized_already(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> bool:
@@ -105,16 +114,20 @@ def _looks_structured(first_line: str) -> bool:
     return is_json or (len(cells) > 1 and _names_a_text(cells, None))
 
 
-def _samples(source: Iterable[Record], data: Data, takes_pairs: bool, classes: tuple[str, ...]) -> Iterator[Sample]:
+def _samples(
+    source: Iterable[Record], data: Data, inputs: TokenInputs, tokenizer: Tokenizer, classes: tuple[str, ...]
+) -> Iterator[Sample]:
     """A sample for each record whose text is not blank."""
     labels_from = label_source(data)
     columns_by_keys: dict[tuple[Any, ...], list[Any]] = {}
     for record in source:
         cells = [record.value]
-        if isinstance(record.value, Mapping):
+        if chat := _chat(record, data, tokenizer):
+            cells = [render_chat(chat, tokenizer.config, record.origin)]
+        elif isinstance(record.value, Mapping):
             keys = tuple(record.value)
             if keys not in columns_by_keys:
-                columns_by_keys[keys] = _text_columns(record, data.text_column, takes_pairs)
+                columns_by_keys[keys] = _text_columns(record, data.text_column, takes_pairs=inputs.types is not None)
             cells = [record.value[column] for column in columns_by_keys[keys]]
         texts = [_as_text(cell, record) for cell in cells]
         if not any(text.strip() for text in texts):
@@ -127,7 +140,17 @@ def _samples(source: Iterable[Record], data: Data, takes_pairs: bool, classes: t
             second_text=texts[1] if len(texts) == 2 else None,
             file=record.file,
             classes=classes,
+            is_chat=chat is not None,
         )
+
+
+def _chat(record: Record, data: Data, tokenizer: Tokenizer) -> Chat | None:
+    """Some sets hold each chat as a finished text too, which serves a model without a template."""
+    chat = chat_in(record, data.text_column)
+    if chat is None or tokenizer.config.templates or data.text_column:
+        return chat
+    has_text = isinstance(record.value, Mapping) and find_key(record.value, ["text"]) is not None
+    return None if has_text else chat
 
 
 def _as_text(cell: Any, record: Record) -> str:
@@ -210,4 +233,4 @@ def _all_of(keys: Sequence[Any], names: Sequence[str]) -> list[Any]:
 def _names_a_text(cells: Sequence[str], wanted: str | None) -> bool:
     if wanted:
         return bool(_named_columns(cells, wanted))
-    return find_key(cells, _USUAL_COLUMNS) is not None or bool(_usual_pair(cells))
+    return find_key(cells, _USUAL_COLUMNS) is not None or bool(_usual_pair(cells)) or names_a_chat(cells)

@@ -1,10 +1,12 @@
 """Loads a Hugging Face tokenizer, with version 0.2x or 1 of the `tokenizers` library."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from calibrant.data.hub import companion_file
+from calibrant.data.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from calibrant.errors import CalibrantError, import_extra
 from calibrant.files import read_text
 
@@ -17,6 +19,7 @@ class Tokenizer:
     """A private copy of the user's tokenizer, so that its padding and truncation can be changed."""
 
     def __init__(self, given: Any) -> None:
+        self._given = given
         self._library = import_extra("tokenizers", "text")
         self._is_version_1 = hasattr(self._library, "CompiledTokenizer")
         definition = _definition(given)
@@ -28,6 +31,10 @@ class Tokenizer:
         self.max_length: int | None = self._setting(self._editable.truncation, "max_length")
         self.pad_id: int = self._setting(self._editable.padding, "pad_id") or whole_texts.token_to_id("<pad>") or 0
         self.truncate_to(None)
+
+    @cached_property
+    def config(self) -> TokenizerConfig:
+        return read_tokenizer_config(self._given)
 
     def truncate_to(self, length: int | None) -> None:
         """From now on, cut encodings to this many tokens, or not at all. They are never padded."""
@@ -49,6 +56,10 @@ class Tokenizer:
         if self._is_version_1:
             return self._encoder.encode((text, second_text))
         return self._encoder.encode(text, second_text)
+
+    def bare_ids(self, text: str) -> list[int]:
+        """The tokens of a text, without the special ones that the tokenizer puts around it."""
+        return self._encoder.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: list[int]) -> str:
         return self._encoder.decode(ids)

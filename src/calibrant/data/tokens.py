@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import islice
 
 import numpy as np
 
-from calibrant.data.decoder import cache_names
+from calibrant.data.decoder import cache_names, fixed_past_length
 from calibrant.data.item import Item
+from calibrant.data.model_config import ModelConfig, read_model_config
 from calibrant.data.options import Data
 from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
 from calibrant.data.tokenizer import Tokenizer
+from calibrant.data.windows import TokenRow, Windows
 from calibrant.errors import CalibrantError
 
 _TEXTS_PER_BATCH = 8  # more mean fewer model calls, but more padding
@@ -34,6 +36,8 @@ class TokenInputs:
     mask: InputSpec | None
     types: InputSpec | None
     has_cache: bool
+    fixed_past: int  # the length of the cache, where the model fixes it
+    config: ModelConfig
 
     @classmethod
     def of(cls, specs: Sequence[InputSpec], data: Data) -> TokenInputs:
@@ -43,41 +47,47 @@ class TokenInputs:
         ids = _named(specs, _IDS) or next(iter(integers), None)
         if ids is None:
             raise CalibrantError(f"{data} is text, but the model has no integer input for tokens. Give arrays instead.")
-        return cls(ids, mask, types, has_cache=bool(cache_names(specs)))
+        has_cache = bool(cache_names(specs))
+        return cls(ids, mask, types, has_cache, fixed_past_length(specs), read_model_config(data.model_folder))
+
+    @property
+    def is_decoder(self) -> bool:
+        """A model with no mask is fed like one, since it cannot be given padding."""
+        return self.mask is None or self.has_cache or self.config.is_causal
 
 
-@dataclass(frozen=True)
-class _Encoded:
-    sample: Sample
-    ids: list[int]
-    types: Sequence[int] = ()  # all zero, except in a pair
-
-
-def tokenized(samples: Iterable[Sample], data: Data, inputs: TokenInputs) -> Iterator[Item]:
-    """Padded batches of texts. A decoder, or a model with no mask, gets the texts joined and cut into windows."""
-    tokenizer = Tokenizer(data.tokenizer)
-    length = inputs.ids.fixed(1) or data.max_length or min(tokenizer.max_length or _MAX_LENGTH, _MAX_LENGTH)
+def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, inputs: TokenInputs) -> Iterator[Item]:
+    """Padded batches of texts, or a decoder's windows and chats."""
+    length = inputs.ids.fixed(1) or data.max_length or _usual_length(tokenizer, inputs.config)
     batch_size = inputs.ids.fixed(0) or data.batch_size
-    if inputs.mask is None or inputs.has_cache:
+    if inputs.is_decoder:
         if data.labels is not None:
             raise CalibrantError(
-                "This model has a cache or no attention mask, so texts are joined into windows, which have no labels. "
-                "Leave out --labels, or give arrays of tokens."
+                "This model is a decoder or has no attention mask, so it reads windows of text or chats, which have no "
+                "labels. Leave out --labels, or give arrays of tokens."
             )
-        rows = _windows(samples, tokenizer, length, inputs.ids.fixed(1) is not None, str(data))
-        unit = "windows"
         batch_size = batch_size or 1
+        is_fixed = inputs.ids.fixed(1) is not None
+        packs_chats = inputs.mask is None and (is_fixed or batch_size > 1)
+        rows = Windows(tokenizer, length, str(data), packs_chats).rows(samples, is_fixed)
+        unit = "windows"
     else:
         tokenizer.truncate_to(length)
         rows = (_encoded(sample, tokenizer) for sample in samples)
         unit = "texts"
         batch_size = batch_size or _TEXTS_PER_BATCH
 
+    pad_id = tokenizer.pad_id if inputs.config.pad_id is None else inputs.config.pad_id
     done = 0
     while batch := list(islice(rows, batch_size)):
-        origin = f"{data}, {unit} {done + 1}-{done + len(batch)}"
-        yield Item(origin, _arrays(batch, inputs, tokenizer.pad_id), [row.sample for row in batch], is_labelled=True)
+        origin = f"{data}, {'chats' if batch[0].sample.is_chat else unit} {done + 1}-{done + len(batch)}"
+        yield Item(origin, _arrays(batch, inputs, pad_id), [row.sample for row in batch], is_labelled=True)
         done += len(batch)
+
+
+def _usual_length(tokenizer: Tokenizer, config: ModelConfig) -> int:
+    limits = (config.text_length or tokenizer.max_length, config.max_positions, _MAX_LENGTH)
+    return min(filter(None, limits))
 
 
 def _named(specs: Sequence[InputSpec], pattern: re.Pattern[str]) -> InputSpec | None:
@@ -87,35 +97,16 @@ def _named(specs: Sequence[InputSpec], pattern: re.Pattern[str]) -> InputSpec | 
     return next(iter(exact or containing), None)
 
 
-def _encoded(sample: Sample, tokenizer: Tokenizer) -> _Encoded:
+def _encoded(sample: Sample, tokenizer: Tokenizer) -> TokenRow:
+    if sample.is_chat:
+        return TokenRow(sample, tokenizer.bare_ids(sample.text or ""))
     encoding = tokenizer.encode(sample.text or "", sample.second_text)
     if sample.second_text is None:
-        return _Encoded(sample, encoding.ids)
-    return _Encoded(sample, encoding.ids, encoding.type_ids)
+        return TokenRow(sample, encoding.ids)
+    return TokenRow(sample, encoding.ids, encoding.type_ids)
 
 
-def _windows(
-    samples: Iterable[Sample], tokenizer: Tokenizer, length: int, is_fixed: bool, origin: str
-) -> Iterator[_Encoded]:
-    """Full windows only, unless all the texts together are shorter than one."""
-
-    def window(number: int, ids: list[int]) -> _Encoded:
-        return _Encoded(Sample(f"{origin}, window {number}", text=tokenizer.decode(ids)), ids)
-
-    tokens: list[int] = []
-    count = 0
-    for sample in samples:
-        for text in filter(None, (sample.text, sample.second_text)):
-            tokens += tokenizer.encode(text + "\n").ids
-        while len(tokens) >= length:
-            count += 1
-            yield window(count, tokens[:length])
-            del tokens[:length]
-    if count == 0 and len(tokens) > 1:
-        yield window(1, list(islice(cycle(tokens), length)) if is_fixed else tokens)
-
-
-def _arrays(batch: Sequence[_Encoded], inputs: TokenInputs, pad_id: int) -> dict[str, np.ndarray]:
+def _arrays(batch: Sequence[TokenRow], inputs: TokenInputs, pad_id: int) -> dict[str, np.ndarray]:
     width = inputs.ids.fixed(1) or max(len(row.ids) for row in batch)
     ids = np.full((len(batch), width), pad_id, np.int64)
     mask = np.zeros_like(ids)
@@ -124,5 +115,7 @@ def _arrays(batch: Sequence[_Encoded], inputs: TokenInputs, pad_id: int) -> dict
         ids[index, : len(row.ids)] = row.ids
         mask[index, : len(row.ids)] = 1
         types[index, : len(row.types)] = row.types
+    if inputs.fixed_past and inputs.mask is not None and inputs.mask.fixed(1) == inputs.fixed_past + width:
+        mask = np.pad(mask, ((0, 0), (inputs.fixed_past, 0)))  # the cache comes first, and holds nothing yet
     filled = ((inputs.ids, ids), (inputs.mask, mask), (inputs.types, types))
     return {spec.name: array for spec, array in filled if spec is not None}

@@ -53,6 +53,10 @@ def next_token_feed(prompt: Feed, outputs: Mapping[str, Any]) -> Feed | None:
         step["attention_mask"] = np.pad(prompt["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
     if "position_ids" in prompt:
         step["position_ids"] = prompt["position_ids"].max(axis=-1, keepdims=True) + 1
+    if "cache_position" in prompt:
+        step["cache_position"] = prompt["cache_position"][-1:] + 1
+    if "token_type_ids" in prompt:
+        step["token_type_ids"] = prompt["token_type_ids"][:, -1:]
     if "past_sequence_length" in prompt:
         step["past_sequence_length"] = prompt["past_sequence_length"] + prompt["input_ids"].shape[1]
     if "use_cache_branch" in prompt:

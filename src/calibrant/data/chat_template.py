@@ -1,0 +1,97 @@
+"""Turns a conversation into a model's text with its own Jinja template, as transformers' apply_chat_template does.
+
+A template is a program from the model's author. It runs in Jinja's sandbox, where it can reach nothing but the chat.
+"""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from calibrant.data.chats import Chat
+from calibrant.data.lines import MAX_LINE
+from calibrant.data.tokenizer_config import TokenizerConfig
+from calibrant.errors import CalibrantError, printable
+
+_MAX_CHARACTERS = 2 * MAX_LINE
+
+
+def render_chat(chat: Chat, config: TokenizerConfig, origin: str) -> str:
+    """A chat that awaits an answer ends with the assistant's opening, as it does when the model is used."""
+    source = (chat.tools and config.templates.get("tool_use")) or config.templates.get("default")
+    if not source:
+        raise CalibrantError(
+            f"{origin} is a chat, but the tokenizer has no chat template. Give --tokenizer as the folder or the name "
+            "of a model that has one, or give plain text."
+        )
+    variables = {"messages": chat.messages, "tools": chat.tools, "documents": None}
+    pieces = []
+    length = 0
+    try:
+        template = _compiled(source)
+        for piece in template.generate(config.special_tokens, add_generation_prompt=chat.awaits_answer, **variables):
+            pieces.append(piece)
+            length += len(piece)
+            _check_length(length)
+    except Exception as error:  # a template can raise whatever Python can
+        raise CalibrantError(
+            f"The model's chat template fails on {origin}: {printable(str(error))[:300].rstrip('.')}. "
+            "Correct that record, or give plain text."
+        ) from error
+    return "".join(pieces)
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Also refuses the two operators with which a few characters could fill the memory."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            _check_length(abs(right) * len(str(left)))
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, str | list | tuple) and isinstance(times, int):
+                _check_length(len(repeated) * times)
+        return super().call_binop(context, operator, left, right)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing in the text."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja declares it so)
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+@lru_cache(maxsize=4)
+def _compiled(source: str) -> jinja2.Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return sandbox.from_string(source)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter would escape HTML and sort the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _check_length(length: int) -> None:
+    if length > _MAX_CHARACTERS:
+        _refuse(f"its text is longer than the limit of {_MAX_CHARACTERS >> 20} Mi characters")
