@@ -25,8 +25,10 @@ def channel_view(network: Network, layers: Mapping[str, Layer], tensor: str) -> 
         if layer and layer.view and layer.input == tensor:
             return layer.view
     producer = network.producer.get(tensor)
-    while producer and producer.kind in _KEEP_CHANNELS:
+    while producer and producer.kind in _KEEP_CHANNELS and not producer.channels_last:
         producer = network.producer.get(producer.inputs[0])
+    if producer and producer.channels_last:
+        return View(tensor, -1)
     return View(tensor, 1) if producer and producer.kind == "Conv" else None
 
 

@@ -28,6 +28,16 @@ class Op:
         """The name of an input, or "" if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else ""
 
+    @property
+    def channels_last(self) -> bool:
+        """Whether it works on the spatial axes of a map whose channels come last. Weights keep ONNX's layout."""
+        return bool(self.attributes.get("channels_last"))
+
+    @property
+    def channel_axis(self) -> int:
+        """That of a convolution's or a pool's activations."""
+        return -1 if self.channels_last else 1
+
 
 @dataclass(frozen=True, eq=False)
 class Constant:

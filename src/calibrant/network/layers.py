@@ -140,17 +140,19 @@ def _as_layer(network: Network, op: Op) -> Layer | None:
         return None
     if weight_index == 0:
         return _with_weight_on_the_left(op, weight)
-    if op.kind == "ConvTranspose":
+    if op.kind == "ConvTranspose" and not op.channels_last:  # ONNX's keeps its bias as it is
         return Layer(op, 1, weight, axis=1)
     if op.kind == "MatMul":
         return _matmul(network, op, weight)
 
     bias = network.constants.get(op.input(BIAS_INDEX))
     bias_at = Slot(op, BIAS_INDEX) if bias else None
+    if op.kind == "ConvTranspose":
+        return Layer(op, 1, weight, 1, None, bias_at, bias)
     if op.kind == "Gemm":
         axis = 0 if op.attributes.get("transB") else 1
         return Layer(op, 1, weight, axis, View(op.inputs[0], -1), bias_at, bias)
-    return Layer(op, 1, weight, 0, View(op.inputs[0], 1, _window(op, weight.shape[2:])), bias_at, bias)
+    return Layer(op, 1, weight, 0, View(op.inputs[0], op.channel_axis, _window(op, weight.shape[2:])), bias_at, bias)
 
 
 def _with_weight_on_the_left(op: Op, weight: Constant) -> Layer | None:

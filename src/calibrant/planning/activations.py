@@ -73,7 +73,8 @@ def _rows_describe_its_grid(modeller: Modeller, quantizer: ActivationQuantizer) 
     """A grid that other tensors take too, or that is taken from one, needs to know how its errors reach the output."""
     is_shared = modeller.placement.quantizers.is_shared(quantizer)
     only_leads = quantizer.serves_all and quantizer.range_from == quantizer.tensor
-    passes_values_on = only_leads and modeller.placement.views[quantizer.tensor].axis == 1
+    is_channels_last = any(placed.layer.op.channels_last for placed in modeller.placement.layers.values())
+    passes_values_on = only_leads and (is_channels_last or modeller.placement.views[quantizer.tensor].axis == 1)
     return not is_shared or (passes_values_on and modeller.sensitivity(quantizer) is not None)
 
 

@@ -106,8 +106,9 @@ def _lone_group(placement: Placement, target: Target, stats: Statistics, quantiz
 
 def _may_rescale(placement: Placement, stats: Statistics, group: Group, axis: int) -> bool:
     """Whether the recipe allows it, and there are rows to choose the gains from."""
+    is_linear = axis == -1 and not any(placed.layer.op.channels_last for placed in group.layers)
     for settings in (member.settings for member in group.layers + group.quantizers):
-        allowed = settings.smoothing if axis == -1 else settings.equalization
+        allowed = settings.smoothing if is_linear else settings.equalization
         if not (settings.is_auto and allowed):
             return False
     return all(row_sample(placement, stats, quantizer) for quantizer in group.quantizers)

@@ -50,7 +50,8 @@ def place(
     stored = _stored_only(placement, target)
     layers_by_name = {layer.name: layer for layer in layers}
     views = {quantizer.tensor: channel_view(network, layers_by_name, quantizer.tensor) for quantizer in quantizers}
-    reasons = {op: _why_no_layer(network, op) for op in network.ops if op.name not in placed}
+    others = [op for op in network.ops if op.name not in placed]
+    reasons = {op: _why_no_layer(network, op) or target.why_float(network, op) for op in others}
     reasons |= {operand.slot.op: "its weights are stored as int8, but it computes in float" for operand in stored}
     return replace(
         placement,
@@ -85,7 +86,7 @@ def _mode(layer: Layer, request: Request, target: Target, input_defect: Defect |
     activations = activation_format(settings, target)
     if activations == NONE:
         return Mode.WEIGHTS, request.reason or "only its weights were asked for"
-    if input_defect is Defect.ALWAYS_ZERO:
+    if input_defect is Defect.ALWAYS_ZERO or (input_defect is Defect.UNOBSERVED and target.rounds_unobserved_weights):
         return Mode.WEIGHTS, f"its input {input_defect.value}"
     if input_defect is not None:
         return Mode.FLOAT, f"its input {input_defect.value}"

@@ -10,6 +10,7 @@ from calibrant.network.graph import Network
 from calibrant.planning.activations import Option
 from calibrant.planning.chooser import Choice, best_trade, price_of_time
 from calibrant.planning.defects import activation_defects, constant_defects
+from calibrant.planning.entries import Mode
 from calibrant.planning.gates import IN_FLOAT, Gate, better_in_float, integer_gates
 from calibrant.planning.groups import Group
 from calibrant.planning.modelling import Modeller
@@ -76,9 +77,16 @@ class Planner:
     @property
     def _is_left_to_auto(self) -> bool:
         """Whether the user named no precision, and the runtime has float kernels to move a layer to."""
+        if self.target.stays_integer and self._is_integer_throughout:
+            return False
         defaults = self.rules.defaults
         is_unnamed = defaults.is_auto and defaults.activations == AUTO and defaults.weights is None
         return is_unnamed and defaults.mixed_precision and NONE in self.target.activations and bool(self.stats)
+
+    @cached_property
+    def _is_integer_throughout(self) -> bool:
+        placement = self.place()
+        return not placement.left_float and all(placed.mode is Mode.STATIC for placed in placement.layers.values())
 
     @cached_property
     def _solver(self) -> Solver:

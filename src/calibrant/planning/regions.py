@@ -151,6 +151,8 @@ class _Search:
             return can_scale
         if self._axis != -1 or self._placement.settings[op.name].exclude:
             return False
+        if any(operand.slot.op is op for operand in self._placement.quantizers.operands):
+            return False  # its constants are rounded to one grid, which gains would make coarser
 
         vectors = [Slot(op, position) for position, name in enumerate(op.inputs) if self._is_channel_vector(name)]
         if op.kind in _NORMALIZATIONS:
@@ -201,8 +203,8 @@ class _Search:
         if op.kind == "Add":
             same_known_rank = len({len(shape) for shape in shapes}) == 1 and all(shapes)
             return len(shapes) == 3 and same_known_rank and all(s[self._axis] == self._channels for s in shapes)
-        if op.kind in _POOLS:
-            return self._axis == 1
+        if op.kind in _POOLS or (op.kind in ("Pad", "Resize") and op.channels_last):
+            return self._axis == op.channel_axis
         return op.kind in _PIECEWISE_LINEAR
 
     def _is_channel_vector(self, name: str) -> bool:

@@ -31,6 +31,10 @@ def has_every_kernel(layer: Layer) -> str | None:
     return None
 
 
+def no_reason(network: Network, op: Op) -> str | None:
+    return None
+
+
 def float_bias(network: Network, layer: Layer, weights: Scheme) -> type[np.integer] | None:
     return None
 
@@ -67,6 +71,8 @@ class Target:
 
     # Kernels.
     missing_kernel: Callable[[Layer], str | None] = has_every_kernel  # names what has no integer kernel
+    why_float: Callable[[Network, Op], str | None] = no_reason  # for operators that are no layers
+    rounds_unobserved_weights: bool = False  # a layer that the data never reached still gets integer weights
     saturates: bool = False  # pairs of uint8 x int8 products overflow on x86 without VNNI
     quantizes_conv_outputs: bool = False  # an integer convolution must round its output too
     needs_every_range: bool = False  # a tensor gets a quantizer even if it was always zero
@@ -86,7 +92,12 @@ class Target:
     adjust_grid: Callable[[Op | None, Grid], Grid] = any_grid  # the last word on the grid of an operator's output
     encode_operand: Callable[[Op, Settings, np.ndarray, Grid], tuple[Grid, np.ndarray]] = nearest_codes
 
+    # The types of the model's inputs and outputs: one for all, or one for each. With none, they stay float32.
+    input_types: tuple[str, ...] = ()
+    output_types: tuple[str, ...] = ()
+
     # What "auto" may do.
+    stays_integer: bool = False  # unless a budget asks for it, no layer leaves a model that is integer throughout
     rescales_channels: bool = True
     scales_rows: bool = False  # a scale for each row, found at run time, costs little
 

@@ -108,7 +108,9 @@ def _pass_grids_back(placement: Placement, target: Target, draft: Draft, ops: Se
             continue
         for name in network.activations(op):
             given = draft.feeding(op, name)
-            if given and not given.fixed and len(given.consumers or network.consumers[name]) == 1:
+            if given is None or given.fixed or (given.serves_all and name in network.returned):
+                continue
+            if len(given.consumers or network.consumers[name]) == 1:
                 draft.change(given, range_from=output.range_from)
 
 
