@@ -1,0 +1,1 @@
+"""Checkpoints in the compressed-tensors format, as vLLM and transformers load them."""

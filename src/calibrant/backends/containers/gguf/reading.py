@@ -1,0 +1,76 @@
+"""Reads a GGUF file's tensors back under their checkpoint's names, through the `gguf` package's own dequantization."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from calibrant.backends.containers.gguf.families import Entry
+from calibrant.backends.containers.protocol import ALL_ROWS
+from calibrant.errors import CalibrantError
+from calibrant.files import existing_file
+
+
+def file_order(entry: Entry) -> np.ndarray:
+    """The checkpoint's row for each row of the file. Within a head, the rows of its two halves take turns."""
+    rows = np.arange(entry.shape[0])
+    if not entry.interleaved_heads:
+        return rows
+    return rows.reshape(entry.interleaved_heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+@dataclass(frozen=True)
+class _Location:
+    """Where a tensor's bytes are, and what they mean."""
+
+    offset: int
+    size: int
+    shape: tuple[int, ...]
+    type: gguf.GGMLQuantizationType
+
+
+class WrittenGguf:
+    """A GGUF file, by any writer, of a known checkpoint. See `Written`.
+
+    Args:
+        path: The file.
+        entries: The tensors that it must hold.
+    """
+
+    rounds_inputs = False
+
+    def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
+        self._path = existing_file(path)
+        self._entries = {entry.name: entry for entry in entries}
+        self._locations = _locations(self._path)
+        for entry in entries:
+            location = self._locations.get(entry.file_name)
+            if location is None or location.shape != entry.shape:
+                raise CalibrantError(
+                    f"{path} has no {entry.file_name} of the shape {entry.shape}. Give a file made from this model."
+                )
+        self.types = {entry.name: self._locations[entry.file_name].type.name.lower() for entry in entries if entry.role}
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
+        entry = self._entries[name]
+        location = self._locations[entry.file_name]
+        count = entry.shape[0]
+        # A map of its own for each read, so that the pages of earlier tensors do not stay in memory.
+        stored = np.memmap(self._path, np.uint8, "r", location.offset, (count, location.size // count))
+        packed = np.asarray(stored[np.argsort(file_order(entry))[rows]])
+        return gguf.dequantize(packed, location.type).reshape(-1, *entry.shape[1:])
+
+
+def _locations(path: Path) -> dict[str, _Location]:
+    try:
+        tensors = gguf.GGUFReader(path).tensors
+    except (ValueError, IndexError, KeyError) as error:
+        raise CalibrantError(f"{path} is damaged or is not a GGUF file: {error}. Write it again.") from error
+    return {
+        tensor.name: _Location(
+            tensor.data_offset, tensor.n_bytes, tuple(reversed(tensor.shape.tolist())), tensor.tensor_type
+        )
+        for tensor in tensors
+    }
