@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from dataclasses import replace
+from itertools import chain, groupby, tee
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from calibrant.data.unused_options import warn_of_unused_options
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.files import existing_file
 
-__all__ = ["can_be_read_again", "items", "listing_of", "natural_order"]
+__all__ = ["can_be_read_again", "forked", "items", "listing_of", "natural_order"]
 
 
 def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
@@ -48,6 +49,17 @@ def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
 def can_be_read_again(data: Data) -> bool:
     """Whether one more pass is sure to end and to give the same. A loader may shuffle, and a generator runs out."""
     return data.is_path or isinstance(data.source, np.ndarray | Mapping | list | tuple)
+
+
+def forked(data: Data) -> tuple[Data, Data]:
+    """Two that can each be read from the start, even if the source is a generator or a reader with `get_next`."""
+    source = data.source
+    if hasattr(source, "get_next"):
+        source = _drain(source)
+    if not isinstance(source, Iterator):
+        return data, data
+    first, second = tee(source)
+    return replace(data, source=first), replace(data, source=second)
 
 
 def listing_of(data: Data, specs: Sequence[InputSpec]) -> Listing | None:
