@@ -1,18 +1,16 @@
 """`calibrant inspect`."""
 
-from pathlib import Path
-
 from calibrant.cli.options import Switch
 from calibrant.cli.terminal import print_document, print_json
 
 
-def inspect(file: Path, /, *, json: Switch = False) -> None:
-    """Show what is in a .calib file, a plan, a TensorRT cache or an ONNX model.
+def inspect(file: str, /, *, json: Switch = False) -> None:
+    """Show what is in a .calib file, a plan, a TensorRT cache or a model.
 
     Parameters
     ----------
     file
-        The file.
+        The file, or a model's folder or Hub name.
     json
         Print it as JSON.
     """

@@ -14,8 +14,8 @@ from calibrant.files import check_outputs
 
 
 def compare(
-    float_model: Path,
-    quantized_model: Path,
+    float_model: str,
+    quantized_model: str,
     /,
     *,
     data: Path,
@@ -32,7 +32,7 @@ def compare(
     Parameters
     ----------
     float_model
-        The reference.
+        The reference: a file, a folder or a Hub name.
     quantized_model
         The model to judge.
     data
@@ -41,7 +41,7 @@ def compare(
         The runtime that the quantized model is meant for.
     task
         What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
-        regression, language-modelling or generic. By default it is recognised.
+        regression, language-modelling, transcription, generation or generic. By default it is recognised.
     report
         Also write an HTML page that shows where the error comes from.
     report_samples
@@ -51,15 +51,14 @@ def compare(
     json
         Print the result as JSON.
     """
-    from calibrant.pipeline.backend import load_model
+    from calibrant.pipeline.opening import input_files_of
     from calibrant.pipeline.overwriting import protect_inputs
 
-    reference = load_model(float_model)
-    quantized = load_model(quantized_model)
     samples = reading.data(data)
-    check_outputs([report], [*reference.files, *quantized.files])
+    if report:
+        check_outputs([report], [*input_files_of(float_model), *input_files_of(quantized_model)])
     protect_inputs([report], [samples])
-    comparison = calibrant.compare(reference, quantized, samples, target=target, providers=provider, task=task)
+    comparison = calibrant.compare(float_model, quantized_model, samples, target=target, providers=provider, task=task)
     if report:
         comparison.report(report, samples=report_samples)
     if json:

@@ -9,11 +9,12 @@ import calibrant
 from calibrant.cli.options import Output, Reading, Running, Switch, as_method
 from calibrant.cli.status import CHECK_FAILED, SUCCESS
 from calibrant.cli.terminal import print_json, say
+from calibrant.errors import CalibrantError
 from calibrant.files import check_outputs
 
 
 def quantize(
-    model: Path,
+    model: str,
     /,
     *,
     output: Output,
@@ -28,6 +29,8 @@ def quantize(
     block_size: int | None = None,
     symmetric_weights: Annotated[bool | None, Parameter(negative="--affine-weights")] = None,
     reduce_range: bool | None = None,
+    input_type: str | None = None,
+    output_type: str | None = None,
     exclude: Annotated[list[str] | None, Parameter(negative=())] = None,
     recipe: Path | None = None,
     eval_data: Path | None = None,
@@ -43,16 +46,16 @@ def quantize(
     reading: Reading = Reading(),
     running: Running = Running(),
 ) -> int:
-    """Quantize a float ONNX model, and verify the result.
+    """Quantize a float model, and verify the result.
 
     Parameters
     ----------
     model
-        The float model. It is never changed.
+        The float model: an .onnx, .tflite or .circle file, a folder or a Hub name. It is never changed.
     output
-        The quantized model to write.
+        The quantized model to write: a file, or a folder if the model is one.
     data
-        Samples: a file or folder of arrays, images or text.
+        Samples: a file or folder of arrays, images, audio or text.
     stats
         A .calib file or a TensorRT cache, in place of observing data.
     plan
@@ -73,6 +76,10 @@ def quantize(
         By default only uint8 and int4 weights are affine.
     reduce_range
         7-bit weights, or the full 8 bits. The default is nearly as fine as 8 bits, and safe on every CPU.
+    input_type
+        For LiteRT and Circle: float32, int8, uint8 or int16, or one for each input with commas between them.
+    output_type
+        Likewise, for the outputs.
     exclude
         Leave in float what this name, glob or operator matches; may be repeated.
     recipe
@@ -81,7 +88,7 @@ def quantize(
         Samples to verify on. By default a few batches of --data are held out.
     task
         What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
-        regression, language-modelling or generic. By default it is recognised.
+        regression, language-modelling, transcription, generation or generic. By default it is recognised.
     min_sqnr
         Widen the fewest layers that reach this many dB; exit 1 if that cannot be done.
     max_drop
@@ -106,7 +113,7 @@ def quantize(
     outputs = [output, save_plan, report]
     samples = reading.data(data, labelled=eval_data is None)
     eval_samples = reading.data(eval_data)
-    check_outputs(outputs, [model])
+    _check_side_outputs([save_plan, report], output, model)
     protect_inputs(outputs, [samples, eval_samples, stats, plan, recipe])
     result = calibrant.quantize(
         model,
@@ -129,10 +136,12 @@ def quantize(
         max_drop=max_drop,
         max_size=max_size,
         verify=verify,
+        output=output,
+        input_type=input_type,
+        output_type=output_type,
         **running.arguments(),
     )
     check_outputs([report, save_plan], input_files(result))  # now with the model's external data
-    result.save(output)
     if save_plan:
         result.plan.save(save_plan)
     if report:
@@ -143,3 +152,10 @@ def quantize(
         print(result)
     say("wrote", ", ".join(str(path) for path in outputs if path))
     return CHECK_FAILED if result.budget_met is False else SUCCESS
+
+
+def _check_side_outputs(paths: list[Path | None], output: Path, model: str) -> None:
+    """The model's own output may be a folder, and `quantize` checks it."""
+    check_outputs(paths, [model])
+    if any(path and path.resolve() == output.resolve() for path in paths):
+        raise CalibrantError(f"{output} is given for two outputs. Give each its own path.")

@@ -19,7 +19,7 @@ _TENSORRT_ALGORITHMS = {
 
 
 def calibrate(
-    model: Path,
+    model: str,
     /,
     *,
     data: Path,
@@ -35,9 +35,9 @@ def calibrate(
     Parameters
     ----------
     model
-        The float model.
+        The float model: a file, a folder or a Hub name.
     data
-        Samples: a file or folder of arrays, images or text.
+        Samples: a file or folder of arrays, images, audio or text.
     output
         The .calib file to write.
     rows
@@ -47,17 +47,16 @@ def calibrate(
     resume
         Go on from the checkpoint that an interrupted run left beside the output.
     """
-    from calibrant.pipeline.backend import load_model
+    from calibrant.pipeline.opening import input_files_of
     from calibrant.pipeline.overwriting import protect_inputs
 
     part = as_shard(shard)
-    loaded = load_model(model)
     samples = reading.data(data)
     checkpoint = output.with_name(f"{output.name}.checkpoint")
-    check_outputs([output, checkpoint], loaded.files)
+    check_outputs([output, checkpoint], input_files_of(model))
     protect_inputs([output, checkpoint], [samples])
     stats = calibrant.calibrate(
-        loaded, samples, rows=rows, shard=part, checkpoint=checkpoint, resume=resume, **running.arguments()
+        model, samples, rows=rows, shard=part, checkpoint=checkpoint, resume=resume, **running.arguments()
     )
     stats.save(output)
     checkpoint.unlink(missing_ok=True)

@@ -8,7 +8,10 @@ from typing import Any
 
 from calibrant.backends.model import Backend, Stored
 from calibrant.backends.onnx.backend import ONNX
+from calibrant.errors import CalibrantError
 from calibrant.measure.runnable import Runnable
+from calibrant.planning.target import Target
+from calibrant.targets import TARGETS
 
 BACKENDS: tuple[Backend[Any], ...] = (ONNX,)
 
@@ -30,3 +33,14 @@ def load_model(model: Any) -> Stored:
 def as_given(stored: Stored) -> Runnable:
     """The model on its reference runtime. Its network and metadata can be read without running it."""
     return backend_of(stored).runnable(stored, None, None)
+
+
+def check_target(stored: Stored, target: Target) -> None:
+    """Refuse a target whose runtime does not load this kind of model."""
+    backend = backend_of(stored).name
+    if target.backend != backend:
+        fitting = ", ".join(name for name, other in TARGETS.items() if other.backend == backend)
+        raise CalibrantError(
+            f"{stored.name} cannot be written for {target.name}, which loads another kind of file. "
+            f"Convert the float model first, or choose a target from: {fitting}."
+        )

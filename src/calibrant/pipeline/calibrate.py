@@ -8,6 +8,7 @@ from calibrant.backends.model import Providers
 from calibrant.data import Data
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
+from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.checkpoint import Checkpoint
 from calibrant.pipeline.collect import Compute, collect
 from calibrant.pipeline.data_checks import warn_about_data
@@ -19,7 +20,7 @@ from calibrant.planning.place import place
 from calibrant.planning.rules import RuleSet
 from calibrant.stats import Statistics
 from calibrant.stats.channels import DEFAULT_ROWS
-from calibrant.targets import ONNXRUNTIME
+from calibrant.targets import as_target
 
 
 def calibrate(
@@ -38,7 +39,7 @@ def calibrate(
     """Observe every float activation of a model, so that the statistics serve any target and method.
 
     Args:
-        model: An ONNX model (a path, ModelProto or onnx_ir.Model) or a PyTorch module. It is left unchanged.
+        model: The float model, in any form that `quantize` takes. It is left unchanged.
         data: The samples: a path, an iterable of batches, or `Data`.
         batch_size: Cut or join the data into batches of this many samples.
         rows: Rows of each layer's input to keep for the method "auto". They are pieces of the data; 0 keeps none.
@@ -53,15 +54,17 @@ def calibrate(
         raise CalibrantError(f"A shard is I/N with I from 1 to N, not {'/'.join(map(str, shard))}.")
     compute = Compute(workers, executor)
     progress = Checkpoint(checkpoint, resume)
-    loaded, samples, _ = open_model(model, Data.of(data, batch_size))
-    assert samples
+    source = open_model(model, Data.of(data, batch_size))
+    assert source.data
+    loaded = source.stored
     protect_inputs([checkpoint], [loaded.files, data])
     prepared = prepare_for(loaded, providers, progress.fingerprint())
     network = prepared.network
     # The default target quantizes every tensor that any other has rows for.
-    views = needs_of(place(network, RuleSet(), ONNXRUNTIME)).views if rows else frozenset()
+    target = as_target(backend_of(loaded).default_target(loaded))
+    views = needs_of(place(network, RuleSet(), target)).views if rows else frozenset()
     needs = Needs(network.floats | prepared.folded_away, views)
     prober = prober_for(prepared, network.floats) if rows else None
-    stats = collect(prepared, samples, needs, compute, rows=rows, checkpoint=progress, shard=shard, prober=prober)
+    stats = collect(prepared, source.data, needs, compute, rows=rows, checkpoint=progress, shard=shard, prober=prober)
     warn_about_data(stats, network.inputs, is_shard=shard[1] > 1)
     return stats

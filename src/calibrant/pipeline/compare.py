@@ -5,14 +5,14 @@ from typing import Any
 
 from calibrant.backends.model import Providers
 from calibrant.data import Data, batches
-from calibrant.errors import warn
+from calibrant.errors import CalibrantError, warn
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import SampleRole
-from calibrant.pipeline.backend import load_model
-from calibrant.pipeline.opening import open_model
-from calibrant.pipeline.result import Result, written_model
+from calibrant.pipeline.backend import backend_of, check_target
+from calibrant.pipeline.opening import Source, open_model
+from calibrant.pipeline.result import Result, output_of
 from calibrant.pipeline.verification import Verifier
-from calibrant.targets import as_target
+from calibrant.targets import ONNXRUNTIME, as_target
 
 
 def compare(
@@ -29,25 +29,45 @@ def compare(
     """Run both models on all of `data`, and measure accuracy, size, latency and kernels.
 
     Args:
-        float_model: The reference: an ONNX model (a path, ModelProto or onnx_ir.Model) or a PyTorch module.
-        quantized_model: The ONNX model to judge, from any tool, or a `Result`.
+        float_model: The reference, in any form that `quantize` takes.
+        quantized_model: The model to judge, from any tool: a file, a folder, a Hub name or a `Result`.
         data: The samples: a path, an iterable of batches, or `Data`.
-        target: The runtime that the quantized model is meant for. For any but ONNX Runtime, it is simulated.
+        target: The runtime that an ONNX model is meant for. It is simulated if its package is not installed.
         batch_size: Cut or join the data into batches of this many samples.
         providers: ONNX Runtime's execution providers. By default the CPU's.
         task: What the outputs mean: "classification", "token-classification", "segmentation", "detection",
-            "embedding", "ranking", "regression", "language-modelling" or "generic". By default it is recognised.
+            "embedding", "ranking", "regression", "language-modelling", "transcription", "generation" or "generic".
+            By default it is recognised.
         labels: The right answers, for the task's metric, in any form that `Data` takes.
     """
     runtime = as_target(target)
     given = Data.of(data, batch_size)
     if labels is not None:
         given = replace(given, labels=labels)
-    source, samples, module = open_model(float_model, given)
-    assert samples is not None
-    quantized = load_model(written_model(quantized_model) if isinstance(quantized_model, Result) else quantized_model)
-    verifier = Verifier(source, runtime, providers, module, task, labels_required=given.labels is not None)
-    comparison = verifier.compare(quantized, batches(samples, source.specs), SampleRole.GIVEN, {})
+    source = open_model(float_model, given)
+    assert source.data is not None
+    if isinstance(quantized_model, Result):
+        quantized = Source(output_of(quantized_model).stored)
+    else:
+        quantized = open_model(quantized_model)
+    backend = backend_of(quantized.stored)
+    if runtime is ONNXRUNTIME:
+        runtime = as_target(backend.default_target(quantized.stored))
+    check_target(quantized.stored, runtime)
+    if backend is not backend_of(source.stored):
+        raise CalibrantError(
+            f"{source.stored.name} and {quantized.stored.name} are different kinds of model. "
+            "Give the float model that the other was made from."
+        )
+    verifier = Verifier(
+        source.stored,
+        runtime,
+        providers,
+        source.original,
+        task or source.task,
+        labels_required=given.labels is not None,
+    )
+    comparison = verifier.compare(quantized.stored, batches(source.data, source.stored.specs), SampleRole.GIVEN, {})
     for message in comparison.warnings:
         warn(message)
     return comparison

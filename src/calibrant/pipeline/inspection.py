@@ -5,8 +5,10 @@ from typing import Any
 
 from calibrant.archive import archive_kind
 from calibrant.files import PathLike
+from calibrant.hub import names_folder
 from calibrant.network.weighted import weighted_nodes
-from calibrant.pipeline.backend import as_given, backend_of, load_model
+from calibrant.pipeline.backend import as_given, backend_of
+from calibrant.pipeline.opening import open_model
 from calibrant.planning.plan import Plan
 from calibrant.stats import ActivationStats, Statistics, row_samples
 from calibrant.stats.tensorrt_cache import LARGEST_CODE, CalibrationCache, looks_like_cache
@@ -14,6 +16,8 @@ from calibrant.stats.tensorrt_cache import LARGEST_CODE, CalibrationCache, looks
 
 def inspect_file(path: PathLike) -> dict[str, Any]:
     """Describe a file as plain values and lists of records. A damaged one is reported as the kind its suffix says."""
+    if names_folder(path):
+        return _model(path)
     kind = archive_kind(path)
     if kind == "plan":
         return {"kind": kind, **Plan.load(path).to_dict()}
@@ -47,7 +51,8 @@ def _figures(seen: ActivationStats) -> dict[str, Any]:
 
 
 def _model(path: PathLike) -> dict[str, Any]:
-    loaded = load_model(path)
+    source = open_model(path)
+    loaded = source.stored
     network = as_given(loaded).network
     return {
         "kind": "model",

@@ -12,12 +12,13 @@ from calibrant.data import Data, batches, describe_reading
 from calibrant.errors import warn
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import BudgetOutcome, drop_of, with_budget
-from calibrant.pipeline.backend import backend_of
+from calibrant.pipeline.backend import backend_of, check_target
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.collect import Compute
 from calibrant.pipeline.evidence import Evidence
+from calibrant.pipeline.folders import as_folder
 from calibrant.pipeline.gather import gather
-from calibrant.pipeline.opening import check_plan, check_statistics, open_model, prepare_for
+from calibrant.pipeline.opening import Source, check_plan, check_statistics, open_model, prepare_for
 from calibrant.pipeline.result import OneFile, Result
 from calibrant.pipeline.search import Candidate, Search
 from calibrant.pipeline.split import Split, Splitter
@@ -31,12 +32,9 @@ from calibrant.stats import Statistics
 
 
 class _Opened(NamedTuple):
-    """A PyTorch module is exported to ONNX, and its data then comes in the form that the export takes."""
-
+    source: Source
     model: Prepared
     verifier: Verifier
-    data: Data | None
-    evaluation: Data | None
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,9 @@ class Job:
     def replay(self, model: Any, plan: Plan, data: Data | None, evaluation: Data | None) -> Result:
         """Write a stored plan again. The data only verifies it."""
         opened = self._open(model, data, evaluation, plan.fingerprint)
-        prepared, verifier, data, evaluation = opened
+        source, prepared, verifier = opened
+        data = source.data
+        evaluation = source.evaluation
         check_plan(plan, prepared)
         splitter = Splitter(keep=self.verify)
         if data and not evaluation:
@@ -67,7 +67,9 @@ class Job:
         """Quantize from data, from statistics, or from the weights alone."""
         fingerprint = None if stats is None else stats.fingerprint
         opened = self._open(model, data, evaluation, fingerprint)
-        prepared, verifier, data, evaluation = opened
+        source, prepared, verifier = opened
+        data = source.data
+        evaluation = source.evaluation
         if stats is not None:
             check_statistics(stats, prepared)
 
@@ -96,15 +98,17 @@ class Job:
         return self._result(opened, candidate, gathered.stats, with_budget(comparison, outcome), outcome.met)
 
     def _open(self, model: Any, data: Data | None, evaluation: Data | None, fingerprint: str | None) -> _Opened:
-        labelled = _has_labels(evaluation or data)
-        if data:
-            loaded, data, module = open_model(model, data)
-            if module and evaluation:
-                evaluation = module.flat_data(evaluation)
-        else:
-            loaded, evaluation, module = open_model(model, evaluation)
-        verifier = Verifier(loaded, self.target, self.providers, module, self.task, labels_required=labelled)
-        return _Opened(prepare_for(loaded, self.providers, fingerprint), verifier, data, evaluation)
+        source = open_model(model, data, evaluation)
+        check_target(source.stored, self.target)
+        verifier = Verifier(
+            source.stored,
+            self.target,
+            self.providers,
+            source.original,
+            self.task or source.task,
+            labels_required=_has_labels(evaluation or data),
+        )
+        return _Opened(source, prepare_for(source.stored, self.providers, fingerprint), verifier)
 
     def _meet_budget(
         self, search: Search, split: Split, verifier: Verifier, evidence: Evidence
@@ -148,10 +152,12 @@ class Job:
             warn(message)
         for message in comparison.warnings:
             warn(message)
-        inputs = [*opened.model.loaded.files, *self.protected]
-        summaries = [describe_reading(data, opened.model.inputs) for data in (opened.data, opened.evaluation) if data]
+        source = opened.source
+        inputs = [*source.stored.files, *self.protected]
+        summaries = [describe_reading(data, opened.model.inputs) for data in (source.data, source.evaluation) if data]
         read = [summary for summary in summaries if summary is not None]
-        return Result(candidate.plan, stats, comparison, budget_met, OneFile(candidate.model), inputs, read)
+        result = Result(candidate.plan, stats, comparison, budget_met, OneFile(candidate.model), inputs, read)
+        return as_folder(result, source.folder) if source.folder else result
 
     def _warnings(self, candidate: Candidate, budget_met: bool | None) -> Iterator[str]:
         plan = candidate.plan

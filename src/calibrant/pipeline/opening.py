@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from calibrant.archive import archive_kind
 from calibrant.backends.model import Model, Original, Prepared, Providers, Stored
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, warn
+from calibrant.hub import ModelFolder, find_folder, names_folder
 from calibrant.pipeline.backend import backend_of, load_model
+from calibrant.pipeline.folders import open_folder
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
 from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
@@ -18,19 +23,56 @@ from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
 _LISTED_NAMES = 10
 
 
-def open_model(model: Any, data: Data | None) -> tuple[Stored, Data | None, Original | None]:
-    """The model, the data to use with it, and a way to run the original if that is not the model itself.
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The user's model, opened, with the data as that model takes it.
 
-    A PyTorch module is exported, which reads some of the data. The data that is returned can still be read whole.
+    Attributes:
+        stored: The model.
+        data: Completed from the model's folder, or flattened for a module's export.
+        evaluation: Likewise, the data to verify on.
+        original: Runs the PyTorch module that `stored` was exported from.
+        folder: The folder that it came from. A checkpoint's export is deleted with it.
+        task: The task that the folder's config implies.
     """
+
+    stored: Stored
+    data: Data | None = None
+    evaluation: Data | None = None
+    original: Original | None = None
+    folder: ModelFolder | None = None
+    task: str | None = None
+
+
+def open_model(model: Any, data: Data | None = None, evaluation: Data | None = None) -> Source:
+    """Open a file, a folder, a Hub name, a model in memory or a PyTorch module."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(model, torch.nn.Module):
-        return load_model(model), data, None
-    if data is None:
-        raise CalibrantError("A PyTorch module is exported by running it, which needs samples. Pass data.")
+    if torch is not None and isinstance(model, torch.nn.Module):
+        return _open_module(model, data, evaluation)
+    if names_folder(model):
+        opened = open_folder(model, data, evaluation)
+        if opened.graph is None:
+            raise CalibrantError(f"{opened.folder.name} is a model of several graphs. Give one of its files.")
+        return Source(opened.graph, opened.data, opened.evaluation, folder=opened.folder, task=opened.task)
+    return Source(load_model(model), data, evaluation)
+
+
+def _open_module(module: Any, data: Data | None, evaluation: Data | None) -> Source:
+    """Exporting reads some of the data. The data that is returned can still be read whole."""
     from calibrant.backends.torch.export import export
 
-    return export(model, data)
+    if data:
+        stored, data, original = export(module, data)
+        return Source(stored, data, original.flat_data(evaluation) if evaluation else None, original)
+    if evaluation:
+        stored, evaluation, original = export(module, evaluation)
+        return Source(stored, None, evaluation, original)
+    raise CalibrantError("A PyTorch module is exported by running it, which needs samples. Pass data.")
+
+
+def input_files_of(model: Any) -> Sequence[Path]:
+    """The files of a model that is named by a path or on the Hub, which no output may replace."""
+    return find_folder(model).files if names_folder(model) else load_model(model).files
 
 
 def prepare_for(loaded: Stored, providers: Providers, fingerprint: str | None) -> Prepared:

@@ -11,7 +11,7 @@ from calibrant.errors import CalibrantError
 from calibrant.files import PathLike, refuse_overwrite
 
 # What Calibrant writes and never reads as data. Such a file may be written again, also inside a folder of data.
-_OUTPUT_SUFFIXES = (".onnx", ".html", ".calib", ".checkpoint", ".plan", ".cache")
+_OUTPUT_SUFFIXES = (".onnx", ".tflite", ".circle", ".gguf", ".html", ".calib", ".checkpoint", ".plan", ".cache")
 
 
 def protect_inputs(outputs: Iterable[PathLike | None], inputs: Iterable[Any]) -> None:

@@ -16,14 +16,15 @@ from calibrant.pipeline.budget import Budget, parse_size
 from calibrant.pipeline.collect import Compute
 from calibrant.pipeline.job import Job
 from calibrant.pipeline.opening import open_statistics
-from calibrant.pipeline.overwriting import input_paths
+from calibrant.pipeline.overwriting import input_paths, protect_inputs
 from calibrant.pipeline.result import Result
+from calibrant.pipeline.routing import check_model_output, choose_target, with_edge_types
 from calibrant.planning.plan import Plan
 from calibrant.planning.recipe import Recipe, rule_set
 from calibrant.planning.rules import RuleSet
 from calibrant.planning.settings import checked_changes
 from calibrant.stats import Statistics
-from calibrant.targets import ONNXRUNTIME, as_target
+from calibrant.targets import as_target
 
 
 def quantize(
@@ -54,6 +55,9 @@ def quantize(
     task: str | None = None,
     labels: Any = None,
     max_size: int | str | None = None,
+    output: PathLike | None = None,
+    input_type: str | Sequence[str] | None = None,
+    output_type: str | Sequence[str] | None = None,
 ) -> Result:
     """Quantize a model, and measure the result against it.
 
@@ -61,7 +65,8 @@ def quantize(
     `exclude` override the recipe's defaults.
 
     Args:
-        model: An ONNX model (a path, ModelProto or onnx_ir.Model) or a PyTorch module. It is left unchanged.
+        model: An .onnx, .tflite or .circle file, a folder, a Hub name, a ModelProto, an onnx_ir.Model or a PyTorch
+            module. It is left unchanged.
         data: About a hundred samples: a path, an iterable of batches, or `Data`.
         stats: What `calibrate` gave, its .calib file, or a TensorRT cache, in place of observing the data.
         plan: An earlier result's plan, or its file, to write again without data.
@@ -88,6 +93,9 @@ def quantize(
         task: What the outputs mean, such as "classification" or "detection". By default it is recognised.
         labels: The labels of `eval_data`, or else of `data`, in any form that `Data` takes.
         max_size: A budget: the most bytes that the model may have, as a number or a text such as "92MB".
+        output: Where to save the model. Its suffix can name the target, and a bad path is refused before the work.
+        input_type: For LiteRT and Circle: "float32", "int8", "uint8" or "int16", or one of them for each input.
+        output_type: Likewise, for the outputs.
     """
     given = {
         "method": method,
@@ -109,8 +117,9 @@ def quantize(
             raise CalibrantError(
                 "A plan is replayed as it is. Leave out the statistics, recipe, budget and other settings."
             )
+    runtime = choose_target(replayed.target if replayed else target, model, output)
     job = Job(
-        target=as_target(target or (replayed.target if replayed else ONNXRUNTIME)),
+        target=with_edge_types(runtime, input_type, output_type),
         rules=_rules(recipe, settings, exclude, statistics),
         budget=budget,
         verify=verify,
@@ -120,9 +129,16 @@ def quantize(
         protected=input_paths([data, eval_data, stats, plan, recipe, labels]),
     )
     calibration, evaluation = _data(data, eval_data, batch_size, labels)
+    if output is not None:
+        check_model_output(output, model)
+        protect_inputs([output], job.protected)
     if replayed:
-        return job.replay(model, replayed, calibration, evaluation)
-    return job.run(model, calibration, evaluation, statistics)
+        result = job.replay(model, replayed, calibration, evaluation)
+    else:
+        result = job.run(model, calibration, evaluation, statistics)
+    if output is not None:
+        result.save(output)
+    return result
 
 
 def _data(data: Any, eval_data: Any, batch_size: int | None, labels: Any) -> tuple[Data | None, Data | None]:

@@ -26,6 +26,10 @@ class Output(Protocol):
     def model(self) -> Any:
         """A new copy of the model in memory."""
 
+    @property
+    def stored(self) -> Stored:
+        """The quantized model itself, and no copy."""
+
     def save(self, path: PathLike) -> None:
         """Write it, whole or not at all."""
 
@@ -72,7 +76,8 @@ class Result:
         """Write the model.
 
         Args:
-            path: The file to write. Beyond 2 GB, the weights go to a second file beside it.
+            path: The file to write, or the folder if the model came from one. Beyond 2 GB,
+                the weights go to a second file beside it.
         """
         protect_inputs([path], self._inputs)
         self._output.save(path)
@@ -112,12 +117,6 @@ def output_of(result: Result) -> Output:
 def with_output(result: Result, output: Output, inputs: Sequence[Path] = ()) -> Result:
     """The same result, saved in another form. `inputs` are more files that it must never replace."""
     return replace(result, _output=output, _inputs=[*result._inputs, *inputs])
-
-
-def written_model(result: Result) -> Stored:
-    """The quantized graph of a result that is one file, and no copy."""
-    assert isinstance(result._output, OneFile)
-    return result._output.stored
 
 
 def input_files(result: Result) -> Sequence[Path]:

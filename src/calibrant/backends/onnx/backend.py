@@ -15,6 +15,7 @@ from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.normalize import with_types
 from calibrant.backends.onnx.prepare import prepare
 from calibrant.backends.onnx.runnable import OnnxRunnable
+from calibrant.backends.onnx.runtimes import runnable_for
 from calibrant.backends.onnx.save import save
 from calibrant.backends.onnx.session import Providers
 from calibrant.data import Batch
@@ -44,7 +45,7 @@ class OnnxBackend:
         return prepare(stored, providers, fingerprint)
 
     def runnable(self, stored: LoadedModel, target: Target | None, providers: Providers) -> OnnxRunnable:
-        return OnnxRunnable(stored, providers, target is not None and not target.runs_on_onnxruntime)
+        return runnable_for(stored, target, providers)
 
     def session(self, stored: LoadedModel, target: Target | None, providers: Providers) -> Any:
         simulated = target is not None and not target.runs_on_onnxruntime
