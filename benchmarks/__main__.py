@@ -3,7 +3,21 @@
 import importlib
 import sys
 
-SUITES = ("leaderboard", "int4", "ablation", "observing", "scaling", "pytorch", "reports")
+SUITES = (
+    "leaderboard",
+    "hub",
+    "parts",
+    "targets",
+    "litert",
+    "language",
+    "memory",
+    "int4",
+    "ablation",
+    "observing",
+    "scaling",
+    "pytorch",
+    "reports",
+)
 
 if sys.argv[1:] and sys.argv[1] not in SUITES:
     sys.exit(f"Choose a suite from: {', '.join(SUITES)}")

@@ -64,7 +64,7 @@ def _ort_static(name, data, output, **options):
         quantize_static(_preprocessed(name, scratch), output, Reader(data), **options)
 
 
-def _saturates():
+def saturates():
     """Whether this CPU overflows on full-range weights. The tuned peers then get their remedy, 7-bit weights."""
     import onnx.parser
     import onnxruntime
@@ -80,7 +80,7 @@ def _saturates():
 def _per_channel():
     from onnxruntime.quantization import QuantType
 
-    return {"per_channel": True, "activation_type": QuantType.QUInt8, "reduce_range": _saturates()}
+    return {"per_channel": True, "activation_type": QuantType.QUInt8, "reduce_range": saturates()}
 
 
 def ort_defaults(name, data, output):
@@ -106,7 +106,7 @@ def ort_dynamic(name, data, output):
 
     with tempfile.TemporaryDirectory() as scratch:
         # Its integer convolutions are several times slower than float, so it is spared those.
-        options = {"op_types_to_quantize": ["MatMul", "Gather"], "per_channel": True, "reduce_range": _saturates()}
+        options = {"op_types_to_quantize": ["MatMul", "Gather"], "per_channel": True, "reduce_range": saturates()}
         quantize_dynamic(_preprocessed(name, scratch), output, **options)
 
 
@@ -116,7 +116,7 @@ def nncf_int8(name, data, output):
 
     kind = None if name in CONVOLUTIONAL else nncf.ModelType.TRANSFORMER
     batches = list(read_folder(data))
-    remedy = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE) if _saturates() else None
+    remedy = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE) if saturates() else None
     options = {"model_type": kind, "subset_size": len(batches), "advanced_parameters": remedy}
     onnx.save(nncf.quantize(onnx.load(onnx_path(name)), nncf.Dataset(batches), **options), output)
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from calibrant.backends.model import Backend, Stored
 from calibrant.backends.onnx.backend import ONNX
+from calibrant.backends.onnx.parts.backend import PARTS
 from calibrant.errors import CalibrantError
 from calibrant.measure.runnable import Runnable
 from calibrant.planning.target import Target
 from calibrant.targets import TARGETS
 
-BACKENDS: tuple[Backend[Any], ...] = (ONNX,)
+BACKENDS: tuple[Backend[Any], ...] = (ONNX, PARTS)
 
 
 def backend_of(model: Any) -> Backend[Any]:

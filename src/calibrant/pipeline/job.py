@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from calibrant.backends.model import Prepared, Providers
+from calibrant.backends.onnx.parts.stored import Parts
 from calibrant.data import Data, batches, describe_reading
 from calibrant.errors import warn
 from calibrant.measure.comparison import Comparison
@@ -19,6 +20,7 @@ from calibrant.pipeline.evidence import Evidence
 from calibrant.pipeline.folders import as_folder
 from calibrant.pipeline.gather import gather
 from calibrant.pipeline.opening import Source, check_plan, check_statistics, open_model, prepare_for
+from calibrant.pipeline.parts import as_parts_folder, check_parts_job
 from calibrant.pipeline.result import OneFile, Result
 from calibrant.pipeline.search import Candidate, Search
 from calibrant.pipeline.split import Split, Splitter
@@ -73,15 +75,14 @@ class Job:
         if stats is not None:
             check_statistics(stats, prepared)
 
-        is_measured = self.verify or self.budget.bounds_accuracy
         gathered = gather(
             prepared,
             Planner.of(prepared.network, self.rules, self.target),
             data,
             stats,
             self.compute,
-            keep=is_measured,
-            hold_out=is_measured and evaluation is None and stats is None,
+            keep=self._is_measured,
+            hold_out=self._is_measured and evaluation is None and stats is None,
             budget=self.budget,
         )
         evidence = Evidence(gathered.split, evaluation, prepared.loaded, gathered.stats, False)
@@ -97,9 +98,15 @@ class Job:
         candidate, comparison, outcome = self._meet_budget(search, split, verifier, evidence)
         return self._result(opened, candidate, gathered.stats, with_budget(comparison, outcome), outcome.met)
 
+    @property
+    def _is_measured(self) -> bool:
+        return self.verify or self.budget.bounds_accuracy
+
     def _open(self, model: Any, data: Data | None, evaluation: Data | None, fingerprint: str | None) -> _Opened:
         source = open_model(model, data, evaluation)
         check_target(source.stored, self.target)
+        if isinstance(source.stored, Parts):
+            check_parts_job(source.stored, self.target, self.budget, self._is_measured)
         verifier = Verifier(
             source.stored,
             self.target,
@@ -157,6 +164,8 @@ class Job:
         summaries = [describe_reading(data, opened.model.inputs) for data in (source.data, source.evaluation) if data]
         read = [summary for summary in summaries if summary is not None]
         result = Result(candidate.plan, stats, comparison, budget_met, OneFile(candidate.model), inputs, read)
+        if isinstance(candidate.model, Parts):
+            return as_parts_folder(result, candidate.model)
         return as_folder(result, source.folder) if source.folder else result
 
     def _warnings(self, candidate: Candidate, budget_met: bool | None) -> Iterator[str]:

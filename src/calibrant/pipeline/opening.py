@@ -16,6 +16,7 @@ from calibrant.errors import CalibrantError, warn
 from calibrant.hub import ModelFolder, find_folder, names_folder
 from calibrant.pipeline.backend import backend_of, load_model
 from calibrant.pipeline.folders import open_folder
+from calibrant.pipeline.parts import open_parts
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
 from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
@@ -51,9 +52,8 @@ def open_model(model: Any, data: Data | None = None, evaluation: Data | None = N
         return _open_module(model, data, evaluation)
     if names_folder(model):
         opened = open_folder(model, data, evaluation)
-        if opened.graph is None:
-            raise CalibrantError(f"{opened.folder.name} is a model of several graphs. Give one of its files.")
-        return Source(opened.graph, opened.data, opened.evaluation, folder=opened.folder, task=opened.task)
+        stored = opened.graph or open_parts(opened)
+        return Source(stored, opened.data, opened.evaluation, folder=opened.folder, task=opened.task)
     return Source(load_model(model), data, evaluation)
 
 

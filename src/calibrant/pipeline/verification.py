@@ -140,7 +140,7 @@ class Verifier:
     def _accuracy(self, name: str, run: Run, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
         meter = AccuracyMeter(criteria)
         for batch, want in answered:
-            got = run(batch.feed, batch.record.origin)
+            got = run(criteria.task.guided(batch.feed, want), batch.record.origin)
             missing = [rule.name for rule in criteria.rules if rule.name not in got]
             if missing:
                 raise CalibrantError(f"{name} lacks the output {missing[0]!r} of {self.source.name}. Check the paths.")
