@@ -1,0 +1,71 @@
+"""Tiny models in each layout."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+WORDS = 200
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+
+
+def make(folder, files):
+    """A folder of files, each given as text or as a JSON document."""
+    for name, content in files.items():
+        file = Path(folder, name)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+    return Path(folder)
+
+
+def contents(folder):
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def save_tokenizer(folder):
+    """Each number below WORDS is a word. A pair is joined as BERT's is."""
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(WORDS)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="1 $A 2", pair="1 $A 2 $B:1 2:1", special_tokens=[("1", 1), ("2", 2)]
+    )
+    tokenizer.save(str(Path(folder, "tokenizer.json")))
+
+
+def sentences(count, seed=0):
+    random = np.random.default_rng(seed)
+    return [" ".join(map(str, random.integers(3, WORDS, random.integers(4, 12)))) for _ in range(count)]
+
+
+def chat_checkpoint(folder):
+    """A Llama of one layer that reads bytes, with a chat template."""
+    import torch
+    import transformers
+
+    special = ["<|im_start|>", "<|im_end|>"]
+    vocabulary = {token: index for index, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    template = (
+        "{% for message in messages %}<|im_start|>{{ message['role'] }} {{ message['content'] }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+    )
+    settings = {"tokenizer_class": "GPT2Tokenizer", "bos_token": special[0], "chat_template": template}
+    settings |= dict.fromkeys(["eos_token", "pad_token", "unk_token"], special[1])
+    make(folder, {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": settings})
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        **SMALL | {"hidden_size": 64},
+        num_key_value_heads=1,
+        vocab_size=len(vocabulary),
+        max_position_embeddings=128,
+        bos_token_id=0,
+        eos_token_id=1,
+        initializer_range=0.2,
+    )
+    model = transformers.LlamaForCausalLM(config).eval()
+    model.save_pretrained(folder)
+    return model
