@@ -11,7 +11,7 @@ from calibrant.files import PathLike
 from calibrant.hub import layouts
 from calibrant.hub.folder import Role
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)  # "gpt2" or "owner/model"
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)  # "gpt2" or "owner/model"
 _FILE_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".gguf", ".safetensors", ".pt", ".pth", ".bin", ".json")
 
 
@@ -33,17 +33,19 @@ def download_model(name: str, *, checkpoint: bool) -> Path:
     small = ["config.json", *map(glob.escape, layouts.module_files(folder))]
     commit = folder.name
     if not checkpoint:
-        download(name, [*small, *_graph_patterns(folder)], commit)
-        if layouts.genai_graph(folder) or layouts.graphs_in(folder):
+        if graph := layouts.genai_graph(folder):
+            return download(name, [*small, f"{glob.escape(graph)}*"], commit)
+        download(name, [*small, *_graph_patterns(Role.MODEL, Role.ENCODER, Role.DECODER_MERGED)], commit)
+        if not any(folder.glob(f"**/{Role.DECODER_MERGED}.onnx")):  # which would hold these two again
+            download(name, [*small, *_graph_patterns(Role.DECODER, Role.DECODER_WITH_PAST)], commit)
+        if layouts.graphs_in(folder):
             return folder
     return download(name, [*small, *map(glob.escape, layouts.shard_names(folder))], commit)
 
 
-def _graph_patterns(folder: Path) -> list[str]:
+def _graph_patterns(*roles: Role) -> list[str]:
     """The float graphs with their external data, such as model.onnx_data, but not model_fp16.onnx."""
-    if graph := layouts.genai_graph(folder):
-        return [f"{glob.escape(graph)}*"]
-    names = [*(f"{role}.onnx*" for role in Role), layouts.OTHER_PARTS[0]]
+    names = [*(f"{role}.onnx*" for role in roles), layouts.OTHER_PARTS[0]]  # the last shows a multimodal model
     return [place + name for place in layouts.GRAPH_FOLDERS for name in names]
 
 

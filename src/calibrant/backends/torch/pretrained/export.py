@@ -39,14 +39,25 @@ def export_checkpoint(folder: ModelFolder, destination: Path) -> dict[Role, Path
             graphs = graphs_of(model, samples_for(model, folder))
             exported = {}
             for role, graph in track(graphs.items(), "Exporting", len(graphs)):
+                if missing:
+                    _check_unused(missing, graph, folder.name)
                 exported[role] = _traced(graph, role)
-                _check(exported[role], graph, folder.name, missing)
+                _check(exported[role], graph, folder.name)
     if Role.DECODER in exported:
         exported[Role.DECODER_MERGED] = merge_decoders(exported.pop(Role.DECODER), exported.pop(Role.DECODER_WITH_PAST))
     files = {role: destination / f"{role}.onnx" for role in exported}
     for role, file in files.items():
         save(exported[role], file)
     return files
+
+
+def _check_unused(missing: Sequence[str], graph: Graph, name: str) -> None:
+    """The weights that a checkpoint lacks are NaN, which reaches any output that depends on them."""
+    if any(np.isnan(array).any() for array in _arrays(graph.module(**graph.samples[1])).values()):
+        raise CalibrantError(
+            f"{name} lacks weights that its outputs depend on, among {some_names(missing, most=4)}. "
+            "Check that 'architectures' in its config.json names the model that was trained."
+        )
 
 
 def _traced(graph: Graph, role: Role) -> ir.Model:
@@ -102,16 +113,11 @@ def _renamed(size: int | ir.SymbolicDim, names: dict[str, str]) -> int | str | N
     return size.value and _SYMBOL.sub(lambda symbol: names.get(symbol[0], symbol[0]), size.value)
 
 
-def _check(exported: ir.Model, graph: Graph, name: str, missing: Sequence[str]) -> None:
+def _check(exported: ir.Model, graph: Graph, name: str) -> None:
     session = Session.of(exported, name, level="none")
     for sample in graph.samples[1:]:
         feed = _arrays(sample)
         expected = _arrays(graph.module(**sample))
-        if missing and any(np.isnan(array).any() for array in expected.values()):
-            raise CalibrantError(
-                f"{name} lacks weights that its outputs depend on, among {some_names(missing, most=4)}. "
-                "Check that 'architectures' in its config.json names the model that was trained."
-            )
         if problem := difference(session, lambda feed, origin, outputs=expected: outputs, feed):  # type: ignore[misc]
             first, array = next(iter(feed.items()))
             raise CalibrantError(
