@@ -74,21 +74,22 @@ class InputMoments:
 
     def factor(self, block_size: int) -> MomentFactor:
         """H as L D L', with the columns in the order of `blocks`."""
-        assert self.gram
+        gram, scaling = self.correlations()
         with self._lock:
             if block_size not in self._factors:
                 order = np.concatenate(self.blocks(block_size))
-                moments = self.gram.gram[np.ix_(order, order)].astype(np.float32, copy=False)
-                scaling = self._scaling(self.gram)[order]
-                moments *= scaling
-                moments *= scaling[:, None]
+                moments = gram[np.ix_(order, order)]
+                moments *= scaling[order]
+                moments *= scaling[order, None]
                 np.fill_diagonal(moments, self.importance[order])
                 self._factors[block_size] = MomentFactor.of_sorted(moments[None], order)
             return self._factors[block_size]
 
-    def _scaling(self, gram: GramStats) -> np.ndarray:
-        """What each side of X'X is multiplied by in H."""
-        return (self._gain / np.sqrt(self._unit * max(gram.count, 1))).astype(np.float32)
+    def correlations(self) -> tuple[np.ndarray, np.ndarray]:
+        """G and s, for which H_jk = s_j G_jk s_k off the diagonal. H itself would take as much memory again."""
+        assert self.gram
+        scaling = self._gain / np.sqrt(self._unit * max(self.gram.count, 1))
+        return self.gram.gram.astype(np.float32, copy=False), scaling.astype(np.float32)
 
     def correction(self, weights: np.ndarray, rows: slice, block_size: int) -> np.ndarray | float:
         """The change of some rows of a weight that brings their output closest to the float model's.
@@ -109,7 +110,7 @@ class InputMoments:
             missing += (weights * self._gain) @ gram.drift.T
         if gram.output_drift is not None:
             missing += gram.output_drift.T[rows]
-        scaling = self._scaling(gram)
+        _, scaling = self.correlations()
         missing *= scaling
         missing *= scaling / self._gain
         return self.factor(block_size).divide(missing)

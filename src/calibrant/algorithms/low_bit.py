@@ -4,6 +4,7 @@
 2. Its blocks are rounded from the busiest to the quietest, and so are the columns within each, with GPTQ's error
    feedback (`gptq`).
 3. Each block's scale is searched when its turn comes, among those that the format can store (`scale_search`).
+4. Coordinate descent moves the codes that later columns have made a poor choice (`descent`).
 
 Without a Gram matrix only the third step is left. Rows do not depend on each other, so they are solved in chunks.
 """
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from calibrant.algorithms.descent import descended
 from calibrant.algorithms.gptq import round_with_feedback
 from calibrant.algorithms.input_moments import InputMoments
 from calibrant.algorithms.sampling import evenly_spaced_rows
@@ -141,7 +143,8 @@ def _round_rows(weights: np.ndarray, number: BlockFormat, moments: InputMoments)
         block = columns[0] // block_size
         scale[:, block] = rounding.scales.scale
         offset[:, block] = rounding.scales.offset
-    return BlockMatrix(number, np.ascontiguousarray(codes.T), scale, offset, units)
+    rounded = BlockMatrix(number, np.ascontiguousarray(codes.T), scale, offset, units)
+    return descended(rounded, weights, moments) if moments.gram else rounded
 
 
 def _roundings(

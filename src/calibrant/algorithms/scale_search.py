@@ -21,8 +21,10 @@ from calibrant.stats.compiling import kernel
 # By how many levels the range of a candidate falls short of the block's. Each costs one rounding of the whole matrix;
 # on SmolLM2-135M, four times as many lower the error by 1%. The first clips nothing, and wins ties.
 _CLIPPED_LEVELS = (0.0, -1.0, -0.5, 0.5, 1.0, 1.6, 2.3, 3.2)
+# Above 4 bits, a spare level costs little and a clipped weight much.
+_CLIPPED_LEVELS_ABOVE_4_BITS = (0.0, -2.4, -1.8, -1.2, -0.6, 0.5, 1.0, 1.6)
 # With an offset, each end of the range is searched, in all pairs.
-_CLIPPED_LEVELS_AT_EACH_END = (0.0, -0.8, 1.0, 2.4)
+_CLIPPED_LEVELS_AT_EACH_END = (0.0, -0.6, 0.6, 1.5)
 
 NO_FEEDBACK = np.zeros((0, 0), np.float32)
 
@@ -89,7 +91,8 @@ def _candidates(number: ScaledFormat, values: np.ndarray) -> Scales:
         low_shares, high_shares = np.meshgrid(shares, shares)
         return spanning_scales(number, low * low_shares.reshape(-1, 1), high * high_shares.reshape(-1, 1))
 
-    shares = count / (count + np.array(_CLIPPED_LEVELS, np.float32)[:, None])
+    clipped = _CLIPPED_LEVELS if count <= 16 else _CLIPPED_LEVELS_ABOVE_4_BITS
+    shares = count / (count + np.array(clipped, np.float32)[:, None])
     scale = spanning_scales(number, low, high).scale * shares
     if number.signed_scale:
         mirrored = -spanning_scales(number, -high, -low).scale * shares
