@@ -11,7 +11,7 @@ import onnx_ir as ir
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.errors import CalibrantError, choose, import_extra
 from calibrant.pipeline.quantize import quantize
-from calibrant.pipeline.result import Result, written_model
+from calibrant.pipeline.result import Result, output_of
 
 import_extra("transformers.exporters", "transformers")
 
@@ -67,6 +67,6 @@ class CalibrantQuantizer(ExportQuantizer):
         self.results.append(result)
         if result.budget_met is False:
             raise CalibrantError("The budget was not met. Loosen it, or take the closest model from `results[-1]`.")
-        written = written_model(result)
+        written = output_of(result).stored
         assert isinstance(written, LoadedModel)
         return written.model.clone()

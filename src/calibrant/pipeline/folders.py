@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from calibrant.backends.model import Stored
 from calibrant.backends.onnx.load import LoadedModel, load
 from calibrant.data import Data, complete_data
 from calibrant.errors import CalibrantError, import_extra
@@ -109,6 +110,10 @@ class FolderOutput:
     @property
     def model(self) -> Any:
         return self._only_graph().model
+
+    @property
+    def stored(self) -> Stored:
+        return self._only_graph().stored
 
     def save(self, path: PathLike) -> None:
         """Write the folder, or the graph alone if `path` ends in .onnx."""

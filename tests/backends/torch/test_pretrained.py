@@ -1,4 +1,4 @@
-"""Exports of tiny checkpoints, against transformers itself. A text classifier's is in tests/pipeline/test_folders.py."""
+"""Exports of tiny checkpoints, against transformers itself."""
 
 import json
 
