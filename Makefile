@@ -1,10 +1,11 @@
 PYTHON ?= python3
 CALIBRANT_SHARED ?= ../shared
-FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system)
+FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system targets)
+RUNTIMES = litert circle openvino qnn tensorrt genai
 export HF_HUB_DISABLE_TELEMETRY = 1
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test outside lint benchmark
+.PHONY: demo test outside runtimes lint benchmark
 
 demo: .venv-demo/installed
 	.venv-demo/bin/calibrant demo
@@ -19,6 +20,10 @@ ifeq ($(wildcard $(CALIBRANT_SHARED)/faults),)
 else
 	PYTHONDONTWRITEBYTECODE=1 .venv/bin/pytest -n 2 -p no:cacheprovider $(FAULTS)
 endif
+
+# Fails where a vendor's runtime is missing, whose tests `test` would only skip.
+runtimes: .venv/installed
+	.venv/bin/pip install --quiet -e '.[litert,circle,openvino,qnn,tensorrt,genai]'
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -38,5 +43,7 @@ benchmark: .venv/installed
 .venv/installed: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet -e '.[dev]'
-	.venv/bin/pip install --quiet openvino || echo "OpenVINO cannot be installed here, so its tests will be skipped."
+	for extra in $(RUNTIMES); do \
+	  .venv/bin/pip install --quiet -e ".[$$extra]" || echo "The tests that need the $$extra extra will be skipped."; \
+	done
 	touch $@

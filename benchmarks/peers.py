@@ -101,13 +101,16 @@ def ort_percentile(name, data, output):
     _ort_static(name, data, output, **_per_channel(), calibrate_method=CalibrationMethod.Percentile)
 
 
+def dynamic_options():
+    """Its integer convolutions are several times slower than float, so it is spared those."""
+    return {"op_types_to_quantize": ["MatMul", "Gather"], "per_channel": True, "reduce_range": saturates()}
+
+
 def ort_dynamic(name, data, output):
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as scratch:
-        # Its integer convolutions are several times slower than float, so it is spared those.
-        options = {"op_types_to_quantize": ["MatMul", "Gather"], "per_channel": True, "reduce_range": saturates()}
-        quantize_dynamic(_preprocessed(name, scratch), output, **options)
+        quantize_dynamic(_preprocessed(name, scratch), output, **dynamic_options())
 
 
 def nncf_int8(name, data, output):

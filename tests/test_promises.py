@@ -18,7 +18,7 @@ RELEASED = Path(__file__).parent / "released"
 MODULES = [
     "calibrant",
     "calibrant.torch",
-    *(f"calibrant.interop.{name}" for name in ("one", "onnxruntime", "tensorrt")),
+    *(f"calibrant.interop.{name}" for name in ("one", "onnxruntime", "tensorrt", "transformers")),
 ]
 
 

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["one", "onnxruntime", "tensorrt"]
+__all__ = ["one", "onnxruntime", "tensorrt", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:
