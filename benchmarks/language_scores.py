@@ -1,0 +1,62 @@
+"""Judges quantized language models without Calibrant: GGUF by llama-perplexity, compressed-tensors in transformers.
+
+Both score the second half of each window, and give the mean KL divergence from float and the perplexity.
+"""
+
+import re
+import subprocess
+from functools import cache
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.language_texts import WINDOW, WINDOWS
+from benchmarks.measuring import THREADS
+
+LLAMA_SETTINGS = ("-c", WINDOW, "-b", WINDOW, "-t", THREADS)
+
+
+def llama(program, *arguments):
+    """What a program of llama.cpp prints."""
+    run = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, errors="replace")
+    if run.returncode:
+        raise RuntimeError(f"{program} failed: {run.stderr[-600:]}")
+    return run.stdout + run.stderr
+
+
+def write_float_logits(float_file, folder, text):
+    """What `score_gguf` compares with."""
+    source = ("-f", folder / f"{text}.txt", "--chunks", WINDOWS[text])
+    llama(
+        "llama-perplexity", "-m", float_file, *source, *LLAMA_SETTINGS, "--kl-divergence-base", folder / f"{text}.kld"
+    )
+
+
+def score_gguf(file, folder, text):
+    comparing = ("--kl-divergence-base", folder / f"{text}.kld", "--kl-divergence")
+    printed = llama("llama-perplexity", "-m", file, *LLAMA_SETTINGS, "--no-repack", *comparing)
+    divergence = re.search(r"Mean\s+KLD:\s+([\d.]+)", printed)[1]
+    perplexity = re.search(r"Mean PPL\(Q\)\s+:\s+([\d.]+)", printed)[1]
+    return float(divergence), float(perplexity)
+
+
+def score_folder(quantized, checkpoint, folder, text):
+    windows = torch.from_numpy(np.load(folder / f"{text}.npy"))
+    expected = _float_log_probabilities(checkpoint, folder, text)
+    actual = _log_probabilities(quantized, windows)
+    divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
+    following = windows[:, WINDOW // 2 + 1 :, None]
+    return float(divergence), float(actual.gather(-1, following).mean().neg().exp())
+
+
+@cache
+def _float_log_probabilities(checkpoint, folder, text):
+    return _log_probabilities(checkpoint, torch.from_numpy(np.load(folder / f"{text}.npy")))
+
+
+@torch.no_grad()
+def _log_probabilities(checkpoint, windows):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    logits = [model(window[None], logits_to_keep=WINDOW // 2).logits[0, :-1] for window in windows]
+    return torch.stack(logits).log_softmax(-1)
