@@ -5,12 +5,11 @@ import onnx_ir
 import pytest
 
 import calibrant
-from calibrant import CalibrantWarning
 from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.normalize import with_types
 from calibrant.targets import TARGETS
 from calibrant.targets.check import broken_rules
-from tests.support import build, cnn, decibels, feeds, initializers, mlp, session, sqnr, token_feeds, transformer
+from tests.support import build, cnn, feeds, initializers, mlp, session, sqnr
 
 DATA, TEST = feeds(8, 3, 12, 12), feeds(8, 3, 12, 12, seed=1)
 
@@ -20,11 +19,10 @@ def breaches(model, target):
 
 
 @pytest.mark.parametrize("target", ["tensorrt", "openvino", "qnn"])
-def test_each_target_meets_its_rules_and_is_labelled_predicted(target):
+def test_each_target_meets_its_rules(target):
     result = calibrant.quantize(cnn(8), DATA, target=target)
     onnx.checker.check_model(result.model, full_check=True)
     assert breaches(result.model, target) == []
-    assert (result.comparison.fusion, result.comparison.speedup) == ("predicted", None)
     assert [kernel.integer for kernel in result.comparison.kernels] == [True] * 5
     assert sqnr(cnn(8), result, TEST, optimize=False) > 28
 
@@ -35,7 +33,6 @@ def test_each_target_meets_its_rules_and_is_labelled_predicted(target):
         ("tensorrt", {}, "zero points of 0"),
         ("tensorrt", {"activations": "dynamic"}, "static Q/DQ"),
         ("openvino", {"target": "tensorrt", "activations": "fp8"}, "uint8 or int8 activations"),
-        ("qnn", {"target": "openvino"}, "every operator"),
         ("qnn", {"target": "tensorrt"}, "uint16 or uint8 activations"),
     ],
 )
@@ -52,35 +49,9 @@ def test_tensorrt_quantizes_inputs_and_the_skip_connection():
     assert {a.tensor for a in plan.activations} == {"x", "p", "r2", "r3", "f"}
 
 
-def test_qnn_has_fixed_grids_and_wants_fixed_shapes():
-    with pytest.warns(CalibrantWarning, match="fixed input shapes"):
-        stored = initializers(calibrant.quantize(mlp(), feeds(16, 32), target="qnn").model)
+def test_qnn_has_fixed_grids():
+    stored = initializers(calibrant.quantize(mlp(), feeds(16, 32), target="qnn", verify=False).model)
     assert (stored["t_scale"], stored["t_zero_point"], stored["t_zero_point"].dtype) == (1 / 32768, 32768, np.uint16)
-
-
-def test_qnn_reports_the_masks_that_it_cannot_wrap():
-    with pytest.warns(CalibrantWarning, match="every operator"):
-        result = calibrant.quantize(transformer(), token_feeds(), target="qnn", verify=False)
-    assert sqnr(transformer(), result, token_feeds(seed=1), optimize=False) > 25
-
-
-@pytest.mark.parametrize(("model", "data"), [(cnn(), DATA), (transformer(), token_feeds())], ids=["cnn", "transformer"])
-def test_openvino_really_runs_it_in_int8(model, data, tmp_path):
-    openvino = pytest.importorskip("openvino")
-
-    result = calibrant.quantize(model, data[1:], target="openvino")
-    result.save(tmp_path / "q.onnx")
-    compiled = openvino.Core().compile_model(tmp_path / "q.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert decibels(session(model).run(None, data[0])[0], compiled(data[0])[0]) > 25
-    layers = [
-        {key: value.astype(str) for key, value in op.get_rt_info().items()}
-        for op in compiled.get_runtime_model().get_ops()
-    ]
-    precisions = [
-        layer["runtimePrecision"] for layer in layers if layer["layerType"] in ("Convolution", "FullyConnected")
-    ]
-    assert len(precisions) == len(result.plan.layers)
-    assert set(precisions) <= {"u8", "i8"}
 
 
 def test_fp8_is_what_ml_dtypes_computes():

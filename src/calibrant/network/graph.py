@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from calibrant.network.adaptation import Adaptation
 from calibrant.network.operators import SHAPE_QUERIES
 
 
@@ -70,7 +71,8 @@ class Network:
     floats: frozenset[str]  # the float32 activations
     shapes: Mapping[str, tuple[int | None, ...]]  # where the rank is known; None is a free size
     constants: Mapping[str, Constant]
-    fingerprint: str
+    fingerprint: str  # of the model as it was given
+    adaptation: Adaptation = field(default_factory=Adaptation)  # what was then changed for its target
 
     @cached_property
     def producer(self) -> Mapping[str, Op]:

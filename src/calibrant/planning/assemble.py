@@ -41,7 +41,7 @@ def assemble(
     left_float = [LayerPlan(op.name, op.kind, Mode.FLOAT, reason) for op, reason in placement.left_float]
     constants = [constant for group, option in chosen for constant in _rescaled_constants(network, group, option)]
     constants += _rescaled_float_layers(placement, contexts)
-    constants += [_operand_plan(placement, target, grids, operand) for operand in placement.quantizers.operands]
+    constants = _with_operands(placement, target, grids, constants)
     plan = Plan(
         fingerprint=network.fingerprint,
         target=target.name,
@@ -51,6 +51,7 @@ def assemble(
         constants=constants,
         tables=[_table_plan(placement, name, layers, contexts) for name in placement.tables],
         rescalings=[rescaling for group, option in chosen if (rescaling := _rescaling(network, group, option))],
+        adaptation=network.adaptation,
     )
     return with_all_codes(plan, network, target)
 
@@ -80,8 +81,9 @@ def quantizer_grids(placement: Placement, target: Target, chosen: Sequence[Chose
             grid = Grid(scheme, np.array(scale, np.float32), np.array(zero_point, np.int32))
         else:
             choice = ranges[placement.quantizers.leader_of(quantizer)]
-            low = choice.low
-            high = choice.high
+            headroom = target.headroom.get(scheme.dtype, 1.0) if quantizer.settings.is_auto else 1.0
+            low = choice.low * headroom
+            high = choice.high * headroom
             # A runtime drops a Relu or Clip only if the grid stays within its bounds.
             ceiling = network.ceiling(network.producer.get(quantizer.range_from))
             if ceiling and quantizer not in behind_added_operators:
@@ -180,9 +182,23 @@ def _rescaling(network: Network, group: Group, option: Option) -> Rescaling | No
     return Rescaling(inner, region.axis, option.transform)
 
 
-def _operand_plan(placement: Placement, target: Target, grids: Grids, operand: Operand) -> ConstantPlan:
+def _with_operands(
+    placement: Placement, target: Target, grids: Grids, rescaled: Sequence[ConstantPlan]
+) -> list[ConstantPlan]:
+    """The rescaled constants and the quantized ones. One that is both is rounded after it was rescaled."""
+    in_float = {(constant.op, constant.index): constant for constant in rescaled}
+    quantized = []
+    for operand in placement.quantizers.operands:
+        changed = in_float.pop((operand.slot.op.name, operand.slot.position), None)
+        values = changed.values if changed else placement.network.constants[operand.slot.tensor].read()
+        quantized.append(_operand_plan(placement, target, grids, operand, np.asarray(values, np.float32)))
+    return [*in_float.values(), *quantized]
+
+
+def _operand_plan(
+    placement: Placement, target: Target, grids: Grids, operand: Operand, values: np.ndarray
+) -> ConstantPlan:
     op, position = operand.slot
-    values = placement.network.constants[operand.slot.tensor].read()
     output = placement.quantizers.feeding(op, placement.network.after_activation(op.outputs[0]))
     if output and output.tensor == op.outputs[0] and op.kind in target.passes_grid_back:
         grid = grids[output]

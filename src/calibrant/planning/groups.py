@@ -73,7 +73,7 @@ def _regions(placement: Placement, target: Target) -> Iterator[Region]:
             if region := find_closed_region(placement, placed):
                 searched.update(region.tensors)
                 yield region
-    if target.quantizes_conv_outputs:
+    if target.quantizes_conv_outputs and target.rescales_by_operators:
         for placed in placement.layers.values():
             if region := find_open_region(placement, placed):
                 yield region
@@ -95,6 +95,7 @@ def _lone_group(placement: Placement, target: Target, stats: Statistics, quantiz
     feeds_only_layers = quantizer.consumers is not None and len(consumers) == len(quantizer.consumers)
     rescalable = (
         target.rescales_channels
+        and target.rescales_by_operators
         and feeds_only_layers
         and len(axes) == 1
         and quantizer.range_from == quantizer.tensor

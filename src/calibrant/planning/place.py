@@ -68,8 +68,11 @@ def _place_layer(layer: Layer, request: Request, target: Target, defects: Mappin
         return PlacedLayer(layer, settings, Mode.FLOAT, request.reason or "excluded", widened=request.is_overridden)
     if layer.weight_name in defects:
         return PlacedLayer(layer, settings, Mode.FLOAT, f"its weight {defects[layer.weight_name].value}")
-    scheme = weight_scheme(layer, settings, target)
+    wanted = weight_scheme(layer, settings, target)
+    scheme = target.adjust_weights(layer, wanted)
     mode, reason = _mode(layer, request, target, defects.get(layer.input))
+    if scheme != wanted and mode is not Mode.FLOAT:
+        reason = "; ".join(filter(None, [reason, f"the runtime cannot run it with {wanted}"]))
     return PlacedLayer(layer, settings, mode, reason, None if mode is Mode.FLOAT else scheme)
 
 

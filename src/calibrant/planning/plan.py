@@ -9,6 +9,7 @@ from typing import Any
 
 from calibrant.errors import printable
 from calibrant.files import PathLike
+from calibrant.network.adaptation import Adaptation
 from calibrant.numerics import Scheme
 from calibrant.planning import plan_file
 from calibrant.planning.entries import ActivationPlan, ConstantPlan, LayerPlan, Rescaling, TablePlan
@@ -27,6 +28,7 @@ class Plan:
         constants: Other constants that were rescaled or quantized.
         tables: The embedding tables that are stored as integers.
         rescalings: The tensors whose channels were rescaled.
+        adaptation: The rewrites that the model got for its target, and the sizes that its inputs were fixed to.
     """
 
     fingerprint: str
@@ -37,6 +39,7 @@ class Plan:
     constants: list[ConstantPlan] = field(default_factory=list)
     tables: list[TablePlan] = field(default_factory=list)
     rescalings: list[Rescaling] = field(default_factory=list)
+    adaptation: Adaptation = field(default_factory=Adaptation)
 
     def save(self, path: PathLike) -> None:
         """Write the plan, which is about as large as the quantized model.
@@ -96,7 +99,8 @@ class Plan:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return False
-        return (self.fingerprint, self.target) == (other.fingerprint, other.target) and not self.differences(other)
+        same_model = self.fingerprint == other.fingerprint and self.adaptation == other.adaptation
+        return same_model and self.target == other.target and not self.differences(other)
 
     def __repr__(self) -> str:
         counts = Counter(layer.mode for layer in self.layers)
@@ -115,6 +119,8 @@ def schemes_in(plan: Plan) -> set[Scheme]:
 
 def _lines(plan: Plan) -> Iterator[str]:
     yield repr(plan)
+    for name, shape in plan.adaptation.input_shapes.items():
+        yield f"{name}: fixed to the shape {shape}"
     for layer in plan.layers:
         weights = layer.grid.scheme if layer.grid else "float"
         yield f"{layer.name} ({layer.kind}): {layer.mode}, {weights}; {layer.reason}"

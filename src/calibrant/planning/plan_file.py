@@ -11,6 +11,7 @@ import xxhash
 
 from calibrant.archive import Arrays, archive_version, read_archive, write_archive
 from calibrant.files import PathLike
+from calibrant.network.adaptation import Adaptation
 from calibrant.numerics import Grid, Scheme
 from calibrant.numerics.transforms import ChannelTransform
 from calibrant.planning import plan_v1
@@ -25,7 +26,7 @@ from calibrant.planning.entries import (
 )
 
 KIND = "plan"
-VERSION = 2
+VERSION = 3
 
 
 class _Record(NamedTuple):
@@ -73,15 +74,22 @@ def write(path: PathLike, fields: Mapping[str, Any]) -> None:
     """Save the fields of a `Plan`."""
     arrays: Arrays = {}
     content = {section: _encode(fields[section], arrays) for section in _SECTIONS}
+    adaptation = fields["adaptation"]
+    content |= {"rewrites": adaptation.rewrites, "input_shapes": adaptation.input_shapes}
     write_archive(path, KIND, VERSION, content, arrays)
 
 
 def read(path: PathLike) -> dict[str, Any]:
     """The fields of a `Plan`, from a file of any version."""
     with read_archive(path, KIND, VERSION) as (content, arrays):
-        if archive_version(path) == 1:
+        version = archive_version(path)
+        if version == 1:
             return plan_v1.read_fields(content, arrays)
-        return {section: _decode(content[section], arrays) for section in _SECTIONS}
+        fields = {section: _decode(content[section], arrays) for section in _SECTIONS}
+        if version > 2:  # before it, no model was adapted to its target
+            shapes = {name: tuple(shape) for name, shape in content["input_shapes"].items()}
+            fields["adaptation"] = Adaptation(tuple(content["rewrites"]), shapes)
+        return fields
 
 
 def digest(entry: Any) -> str:

@@ -151,8 +151,9 @@ class _Search:
             return can_scale
         if self._axis != -1 or self._placement.settings[op.name].exclude:
             return False
-        if any(operand.slot.op is op for operand in self._placement.quantizers.operands):
-            return False  # its constants are rounded to one grid, which gains would make coarser
+        operands = (operand for operand in self._placement.quantizers.operands if operand.slot.op is op)
+        if any(operand.scheme.format.bits <= 8 for operand in operands):
+            return False  # its constants are rounded to one grid, which gains would make too coarse
 
         vectors = [Slot(op, position) for position, name in enumerate(op.inputs) if self._is_channel_vector(name)]
         if op.kind in _NORMALIZATIONS:
@@ -168,7 +169,8 @@ class _Search:
         if op.kind == "Add" and len(vectors) == 1:  # the end of a normalization that is spelt out
             scaled = op.inputs[1 - vectors[0].position]
             scaling = self._network.producer.get(scaled)
-            if scaling and scaling.kind == "Mul" and self._network.only_consumer(scaled) and self._start_at(scaling):
+            is_private = self._network.only_consumer(scaled) and not self._placement.quantizers.on(scaled)
+            if scaling and scaling.kind == "Mul" and is_private and self._start_at(scaling):
                 self._offsets += vectors
                 return True
         return False

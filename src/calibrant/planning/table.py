@@ -122,7 +122,7 @@ def _layer_unit(
     slower = clock.leaving_integers(layer)
 
     def with_changed_weights(name: str, changes: Mapping[str, Any], time: float) -> Precision:
-        scheme = weight_scheme(layer, replace(placed.settings, **changes), target)
+        scheme = _scheme_with(changes, placed, target)
         return Precision(name, changes, modeller.weight_error(placed, scheme), _size(placed, scheme), time)
 
     start = Precision(
@@ -157,7 +157,14 @@ def _can_narrow(placement: Placement, target: Target, placed: PlacedLayer) -> bo
     has_kernel = "int4" in target.weights and NONE in target.activations and placed.layer.is_linear
     is_free = placed.settings.weights is None and placed.settings.granularity is None
     is_alone = placed not in placement.tied_layers() and not placement.shares_weight(placed)
-    return has_kernel and is_free and is_alone and placed.scheme.format.bits >= 8
+    if not (has_kernel and is_free and is_alone):
+        return False
+    return _scheme_with(_INT4, placed, target).format.bits < 8 <= placed.scheme.format.bits
+
+
+def _scheme_with(changes: Mapping[str, Any], placed: PlacedLayer, target: Target) -> Scheme:
+    wanted = weight_scheme(placed.layer, replace(placed.settings, **changes), target)
+    return target.adjust_weights(placed.layer, wanted)
 
 
 def _size(placed: PlacedLayer, scheme: Scheme) -> float:

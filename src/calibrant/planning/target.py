@@ -39,6 +39,10 @@ def float_bias(network: Network, layer: Layer, weights: Scheme) -> type[np.integ
     return None
 
 
+def any_weights(layer: Layer, scheme: Scheme) -> Scheme:
+    return scheme
+
+
 def any_grid(producer: Op | None, grid: Grid) -> Grid:
     return grid
 
@@ -62,7 +66,13 @@ class Target:
 
     backend: str = "onnx"  # the one that writes its models: "onnx", "litert" or "checkpoint"
 
+    # Changes to the model that leave its result as it is.
+    rewrites: tuple[str, ...] = ()  # by the names that the backend knows them by
+    needs_fixed_shapes: bool = False  # free sizes of the inputs are then fixed from the data
+
     # Schemes.
+    converted_activations: tuple[str, ...] = ()  # further formats, which only `place_quantizers` chooses
+    adjust_weights: Callable[[Layer, Scheme], Scheme] = any_weights  # the nearest scheme that it runs correctly
     symmetric_activations: tuple[str, ...] = ("int16",)  # the formats that are symmetric by default
     symmetric_only: bool = False
     block_sizes: tuple[int, ...] = (64, 16, 32, 128, 256)  # the first is the default
@@ -74,6 +84,7 @@ class Target:
     why_float: Callable[[Network, Op], str | None] = no_reason  # for operators that are no layers
     rounds_unobserved_weights: bool = False  # a layer that the data never reached still gets integer weights
     saturates: bool = False  # pairs of uint8 x int8 products overflow on x86 without VNNI
+    pairs_within_taps: bool = False  # a convolution's pairs are of channels at one position of its kernel
     quantizes_conv_outputs: bool = False  # an integer convolution must round its output too
     needs_every_range: bool = False  # a tensor gets a quantizer even if it was always zero
     gathers_integers: bool = False  # so that embedding tables can be quantized
@@ -99,6 +110,8 @@ class Target:
     # What "auto" may do.
     stays_integer: bool = False  # unless a budget asks for it, no layer leaves a model that is integer throughout
     rescales_channels: bool = True
+    rescales_by_operators: bool = True  # also where no constant can take the gains, so that a Mul must be added
+    headroom: Mapping[str, float] = field(default_factory=dict)  # by number format, a factor on each chosen range
     scales_rows: bool = False  # a scale for each row, found at run time, costs little
 
     # On ONNX Runtime, the model is written in the forms that it fuses, and kernels and latency are observed. For any

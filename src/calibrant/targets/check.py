@@ -1,4 +1,4 @@
-"""Holds a quantized model against a target's table and its own checks, for runtimes that are not run here."""
+"""Holds a quantized model against a target's table and its own checks, which needs no package of that runtime."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,7 @@ def _constant_rules(found: QdqTensor, target: Target) -> Iterator[str]:
 def _activation_rules(network: Network, found: QdqTensor, target: Target) -> Iterator[str]:
     """The rules that a quantized activation breaks."""
     formats = [name for name in target.activations if name in FORMATS]
-    if found.dtype not in formats:
+    if found.dtype not in (*formats, *target.converted_activations):
         yield f"{' or '.join(formats)} activations"
     if found.scale.size > 1:
         yield "one scale for each activation"

@@ -1,64 +1,92 @@
-"""Qualcomm's NPUs, through ONNX Runtime's QNN provider."""
+"""Qualcomm's NPUs, through ONNX Runtime's QNN provider. The limits here were found on the simulator of their HTP."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from calibrant.network.graph import Network, Op
-from calibrant.network.operators import CONTROL_FLOW, MOVERS, QDQ, SHAPE_QUERIES
+from calibrant.network.layers import Layer
+from calibrant.network.operators import CONTROL_FLOW, MOVERS
 from calibrant.network.qdq import QdqTensor
-from calibrant.planning.placement import FixedGrid
+from calibrant.numerics import Grid, Scheme
+from calibrant.planning.placement import FixedGrid, Placement, Quantizers
 from calibrant.planning.target import Breach, Target
 from calibrant.targets.bias import LARGEST_INT32_BIAS, int32_where_joined
-from calibrant.targets.strategies.everywhere import FUSE_ACTIVATIONS, quantize_everywhere
+from calibrant.targets.strategies.everywhere import draft_everywhere
 
 _NARROWEST_RANGE = 1e-4
-_NEED_NO_QUANTIZER = ("Cast", *QDQ, *SHAPE_QUERIES)
+_FINEST_LOG_STEP = np.float32(2**-14)  # on a finer 16-bit grid, Log gives only zeros
+_SECOND_FACTOR = Scheme("int16", symmetric=True)
+
+# The provider hands these to the CPU. Operators that it has, but whose tensors are float, run in float16 on the HTP.
+_LEFT_TO_THE_CPU = frozenset(
+    {
+        *CONTROL_FLOW,
+        *("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh"),
+        *("Celu", "Erf", "Hardmax", "Shrink", "Softsign"),
+        *("ReduceL1", "ReduceLogSum", "ReduceLogSumExp", "ReduceProd", "ReduceSumSquare"),
+        *("Det", "GlobalLpPool", "IsInf", "MeanVarianceNormalization", "Mod", "RNN", "Trilu"),
+    }
+)
+
+
+def _place_quantizers(placement: Placement, target: Target) -> Quantizers:
+    """In a product of two uint16 activations the provider rounds the second to 8 bits. As int16 it keeps all 16."""
+    draft = draft_everywhere(placement, target)
+    for op in placement.network.ops:
+        if op.kind != "MatMul":
+            continue
+        first, second = (draft.feeding(op, name) for name in op.inputs)
+        if first and second and first.scheme.dtype == second.scheme.dtype == "uint16":
+            draft.add(second.tensor, _SECOND_FACTOR, second.settings, op)
+    return draft.finished()
+
+
+def _adjust_weights(layer: Layer, scheme: Scheme) -> Scheme:
+    """A ConvTranspose with groups is computed wrongly if it has a scale for each channel."""
+    if layer.op.kind == "ConvTranspose" and layer.op.attributes.get("group", 1) > 1:
+        return replace(scheme, granularity="tensor")
+    return scheme
+
+
+def _adjust_grid(producer: Op | None, grid: Grid) -> Grid:
+    if producer is None or producer.kind != "Log":
+        return grid
+    return replace(grid, scale=np.asarray(np.maximum(grid.scale, _FINEST_LOG_STEP)))
 
 
 def _check_shapes(network: Network, tensors: Sequence[QdqTensor]) -> Iterator[Breach]:
     for name in network.inputs:
         if name not in network.shapes or None in network.shapes[name]:
-            yield Breach("fixed input shapes (see onnxruntime.tools.make_dynamic_shape_fixed)", name)
+            yield Breach("fixed input shapes (give --data whose batches all have one shape)", name)
 
 
 def _check_operators(network: Network, tensors: Sequence[QdqTensor]) -> Iterator[Breach]:
     for op in network.ops:
-        if op.kind in CONTROL_FLOW:
-            yield Breach("a model without control flow", op.name)
-        elif op.kind not in _NEED_NO_QUANTIZER and not _is_wrapped(network, op):
-            yield Breach("every operator between DQ and Q", op.name)
-
-
-def _is_wrapped(network: Network, op: Op) -> bool:
-    for name in network.activations(op):
-        producer = network.producer.get(name)
-        if producer is None or not (producer.kind == "DequantizeLinear" or _are_one_kernel(producer, op)):
-            return False
-    for name in network.floats.intersection(op.outputs):
-        consumer = network.only_consumer(name)
-        if consumer is None or not (consumer.kind == "QuantizeLinear" or _are_one_kernel(op, consumer)):
-            return False
-    return True
-
-
-def _are_one_kernel(first: Op, second: Op) -> bool:
-    if second.kind in ("Relu", "Clip"):
-        return first.kind in FUSE_ACTIVATIONS
-    return first.kind == "MatMul" and second.kind == "Add"
+        if op.kind in _LEFT_TO_THE_CPU:
+            yield Breach(f"a model without {op.kind}, which it leaves to the CPU", op.name)
 
 
 QNN = Target(
     name="qnn",
     activations=("uint16", "uint8"),
     weights=("int8", "uint8"),
-    place_quantizers=quantize_everywhere,
-    per_tensor_weights=frozenset({"Gemm", "MatMul"}),
-    min_scales={"uint8": _NARROWEST_RANGE / 255, "uint16": _NARROWEST_RANGE / 65535},
+    place_quantizers=_place_quantizers,
+    rewrites=("gelu", "htp"),
+    needs_fixed_shapes=True,
+    converted_activations=(_SECOND_FACTOR.dtype,),
+    adjust_weights=_adjust_weights,
+    min_scales={"uint8": _NARROWEST_RANGE / 255, "uint16": _NARROWEST_RANGE / 65535, "int16": _NARROWEST_RANGE / 65535},
     needs_every_range=True,
     bias_type=int32_where_joined,
     largest_bias_code=LARGEST_INT32_BIAS,
     keeps_grid=MOVERS | {"Gather"},
     fixed_grids={("Sigmoid", "uint16"): FixedGrid(1 / 65536, 0), ("Tanh", "uint16"): FixedGrid(1 / 32768, 32768)},
-    rescales_channels=False,
+    adjust_grid=_adjust_grid,
+    rescales_by_operators=False,
+    # One bit of sixteen buys room for values up to twice those that calibration saw.
+    headroom={"uint16": 2.0, "int16": 2.0},
     runtime="qnn",
     checks=(_check_shapes, _check_operators),
 )

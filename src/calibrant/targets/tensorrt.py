@@ -1,12 +1,28 @@
 """NVIDIA TensorRT, with explicit quantization."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from calibrant.network.graph import Network
+from calibrant.network.layers import Layer
 from calibrant.network.qdq import QdqTensor
 from calibrant.network.weighted import INTEGER_KERNELS
+from calibrant.numerics import Scheme
 from calibrant.planning.target import Breach, Target
+from calibrant.targets.blocks import check_whole_blocks, whole_block_size
 from calibrant.targets.strategies.inputs import quantize_inputs
+
+_BLOCK_SIZES = (64, 128)
+_INT8 = Scheme("int8", symmetric=True, granularity="channel", narrow=True)
+
+
+def _adjust_weights(layer: Layer, scheme: Scheme) -> Scheme:
+    """It takes int4 only in whole blocks. A layer that cannot have those gets int8, with a scale for each channel."""
+    if scheme.granularity != "block":
+        return replace(_INT8, granularity=scheme.granularity) if scheme.format.bits < 8 else scheme
+    if block_size := whole_block_size(layer, scheme.block_size, _BLOCK_SIZES):
+        return replace(scheme, block_size=block_size)
+    return _INT8 if scheme.format.bits < 8 else replace(scheme, granularity="channel")
 
 
 def _check_tensors(network: Network, tensors: Sequence[QdqTensor]) -> Iterator[Breach]:
@@ -29,8 +45,9 @@ TENSORRT = Target(
     weights=("int8", "fp8", "int4"),
     place_quantizers=quantize_inputs,
     symmetric_only=True,
-    block_sizes=(64, 128),
+    block_sizes=_BLOCK_SIZES,
+    adjust_weights=_adjust_weights,
     per_tensor_weights=frozenset({"ConvTranspose"}),  # NVIDIA's sources disagree on its channel axis
     runtime="tensorrt",
-    checks=(_check_tensors, _check_operators),
+    checks=(check_whole_blocks, _check_tensors, _check_operators),
 )

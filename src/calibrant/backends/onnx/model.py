@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx_ir as ir
 
 from calibrant.backends.model import Block
+from calibrant.backends.onnx.adapt import adapt_float_model
 from calibrant.backends.onnx.blocks import cut_into_blocks
+from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.folded import float_results
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.observe import Observer, Probe, Setup, probes_of_folded, traced_skeleton
+from calibrant.backends.onnx.passes.shapes import set_input_shapes
 from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Providers, release_pool
 from calibrant.backends.onnx.write.model import write_plan
 from calibrant.data import Batch, InputSpec
+from calibrant.network.adaptation import Adaptation
 from calibrant.network.graph import Network
 from calibrant.network.layers import Layer
 from calibrant.planning.needs import Needs
@@ -58,6 +62,13 @@ class OnnxModel:
         if self.unfolded is None:
             return frozenset()
         return float_results(self.loaded.model, self.unfolded) - self.network.floats
+
+    def adapted(self, adaptation: Adaptation) -> OnnxModel:
+        model = adapt_float_model(self.ir_model.clone(), adaptation)
+        network = replace(describe(model, self.network.fingerprint), adaptation=adaptation)
+        given = self.loaded.model.clone()
+        set_input_shapes(given, adaptation.input_shapes)
+        return replace(self, loaded=replace(self.loaded, model=given), ir_model=model, network=network)
 
     @contextmanager
     def observer(self, needs: Needs) -> Iterator[Observer]:

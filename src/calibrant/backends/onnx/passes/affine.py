@@ -28,7 +28,7 @@ from calibrant.network.layers import BIAS_INDEX
 _FLOAT = ir.DataType.FLOAT
 
 
-class _Affine(NamedTuple):
+class Affine(NamedTuple):
     """A factor and an offset for each output channel."""
 
     scale: np.ndarray
@@ -98,7 +98,7 @@ def _add_bias_apart(editor: Editor, node: ir.Node, bias: ir.Value, beta: float) 
     editor.take_over(product, editor.add(node, "Add", [product, bias], f"{node.name}_sum"), "_product")
 
 
-def _affine_after(node: ir.Node) -> tuple[ir.Node, _Affine] | None:
+def _affine_after(node: ir.Node) -> tuple[ir.Node, Affine] | None:
     """The layer's only consumer and what it applies, if the layer can absorb it."""
     bias = input_at(node, BIAS_INDEX)
     consumer = only_consumer(node.outputs[0])
@@ -109,22 +109,23 @@ def _affine_after(node: ir.Node) -> tuple[ir.Node, _Affine] | None:
         return None
     affine = None
     if is_op(consumer, "BatchNormalization") and consumer.inputs[0] is node.outputs[0]:
-        affine = _of_batch_norm(consumer, _channels(node))
+        affine = affine_of_batch_norm(consumer, _channels(node))
     elif is_op(consumer, "Add", "Mul"):
         affine = _of_arithmetic(node, consumer, constants[0])
     return (consumer, affine) if affine and np.isfinite(affine).all() else None
 
 
-def _of_batch_norm(norm: ir.Node, channels: int) -> _Affine | None:
+def affine_of_batch_norm(norm: ir.Node, channels: int) -> Affine | None:
+    """What a BatchNormalization with stored parameters applies, unless it is in training."""
     if len(norm.outputs) > 1 or norm.attributes.get_int("training_mode"):
         return None
     gamma, beta, mean, variance = (stored(value).numpy().astype(np.float64) for value in norm.inputs[1:])
     with np.errstate(all="ignore"):
         scale = gamma / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
-        return _Affine(scale, beta - mean * scale) if scale.shape == (channels,) else None
+        return Affine(scale, beta - mean * scale) if scale.shape == (channels,) else None
 
 
-def _of_arithmetic(node: ir.Node, consumer: ir.Node, constant: ir.Value | None) -> _Affine | None:
+def _of_arithmetic(node: ir.Node, consumer: ir.Node, constant: ir.Value | None) -> Affine | None:
     channels = _channels(node)
     rank = len(stored_shape(node.inputs[1]))  # the output has the weight's rank
     shape = stored_shape(constant)
@@ -135,11 +136,11 @@ def _of_arithmetic(node: ir.Node, consumer: ir.Node, constant: ir.Value | None) 
         return None
     values = np.broadcast_to(stored(constant).numpy().ravel(), channels).astype(np.float64)
     if consumer.op_type == "Add":
-        return _Affine(np.ones(channels), values)
-    return _Affine(values, np.zeros(channels))
+        return Affine(np.ones(channels), values)
+    return Affine(values, np.zeros(channels))
 
 
-def _absorb(editor: Editor, node: ir.Node, consumer: ir.Node, affine: _Affine) -> None:
+def _absorb(editor: Editor, node: ir.Node, consumer: ir.Node, affine: Affine) -> None:
     if (affine.scale != 1).any():
         _scale_weight(editor, node, affine.scale.astype(np.float32))
     bias = input_at(node, BIAS_INDEX)

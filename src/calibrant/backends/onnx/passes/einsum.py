@@ -50,6 +50,30 @@ def einsum_as_matmul(new: Rewriter, constants: Collection[ir.Value]) -> list[ir.
     return [_arranged(new, product, rows + columns, result_axes)]
 
 
+def product_as_matmul(new: Rewriter) -> list[ir.Value] | None:
+    """For two activations, as in attention: one axis is summed over, and each operand has one of its own."""
+    operands = [value for value in new.node.inputs if value is not None]
+    labels = _labels(new.node.attributes["equation"].as_string(), operands) if len(operands) == 2 else None
+    if labels is None:
+        return None
+    left_axes, right_axes, result_axes = labels
+    shared = [axis for axis in left_axes if axis in right_axes]
+    batch = [axis for axis in shared if axis in result_axes]
+    summed = [axis for axis in shared if axis not in result_axes]
+    rows = [axis for axis in left_axes if axis not in shared]
+    columns = [axis for axis in right_axes if axis not in shared]
+    if not len(summed) == len(rows) == len(columns) == 1 or sorted(batch + rows + columns) != sorted(result_axes):
+        return None
+    left, right = operands
+    if left.shape is None or right.shape is None:
+        return None
+    if left.shape[left_axes.index(summed[0])] != right.shape[right_axes.index(summed[0])]:
+        return None  # Einsum broadcasts such an axis, and MatMul does not
+    left = _arranged(new, left, left_axes, batch + rows + summed)
+    right = _arranged(new, right, right_axes, batch + summed + columns)
+    return [_arranged(new, new.heir("MatMul", left, right), batch + rows + columns, result_axes)]
+
+
 def _labels(equation: str, operands: Sequence[ir.Value]) -> list[_Axes] | None:
     """The axes of each operand, then of the result. None if a rank is unknown, or an operand repeats a letter."""
     left, arrow, right = equation.replace(" ", "").partition("->")

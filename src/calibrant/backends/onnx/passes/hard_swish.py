@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import input_at, is_op, is_stored_float, producer_of, stored
+from calibrant.backends.onnx.edit import input_at, is_op, producer_of
+from calibrant.backends.onnx.passes.products import TOLERANCE, factors_of, number_in, rank_of, tensor_plus_number
 from calibrant.backends.onnx.rewriting import Rewriter, rewrite
-
-_TOLERANCE = 1e-4  # exporters write a sixth as 0.16667
 
 
 class _Ramp(NamedTuple):
@@ -35,7 +34,7 @@ def _as_hard_sigmoid(new: Rewriter) -> list[ir.Value] | None:
     if match is None:  # it was the outer part of a gate that has just been replaced
         return None
     ramp, is_swish = match
-    if _rank(ramp.x) != _rank(new.node.outputs[0]):  # a constant of one value can still add axes
+    if rank_of(ramp.x) != rank_of(new.node.outputs[0]):  # a constant of one value can still add axes
         return None
     gate = new.op("HardSigmoid", ramp.x, alpha=1 / ramp.height, beta=ramp.offset / ramp.height)
     gate.dtype = ir.DataType.FLOAT
@@ -45,34 +44,13 @@ def _as_hard_sigmoid(new: Rewriter) -> list[ir.Value] | None:
 
 def _match(node: ir.Node) -> tuple[_Ramp, bool] | None:
     """The ramp that a product scales to a height of one, and whether it also multiplies by the ramp's input."""
-    factors, scale = _factors(node)
+    factors, scale = factors_of(node, stays_whole=_feeds_add)
     for index, factor in enumerate(factors):
         ramp = _ramp(factor.producer())
         others = factors[:index] + factors[index + 1 :]
-        if ramp and math.isclose(scale * ramp.height, 1, rel_tol=_TOLERANCE) and others in ([], [ramp.x]):
+        if ramp and math.isclose(scale * ramp.height, 1, rel_tol=TOLERANCE) and others in ([], [ramp.x]):
             return ramp, bool(others)
     return None
-
-
-def _factors(node: ir.Node, depth: int = 2) -> tuple[list[ir.Value], float]:
-    """A Mul or Div as tensors times a number. Products among its operands are opened too, to this depth."""
-    factors = []
-    scale = 1.0
-    for index, value in enumerate(node.inputs):
-        assert value is not None
-        number = _number(value)
-        producer = value.producer()
-        if node.op_type == "Div" and index == 1:
-            scale *= 1 / number if number else math.nan
-        elif number is not None:
-            scale *= number
-        elif depth > 1 and producer is not None and is_op(producer, "Mul", "Div") and not _feeds_add(value):
-            inner_factors, inner_scale = _factors(producer, depth - 1)
-            factors += inner_factors
-            scale *= inner_scale
-        else:
-            factors.append(value)
-    return factors, scale
 
 
 def _feeds_add(value: ir.Value) -> bool:
@@ -81,25 +59,10 @@ def _feeds_add(value: ir.Value) -> bool:
 
 
 def _ramp(clip: ir.Node | None) -> _Ramp | None:
-    if clip is None or not is_op(clip, "Clip") or _number(input_at(clip, 1)) != 0:
+    if clip is None or not is_op(clip, "Clip") or number_in(input_at(clip, 1)) != 0:
         return None
-    height = _number(input_at(clip, 2))
-    add = producer_of(clip, 0)
-    if height is None or height <= 0 or add is None or not is_op(add, "Add"):
+    height = number_in(input_at(clip, 2))
+    terms = tensor_plus_number(producer_of(clip, 0))
+    if height is None or height <= 0 or terms is None:
         return None
-    for x, constant in (add.inputs, add.inputs[::-1]):
-        offset = _number(constant)
-        if x is not None and offset is not None:
-            return _Ramp(x, offset, height)
-    return None
-
-
-def _number(value: ir.Value | None) -> float | None:
-    """The value of a float constant that holds just one."""
-    if not is_stored_float(value) or stored(value).size != 1:
-        return None
-    return stored(value).numpy().item()
-
-
-def _rank(value: ir.Value) -> int | None:
-    return None if value.shape is None else len(value.shape)
+    return _Ramp(*terms, height)

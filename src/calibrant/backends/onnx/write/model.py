@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from calibrant.backends.onnx.adapt import adapt_quantized_model
 from calibrant.backends.onnx.edit import all_nodes, all_values, set_input
 from calibrant.backends.onnx.normalize import at_opset
 from calibrant.backends.onnx.rescalings import record_rescalings
@@ -39,6 +40,7 @@ def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) ->
     for table in plan.tables:
         writer.write_table(table)
     writer.finish()
+    adapt_quantized_model(editor, plan.adaptation)
 
     editor.finish()
     record_rescalings(editor.model, plan.rescalings)
