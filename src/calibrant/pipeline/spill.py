@@ -74,6 +74,10 @@ class Activations(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._feed | self._held)
 
+    def add(self, name: str, value: Any) -> None:
+        """One more value, or a new one for this name."""
+        self.advance({name: value}, kept={name, *self._held})
+
     def advance(self, added: Mapping[str, Any], kept: Collection[str]) -> None:
         """Move to the next cut, where only the `kept` of the old and the added values are live."""
         for name in list(self._held):

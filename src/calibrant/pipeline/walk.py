@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from calibrant.pipeline.spill import Activations, Store
 from calibrant.planning.placement import PlacedLayer
 from calibrant.planning.weights import LowBitGroup, solve_low_bit_group
 from calibrant.progress import track
+from calibrant.stats import GramStats
 
 MEMORY_BUDGET = 2 << 30  # bytes of activations
 
@@ -38,7 +40,7 @@ _FEWEST_ROWS = 8192
 _ROWS_PER_COLUMN = 3
 
 
-class _Stream(NamedTuple):
+class Stream(NamedTuple):
     """One batch on its way through both models."""
 
     batch: Batch
@@ -46,24 +48,43 @@ class _Stream(NamedTuple):
     rounded: Activations
 
 
+Solve = Callable[[Sequence[Layer], GramStats | None], Mapping[str, np.ndarray]]
+"""Solves a group of layers from the moments of its input, if the data reached it. Gives each layer's new matrix."""
+
+
+@contextmanager
+def temporary_store(memory_budget: int | None = None) -> Iterator[Store]:
+    """Room for activations, for as long as the context lasts."""
+    with tempfile.TemporaryDirectory(prefix="calibrant-") as folder:
+        yield Store(Path(folder), memory_budget or MEMORY_BUDGET)
+
+
+def walk_through(network: Network, blocks: Iterable[Block], streams: Sequence[Stream], solve: Solve) -> None:
+    """Advance the streams through some blocks, and solve the layers that follow each. A later call may go on."""
+    newly_rounded: Mapping[str, np.ndarray] = {}
+    with one_blas_thread():
+        for block in blocks:
+            _run_block(block, newly_rounded, streams)
+            if block.next_layers:
+                pairs = [Pair(stream.exact, stream.rounded) for stream in streams]
+                newly_rounded = solve(block.next_layers, input_moments(network, block.next_layers, pairs))
+
+
 def walk(model: Model[Any], layers: Sequence[PlacedLayer], batches: Sequence[Batch]) -> list[LowBitGroup]:
     """Solve these linear layers. Those that the data does not reach are left out, with a warning."""
     placed_by_name = {placed.name: placed for placed in layers}
     solved: list[LowBitGroup] = []
-    with tempfile.TemporaryDirectory(prefix="calibrant-") as folder, one_blas_thread():
-        store = Store(Path(folder), MEMORY_BUDGET)
-        streams = [_Stream(batch, Activations(store, batch.feed), Activations(store, batch.feed)) for batch in batches]
-        newly_rounded: Mapping[str, np.ndarray] = {}
-        for block in track(model.blocks([placed.layer for placed in layers], batches), "Rounding groups of layers"):
-            _run_block(block, newly_rounded, streams)
-            pairs = [Pair(stream.exact, stream.rounded) for stream in streams]
-            gram = input_moments(model.network, block.next_layers, pairs)
-            if gram is not None:
-                group = solve_low_bit_group([placed_by_name[layer.name] for layer in block.next_layers], gram)
-                solved.append(group)
-                newly_rounded = dict(_rounded_matrices(group))
-            else:
-                newly_rounded = {layer.name: layer.matrix() for layer in block.next_layers}
+
+    def solve(group: Sequence[Layer], gram: GramStats | None) -> Mapping[str, np.ndarray]:
+        if gram is None:
+            return {layer.name: layer.matrix() for layer in group}
+        solved.append(solve_low_bit_group([placed_by_name[layer.name] for layer in group], gram))
+        return dict(_rounded_matrices(solved[-1]))
+
+    with temporary_store() as store:
+        streams = [Stream(batch, Activations(store, batch.feed), Activations(store, batch.feed)) for batch in batches]
+        blocks = model.blocks([placed.layer for placed in layers], batches)
+        walk_through(model.network, track(blocks, "Rounding groups of layers"), streams, solve)
 
     reached = {placed.name for group in solved for placed in group.layers}
     if missed := [placed.name for placed in layers if placed.name not in reached]:
@@ -74,13 +95,18 @@ def walk(model: Model[Any], layers: Sequence[PlacedLayer], batches: Sequence[Bat
     return solved
 
 
+def rows_to_walk(columns: int) -> int:
+    """The rows of input that are worth walking with, if the widest layer has this many columns."""
+    return max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns)
+
+
 class WalkBatches:
     """Takes batches until there are as many as are worth walking with."""
 
     def __init__(self, network: Network, layers: Sequence[Layer]) -> None:
         widest = max(layers, key=lambda layer: layer.columns)
         self._input_shape = network.shapes.get(widest.input)
-        self._missing_rows = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * widest.columns)
+        self._missing_rows = rows_to_walk(widest.columns)
         self.batches: list[Batch] = []
 
     @property
@@ -103,10 +129,10 @@ class WalkBatches:
         return math.prod(first.shape[:-1])
 
 
-def _run_block(block: Block, newly_rounded: Mapping[str, np.ndarray], streams: Sequence[_Stream]) -> None:
+def _run_block(block: Block, newly_rounded: Mapping[str, np.ndarray], streams: Sequence[Stream]) -> None:
     with block.load(newly_rounded) as runner:
 
-        def advance(stream: _Stream) -> None:
+        def advance(stream: Stream) -> None:
             stream.exact.advance(runner.run_float(stream.exact, stream.batch), block.kept)
             stream.rounded.advance(runner.run_rounded(stream.rounded, stream.batch), block.kept)
 
