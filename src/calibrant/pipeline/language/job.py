@@ -1,0 +1,187 @@
+"""`quantize_checkpoint`: one run of `quantize` for GGUF or compressed-tensors."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from calibrant.backends.containers import Container, Role, open_container
+from calibrant.backends.torch.checkpoint.files import CheckpointFiles
+from calibrant.backends.torch.checkpoint.model import CheckpointModel, one_torch_thread
+from calibrant.data import Data, describe_reading
+from calibrant.errors import CalibrantError, warn
+from calibrant.files import PathLike, check_outputs
+from calibrant.hub import check_output_folder, find_folder
+from calibrant.measure.comparison import Comparison
+from calibrant.measure.figures import BudgetOutcome, with_budget, with_remark
+from calibrant.pipeline.job import Job
+from calibrant.pipeline.language import texts
+from calibrant.pipeline.language.choosing import Mix, choose_mix, size_limit
+from calibrant.pipeline.language.outcome import CheckpointPlan, WrittenOutput, layer_plans, unmeasured
+from calibrant.pipeline.language.request import Request, refuse_what_does_not_apply, requests_for
+from calibrant.pipeline.language.rounding import Rounder
+from calibrant.pipeline.language.verification import with_accuracy
+from calibrant.pipeline.language.work import Work, working_on
+from calibrant.pipeline.overwriting import protect_inputs
+from calibrant.pipeline.result import Result
+from calibrant.planning.settings import AUTO, NONE
+from calibrant.stats import GramStats
+from calibrant.targets.gguf import GGUF
+from calibrant.version import __version__
+
+
+def quantize_checkpoint(
+    job: Job, model: Any, data: Data | None, evaluation: Data | None, output: PathLike | None, resume: bool
+) -> Result:
+    """Whatever can be refused is refused before the first weight is read.
+
+    Args:
+        job: The target, the settings and the budget.
+        model: A checkpoint's folder, or its name on the Hub.
+        data: Text to calibrate on. Without it, the model generates some.
+        evaluation: Text to verify on. Without it, some is held out.
+        output: Where to write the model. Without it, it waits in a temporary folder for `Result.save`.
+        resume: Go on with the run for this output that was killed.
+    """
+    refuse_what_does_not_apply(job)
+    if resume and output is None:
+        raise CalibrantError("There is nothing to resume from. Pass output= with the path that the earlier run had.")
+    files = CheckpointFiles(find_folder(model, checkpoint=True))
+    inputs = [*files.folder.files, *job.protected]
+    temporary = None if output else tempfile.TemporaryDirectory(prefix="calibrant-", ignore_cleanup_errors=True)
+    path = Path(temporary.name, "model") if temporary else Path(output or "").absolute()
+    _check_output(job, path, inputs)
+
+    run = _Run.of(job, files, data, evaluation)
+    with working_on(path, run.digest, resume) as work:
+        plan, comparison = run.write(work, path)
+    for message in comparison.warnings:
+        warn(message)
+    summaries = [describe_reading(each, texts.SPECS) for each in (run.data, run.evaluation) if each]
+    read = [summary for summary in summaries if summary is not None]
+    return Result(plan, None, comparison, True if job.budget else None, WrittenOutput(path, temporary), inputs, read)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A job that has passed every check that needs no weights."""
+
+    job: Job
+    model: CheckpointModel
+    container: Container
+    requests: Sequence[Request]
+    limit: int  # of the file's bytes
+    data: Data | None
+    evaluation: Data | None
+    given: texts.Texts
+
+    @classmethod
+    def of(cls, job: Job, files: CheckpointFiles, data: Data | None, evaluation: Data | None) -> _Run:
+        settings = job.rules.defaults
+        activations = NONE if settings.activations == AUTO else settings.activations
+        container = open_container(job.target, files, activations, settings.block_size)
+        model = CheckpointModel(files)
+        requests = requests_for(job, model, container)
+        limit = size_limit(container, requests, job.budget.max_bytes)
+        data = texts.completed(data, model)
+        evaluation = texts.completed(evaluation, model)
+        texts.check_text_can_be_had(model, data)
+        if evaluation and not job.verify:
+            raise CalibrantError("--eval-data is only used to verify. Leave out either it or --no-verify.")
+        given = texts.given_texts(model, data, hold_out=job.verify and evaluation is None)
+        if evaluation:
+            given = replace(given, held_out=list(texts.windows_of(evaluation, model)))
+        return cls(job, model, container, requests, limit, data, evaluation, given)
+
+    @property
+    def digest(self) -> str:
+        """Of all that the written weights depend on."""
+        windows = [window.record.digest for window in self.given.calibration]
+        settings = [self.job.target.name, self.job.rules.to_document(), self.limit, self._holds_out_generated]
+        described = json.dumps([__version__, self.model.files.fingerprint, settings, windows])
+        return xxhash.xxh3_128_hexdigest(described.encode())
+
+    def write(self, work: Work, path: Path) -> tuple[CheckpointPlan, Comparison]:
+        generated = work.once("generated", self._generate)
+        all_texts = texts.with_generated(self.given, list(generated.values()), self._holds_out_generated)
+        with one_torch_thread():
+            mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts))))
+            smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
+            Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
+            self.container.finish(work.parts, mix.types, path)
+            comparison = self._measure(mix.types, all_texts, path)
+        if path.is_dir():  # its model card gives the figures
+            self.container.finish(work.parts, mix.types, path, str(comparison))
+
+        layers = layer_plans(self.container, mix.types, self._reasons, self._rounds_inputs)
+        recipe = self.job.rules.to_document()
+        plan = CheckpointPlan(self.model.files.fingerprint, self.job.target.name, recipe, layers, types=mix.types)
+        return plan, comparison
+
+    @property
+    def _rounds_inputs(self) -> bool:
+        return self.job.rules.defaults.activations not in (AUTO, NONE)
+
+    @property
+    def _rounds_weights(self) -> bool:
+        return any(request.types[0] != self.container.float_type for request in self.requests)
+
+    @property
+    def _holds_out_generated(self) -> bool:
+        return self.job.verify and self.data is None and self.evaluation is None
+
+    @property
+    def _reasons(self) -> dict[str, str]:
+        reasons = {}
+        for request in self.requests:
+            for slot in request.slots:
+                is_blind = slot.role is Role.EXPERT and request.types[0] != self.container.float_type
+                reasons[slot.name] = f"{request.reason}; rounded without data" if is_blind else request.reason
+        return reasons
+
+    def _generate(self) -> dict[str, np.ndarray]:
+        count = texts.tokens_to_generate(self.model, self.given) if self._rounds_weights else 0
+        windows = texts.generate(self.model, count, self._holds_out_generated)
+        return {str(index): tokens for index, tokens in enumerate(windows)}
+
+    def _choose(self, all_texts: texts.Texts) -> Mix:
+        return choose_mix(self.model, self.container, self.requests, all_texts.calibration, self.limit)
+
+    def _measure(self, types: Mapping[str, str], all_texts: texts.Texts, path: Path) -> Comparison:
+        job = self.job
+        comparison = unmeasured(self.model.files, job.target.name, self.container, types, self._reasons)
+        if self._rounds_weights:
+            comparison = with_remark(comparison, texts.describe(self.given, all_texts))
+        if job.budget:
+            comparison = with_budget(comparison, BudgetOutcome(str(job.budget), met=True))
+        if not job.verify:
+            return comparison
+        windows, role = texts.to_report_on(all_texts)
+        return with_accuracy(comparison, self.model, self.container, self.container.open(path), windows, role)
+
+
+def _check_output(job: Job, path: Path, inputs: Sequence[Path]) -> None:
+    protect_inputs([path], inputs)
+    if job.target is GGUF:
+        check_outputs([path], inputs)
+    else:
+        check_output_folder(path)
+
+
+def _as_arrays(mix: Mix) -> dict[str, np.ndarray]:
+    arrays = {"names": np.array(list(mix.types)), "types": np.array(list(mix.types.values()))}
+    if mix.embedding_moments:
+        arrays |= {"count": np.array(mix.embedding_moments.count), "gram": mix.embedding_moments.gram}
+    return arrays
+
+
+def _mix_from(arrays: Mapping[str, np.ndarray]) -> Mix:
+    types = dict(zip(arrays["names"].tolist(), arrays["types"].tolist(), strict=True))
+    return Mix(types, GramStats(int(arrays["count"]), arrays["gram"]) if "gram" in arrays else None)

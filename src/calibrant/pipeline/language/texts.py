@@ -1,0 +1,170 @@
+"""Decides once which tokens calibrate and which are reported on. Each batch here is one window of shape (1, length)."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+import xxhash
+
+from calibrant.backends.torch.checkpoint.model import CheckpointModel
+from calibrant.data import Batch, Data, InputSpec, Sample, batches, complete_data
+from calibrant.data.model_config import read_model_config
+from calibrant.data.tokenizer import Tokenizer
+from calibrant.errors import CalibrantError, warn
+from calibrant.measure.figures import SampleRole
+from calibrant.pipeline.language.prompts import can_generate, generated_windows
+from calibrant.pipeline.walk import rows_to_walk
+from calibrant.stats import BatchRecord
+
+TOKENS = "input_ids"
+SPECS = (InputSpec(TOKENS, np.dtype(np.int64), ("batch", "tokens")),)
+
+_WINDOW = 512  # tokens, of text that does not come from the user
+# Generated tokens for each of the user's. More keep other kinds of text closer, at the cost of time and of their kind.
+_GENERATED_SHARE = 0.25
+_HELD_OUT_TOKENS = 4096
+_HELD_OUT_SHARE = 0.25  # at most, where the data has too little for both
+_CODE_TOKENS = 2048
+_FEWEST_TOKENS = 2048  # of calibration text; with fewer, a warning
+
+
+@dataclass(frozen=True)
+class Texts:
+    calibration: Sequence[Batch]
+    held_out: Sequence[Batch] = ()
+
+
+def tokens_of(window: Batch) -> np.ndarray:
+    return window.feed[TOKENS]
+
+
+def token_count(windows: Iterable[Batch]) -> int:
+    return sum(tokens_of(window).size for window in windows)
+
+
+def first_tokens(windows: Iterable[Batch], count: int) -> list[Batch]:
+    """The fewest windows that hold this many tokens. No more are read."""
+    taken = []
+    for window in windows:
+        taken.append(window)
+        count -= tokens_of(window).size
+        if count <= 0:
+            break
+    return taken
+
+
+def completed(data: Data | None, model: CheckpointModel) -> Data | None:
+    """With the checkpoint's tokenizer and configs."""
+    if data is not None and data.labels is not None:
+        raise CalibrantError("A language model's text is its own label. Leave out --labels.")
+    return None if data is None else complete_data(data, model.files.folder.path)
+
+
+def windows_of(data: Data, model: CheckpointModel) -> Iterator[Batch]:
+    """Batches are cut into their rows, since logits take much memory."""
+    positions = read_model_config(model.files.folder.path).max_positions
+    count = 0
+    for batch in batches(data, SPECS):
+        tokens = tokens_of(batch)
+        origin = batch.record.origin
+        if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= model.vocabulary_size:
+            raise CalibrantError(
+                f"{origin} has tokens outside the {model.vocabulary_size} that {model.files.name} knows. "
+                "Use the model's own tokenizer."
+            )
+        if positions and tokens.shape[1] > positions:
+            raise CalibrantError(f"{origin} has more tokens than the model's {positions} positions. Give --max-length.")
+        for row in range(batch.record.samples):
+            yield _window(count, tokens[row : row + 1], origin, batch.samples[row : row + 1])
+            count += 1
+
+
+def given_texts(model: CheckpointModel, data: Data | None, hold_out: bool) -> Texts:
+    """The data's first tokens calibrate, or with `max_batches` all of them. Those that follow are held out."""
+    if data is None:
+        return Texts(())
+    windows = windows_of(data, model)
+    calibration = list(windows) if data.max_batches else first_tokens(windows, _tokens_to_walk(model))
+    held_out = first_tokens(windows, _HELD_OUT_TOKENS) if hold_out else []
+    fewest_held_out = int(_HELD_OUT_SHARE * (len(calibration) + len(held_out)))
+    while hold_out and len(held_out) < fewest_held_out and token_count(held_out) < _HELD_OUT_TOKENS:
+        held_out.insert(0, calibration.pop())
+    if token_count(calibration) < _FEWEST_TOKENS:
+        warn(
+            f"{data} gives only {token_count(calibration)} tokens to calibrate on. Give {_tokens_to_walk(model):,} or "
+            "more, or leave out --data to calibrate on text that the model generates."
+        )
+    return Texts(calibration, held_out)
+
+
+def check_text_can_be_had(model: CheckpointModel, data: Data | None) -> None:
+    if data is None and not can_generate(model):
+        raise CalibrantError(f"{model.files.name} has no tokenizer to generate text with. Add one, or give --data.")
+
+
+def tokens_to_generate(model: CheckpointModel, given: Texts) -> int:
+    """Those that calibrate beside the user's text, or in its place."""
+    if given.calibration:
+        return int(_GENERATED_SHARE * token_count(given.calibration))
+    return _tokens_to_walk(model)
+
+
+def generate(model: CheckpointModel, count: int, hold_out: bool) -> list[np.ndarray]:
+    """Windows with about this many tokens, and more if some are to be held out."""
+    count += _HELD_OUT_TOKENS if hold_out else 0
+    if not count or not can_generate(model):
+        return []
+    return generated_windows(model, count, _window_length(model))
+
+
+def with_generated(given: Texts, generated: Sequence[np.ndarray], hold_out: bool) -> Texts:
+    first = len(given.calibration)
+    windows = [_window(first + index, tokens, f"generated text {index + 1}") for index, tokens in enumerate(generated)]
+    if not hold_out:
+        return replace(given, calibration=[*given.calibration, *windows])
+    held_out = first_tokens(reversed(windows), _HELD_OUT_TOKENS)
+    return Texts(windows[: -len(held_out)], held_out)
+
+
+def describe(given: Texts, texts: Texts) -> str:
+    """Where the calibration tokens came from."""
+    from_data = token_count(given.calibration)
+    generated = token_count(texts.calibration) - from_data
+    return f"Calibrated on {from_data:,} tokens of the data, and {generated:,} that the float model generated."
+
+
+def to_report_on(texts: Texts) -> tuple[Sequence[Batch], SampleRole]:
+    windows = texts.held_out or first_tokens(texts.calibration, _HELD_OUT_TOKENS)
+    calibrated = {window.record.digest for window in texts.calibration}
+    is_seen = any(window.record.digest in calibrated for window in windows)
+    return windows, SampleRole.CALIBRATION if is_seen else SampleRole.HELD_OUT
+
+
+def code_windows(model: CheckpointModel, most_tokens: int) -> list[Batch]:
+    """The second kind of text: Python code, from the standard library. Nothing is ever calibrated on it."""
+    if not can_generate(model):
+        return []
+    tokenizer = Tokenizer(model.files.folder.path)
+    tokens = np.array(tokenizer.encode(inspect.getsource(textwrap)).ids, np.int64)
+    length = min(_window_length(model), most_tokens)
+    starts = range(0, len(tokens) - length + 1, length)
+    count = max(min(_CODE_TOKENS, most_tokens) // length, 1)
+    return [_window(start, tokens[None, start : start + length], "Python code") for start in islice(starts, count)]
+
+
+def _tokens_to_walk(model: CheckpointModel) -> int:
+    return rows_to_walk(max((layer.columns for layer in model.layer_of.values()), default=0))
+
+
+def _window_length(model: CheckpointModel) -> int:
+    return min(_WINDOW, read_model_config(model.files.folder.path).max_positions or _WINDOW)
+
+
+def _window(position: int, tokens: np.ndarray, origin: str, samples: Sequence[Sample] = ()) -> Batch:
+    digest = xxhash.xxh3_64_intdigest(tokens.tobytes())
+    return Batch(BatchRecord(position, digest, 1, origin), {TOKENS: tokens}, tuple(samples) or (Sample(origin),))

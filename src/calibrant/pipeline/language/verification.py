@@ -1,0 +1,116 @@
+"""Runs the written file's weights beside the checkpoint's, a block at a time, and compares the logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from calibrant.backends.containers import Container, Written
+from calibrant.backends.torch.checkpoint.activations import rounding_inputs
+from calibrant.backends.torch.checkpoint.model import CheckpointModel, Entry, Stage
+from calibrant.backends.torch.checkpoint.parameters import Read
+from calibrant.data import Batch
+from calibrant.measure.accuracy import AccuracyMeter, Criteria
+from calibrant.measure.comparison import Comparison
+from calibrant.measure.figures import SampleRole, details_of, with_details
+from calibrant.measure.outputs import OutputRule
+from calibrant.parallel import parallel_map
+from calibrant.pipeline.language.texts import code_windows, first_tokens, token_count, tokens_of
+from calibrant.progress import track
+from calibrant.stats import as_float32
+from calibrant.tasks.language import LanguageModelling
+from calibrant.tasks.parts import Layout
+
+LOGITS = "logits"
+LOGITS_ON_CODE = "logits on Python code"
+
+_REMEDY = "Give a larger --max-size, or wider --weights."
+_TOKENS_AT_ONCE = 8192  # whose hidden states are held; with fewer, the weights are read more often
+
+
+@dataclass(frozen=True)
+class _Version:
+    """The float model or the written one."""
+
+    model: CheckpointModel
+    read: Read
+    rounded_inputs: Sequence[str] = ()  # the weights whose layers read their inputs in int8
+
+    def final_hidden(self, windows: Sequence[Batch], step: str) -> list[tuple[np.ndarray, Entry]]:
+        states = list(self.model.enter([tokens_of(window) for window in windows], self.read))
+        for index in track(range(len(self.model.blocks)), step, len(self.model.blocks)):
+            with self._stage(index, self.read) as stage:
+                states = parallel_map(partial(_advance, stage), states)
+        return states
+
+    def head(self) -> Callable[[np.ndarray, Entry], np.ndarray]:
+        """Gives logits. It holds its weights, so that the two versions can take turns."""
+        read = cache(lambda name: as_float32(self.read(name)))
+
+        def logits(hidden: np.ndarray, entry: Entry) -> np.ndarray:
+            with self._stage(len(self.model.blocks), read) as stage:
+                return stage.run(hidden, entry)
+
+        return logits
+
+    @contextmanager
+    def _stage(self, index: int, read: Read) -> Iterator[Stage]:
+        layers = [self.model.layers[self.model.layer_of[name].name] for name in self.rounded_inputs]
+        with self.model.stage(index, read) as stage, rounding_inputs(layers):
+            yield stage
+
+
+def with_accuracy(
+    comparison: Comparison,
+    model: CheckpointModel,
+    container: Container,
+    written: Written,
+    windows: Iterable[Batch],
+    role: SampleRole,
+) -> Comparison:
+    """Measures on these windows, and on a second kind of text where the model has a tokenizer."""
+    quantized_layers = [
+        name for name in model.layer_of if written.types.get(name, container.float_type) != container.float_type
+    ]
+    exact = _Version(model, model.files.read)
+    rounded = _Version(model, written.read, quantized_layers if written.rounds_inputs else ())
+    meters = {name: _meter(name) for name in (LOGITS, LOGITS_ON_CODE)}
+
+    remaining = iter(windows)
+    some = first_tokens(remaining, _TOKENS_AT_ONCE)
+    code = code_windows(model, token_count(some))
+    named = [(LOGITS, window) for window in some] + [(LOGITS_ON_CODE, window) for window in code]
+    while named:
+        for (want, got), (name, window) in zip(
+            _logits(exact, rounded, [each for _, each in named]), named, strict=True
+        ):
+            meters[name].add(window, {name: want}, {name: got})
+        named = [(LOGITS, window) for window in first_tokens(remaining, _TOKENS_AT_ONCE)]
+
+    accuracy = meters[LOGITS].result()
+    outputs = [*accuracy.outputs, *(meters[LOGITS_ON_CODE].result().outputs if code else ())]
+    measured = replace(comparison, data=str(role), samples=accuracy.task.samples, outputs=outputs)
+    return with_details(measured, replace(details_of(comparison), scoring=accuracy.scoring, remedy=_REMEDY))
+
+
+def _logits(exact: _Version, rounded: _Version, windows: Sequence[Batch]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    float_states = exact.final_hidden(windows, "Verifying: the float model")
+    rounded_states = rounded.final_hidden(windows, "Verifying: the written model")
+    float_head = exact.head()
+    rounded_head = rounded.head()
+    for want, got in track(zip(float_states, rounded_states, strict=True), "Verifying: logits", len(windows)):
+        yield float_head(*want), rounded_head(*got)
+
+
+def _advance(stage: Stage, state: tuple[np.ndarray, Entry]) -> tuple[np.ndarray, Entry]:
+    hidden, entry = state
+    return stage.run(hidden, entry), entry
+
+
+def _meter(name: str) -> AccuracyMeter:
+    rule = OutputRule(name, Layout(), holds_scores=True, predicts_tokens=True)
+    return AccuracyMeter(Criteria(LanguageModelling((name,)), [rule]))
