@@ -131,7 +131,7 @@ class OutputError:
         if self._rule.is_unordered and want.ndim == got.ndim:
             counts = np.array([_unordered_counts(*pair, samples is None) for pair in zip(want, got, strict=True)])
         elif want.shape == got.shape:
-            counts = np.array([(a.size, np.sum(a != b)) for a, b in zip(want, got, strict=True)])
+            counts = np.array([(np.size(a), np.sum(a != b)) for a, b in zip(want, got, strict=True)])
         else:
             self._mismatched += 1
             return SampleError(np.zeros((1, 0)), np.zeros((1, 0)), np.ones((1, 1)), np.ones((1, 1)))
