@@ -10,6 +10,7 @@ from typing import TypeVar
 from calibrant.measure.analysis import Analysis
 from calibrant.measure.kernels import NodeKernel, WeightAccount
 from calibrant.measure.metrics import OutputComparison
+from calibrant.measure.runtime import Runtime
 from calibrant.measure.scoring import Scoring
 from calibrant.measure.timing import Latency, Work
 from calibrant.measure.verdict import Verdict, accuracy_problems, worst_verdict
@@ -43,6 +44,8 @@ class Details:
     weights: WeightAccount | None = None
     budget: BudgetOutcome | None = None
     random_node: str | None = None  # one that draws random numbers without a seed
+    runtime: Runtime | None = None  # what the quantized model was verified on
+    runtime_warnings: Sequence[str] = ()  # what that runtime showed, such as operators that it leaves to the CPU
     remarks: Sequence[str] = ()  # what the job has to add. They quote none of the user's data
     remedy: str = ""  # for a loss of accuracy, where the usual flags do not apply
     analyse: Callable[[], Analysis] | None = None  # runs both models again, so it is left until a report needs it

@@ -21,7 +21,7 @@ def is_slower(figures: Figures) -> bool:
 def warnings_of(figures: Figures) -> list[str]:
     details = details_of(figures)
     scoring = details.scoring
-    found = []
+    found = list(details.runtime_warnings)
     if details.random_node:
         found.append(
             f"{details.random_node} draws random numbers, so even the float model differs from run to run, and the "

@@ -67,6 +67,7 @@ def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: b
         title=PurePath(figures.model).name,
         headline=_headline(figures),
         scoring=details.scoring,
+        runtime=details.runtime,
         sqnr_db=worst_sqnr(figures.outputs),
         latencies=latencies_of(figures),
         weights=details.weights,

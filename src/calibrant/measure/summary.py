@@ -40,6 +40,9 @@ Row = tuple[str, str]
 def summary_rows(figures: Figures) -> list[Row]:
     """Each is a label and its text."""
     rows = list(_accuracy_rows(figures))
+    runtime = details_of(figures).runtime
+    if runtime:
+        rows.append(("runtime", str(runtime)))
     budget = details_of(figures).budget
     if budget:
         rows.append(("budget", describe_budget(budget)))
@@ -58,7 +61,9 @@ def details_as_dict(figures: Figures) -> dict[str, Any]:
     details = details_of(figures)
     worst = details.scoring.worst if details.scoring else ()
     weights = asdict(details.weights) if details.weights else None
+    runtime = details.runtime
     return {
+        "runtime": runtime and {"name": runtime.name, "execution": runtime.execution.value, "advice": runtime.advice},
         "verdict": verdict_of(figures).value,
         "drop": drop_of(figures),
         "worst_samples": [_sample_as_dict(each) for each in worst],
