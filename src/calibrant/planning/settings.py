@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 from calibrant.calibrators import CALIBRATORS, Calibrator, as_calibrator
 from calibrant.errors import CalibrantError, choose
 from calibrant.numerics import FORMATS
+from calibrant.numerics.gguf_types import GGUF_TYPES
 from calibrant.numerics.scheme import GRANULARITIES
 from calibrant.validation import one_of, validated
 
@@ -63,7 +64,7 @@ def method_document(method: Any) -> Any:
 
 
 Method = Annotated[Any, BeforeValidator(_as_method)]
-WeightFormat = Annotated[str, one_of("value for weights:", lambda: FORMATS)]
+WeightFormat = Annotated[str, one_of("value for weights:", lambda: [*FORMATS, *GGUF_TYPES])]
 ActivationFormat = Annotated[str, one_of("value for activations:", lambda: [AUTO, *FORMATS, DYNAMIC, NONE])]
 Granularity = Annotated[str, one_of("value for granularity:", lambda: GRANULARITIES)]
 BlockSize = Annotated[StrictInt, Field(ge=2, le=MAX_BLOCK_SIZE)]
