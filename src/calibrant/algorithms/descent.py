@@ -53,8 +53,8 @@ def _descend(
             for block in range(scales.shape[1]):
                 scale = scales[row, block]
                 for k in range(block * block_size, min((block + 1) * block_size, columns)):
-                    code = np.int64(codes[row, k])
-                    direction = 2 * np.int64((slope[k] > 0) == (scale > 0)) - 1
+                    code = int(codes[row, k])
+                    direction = 1 if (slope[k] > 0) == (scale > 0) else -1
                     neighbour = min(max(code + direction, 0), len(levels) - 1)
                     change = scale * (levels[neighbour] - levels[code])
                     if change != 0 and abs(change) * diagonal[k] < 2 * abs(slope[k]):

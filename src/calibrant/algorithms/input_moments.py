@@ -28,14 +28,35 @@ class InputMoments:
     """The moments of one input, shared by the layers that read it. They are factored on first use.
 
     Args:
-        gram: The sums over the input's rows.
+        observed: The sums over the input's rows, or only the mean square of each channel.
         gain: A factor for each channel, by which the input will be multiplied.
+
+    Attributes:
+        gram: Those sums, if they were given.
+        importance: The diagonal of H.
     """
 
-    def __init__(self, gram: GramStats, gain: np.ndarray | None = None) -> None:
-        energy = np.diag(gram.gram) / max(gram.count, 1)
-        own = _OWN_SHRINKAGE + _SAMPLE_SHRINKAGE * len(energy) / max(gram.count, 1)
-        self._set_up(gram, energy, own, gain)
+    def __init__(self, observed: GramStats | np.ndarray, gain: np.ndarray | None = None) -> None:
+        self.gram: GramStats | None = None
+        own_shrinkage = _OWN_SHRINKAGE
+        if isinstance(observed, GramStats):
+            self.gram = observed
+            count = max(observed.count, 1)
+            self._energy = np.diag(observed.gram).astype(np.float64) / count
+            own_shrinkage += _SAMPLE_SHRINKAGE * len(self._energy) / count
+        else:
+            self._energy = observed.astype(np.float64)
+        if not np.isfinite(self._energy).all():
+            raise CalibrantError("The squares of a layer's input overflow float32. Check the scale of the data.")
+
+        self._gain = np.ones(len(self._energy), np.float32) if gain is None else gain
+        # The mean matters only where most channels are dead.
+        typical = np.median(self._energy) + 1e-4 * self._energy.mean() + 1e-30
+        diagonal = ((1 + own_shrinkage) * self._energy + _TYPICAL_SHRINKAGE * typical) * self._gain**2
+        self._unit = diagonal.mean()  # H is kept in this unit, which keeps it within float32
+        self.importance = (diagonal / self._unit).astype(np.float32)
+        self._factors: dict[int, MomentFactor] = {}
+        self._lock = Lock()
 
     @classmethod
     def of_energy(cls, energy: np.ndarray) -> InputMoments:
@@ -44,27 +65,11 @@ class InputMoments:
         Args:
             energy: The mean square of each channel of the input.
         """
-        moments = cls.__new__(cls)
-        moments._set_up(None, energy, _OWN_SHRINKAGE, None)
-        return moments
+        return cls(energy)
 
     def uncorrelated(self) -> InputMoments:
         """The same moments without correlations."""
         return InputMoments.of_energy(self._energy * self._gain**2)
-
-    def _set_up(self, gram: GramStats | None, energy: np.ndarray, own: float, gain: np.ndarray | None) -> None:
-        if not np.isfinite(energy).all():
-            raise CalibrantError("The squares of a layer's input overflow float32. Check the scale of the data.")
-        self.gram = gram
-        self._energy = energy.astype(np.float64)
-        self._gain = np.ones(len(energy), np.float32) if gain is None else gain
-        # The mean matters only where most channels are dead.
-        typical = np.median(self._energy) + 1e-4 * self._energy.mean() + 1e-30
-        diagonal = ((1 + own) * self._energy + _TYPICAL_SHRINKAGE * typical) * self._gain**2
-        self._unit = diagonal.mean()  # H is kept in this unit, which keeps it within float32
-        self.importance = (diagonal / self._unit).astype(np.float32)
-        self._factors: dict[int, MomentFactor] = {}
-        self._lock = Lock()
 
     def blocks(self, block_size: int) -> list[np.ndarray]:
         """The columns of each block. The blocks, and the columns within each, go from the quietest to the busiest."""

@@ -13,7 +13,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -122,7 +122,7 @@ class ScaledFormat(BlockFormat):
 class HalfPrecision(BlockFormat):
     """Plain float16. Each code is its own value, and there are no scales."""
 
-    name: ClassVar[str] = "f16"  # type: ignore[misc]
+    name = "f16"
 
     @property
     def bits_per_weight(self) -> float:

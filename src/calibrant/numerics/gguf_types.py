@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -98,8 +99,8 @@ class TwoLevelType(ScaledFormat):
     layout: Callable[[_Fields], list[np.ndarray]]
     has_offset: bool = False
 
-    @property
-    def signed_scale(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def signed_scale(self) -> bool:
         return self.multiples[0] < 0
 
     @property

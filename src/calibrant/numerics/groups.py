@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -42,16 +43,16 @@ class IntegerGroups(ScaledFormat):
             raise CalibrantError(f"Groups of integers have 4 or 8 bits, not {self.bits}.")
         object.__setattr__(self, "scale_type", choose("type of scale", self.scale_type, _SCALE_TYPES))
 
-    @property
-    def name(self) -> str:  # type: ignore[override]
+    @cached_property
+    def name(self) -> str:
         return f"int{self.bits}"
 
-    @property
-    def levels(self) -> Sequence[int]:  # type: ignore[override]
+    @cached_property
+    def levels(self) -> Sequence[int]:
         return range(-(2 ** (self.bits - 1)), 2 ** (self.bits - 1))
 
-    @property
-    def block_size(self) -> int | None:  # type: ignore[override]
+    @cached_property
+    def block_size(self) -> int | None:
         return self.group_size
 
     @property
@@ -98,12 +99,12 @@ class SchemeGroups(ScaledFormat):
 
     signed_scale = False
 
-    @property
-    def name(self) -> str:  # type: ignore[override]
+    @cached_property
+    def name(self) -> str:
         return self.scheme.dtype
 
-    @property
-    def levels(self) -> Sequence[int]:  # type: ignore[override]
+    @cached_property
+    def levels(self) -> Sequence[int]:
         lowest, highest = self.scheme.bounds
         return range(lowest - self._middle, highest - self._middle + 1)
 
@@ -112,12 +113,12 @@ class SchemeGroups(ScaledFormat):
         """The integer that level 0 is stored as."""
         return middle_code(self.scheme.bounds)
 
-    @property
-    def block_size(self) -> int | None:  # type: ignore[override]
+    @cached_property
+    def block_size(self) -> int | None:
         return self.scheme.block_size if self.scheme.granularity == "block" else None
 
-    @property
-    def has_offset(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def has_offset(self) -> bool:
         return not self.scheme.symmetric
 
     @property
@@ -139,7 +140,7 @@ class SchemeGroups(ScaledFormat):
             matrix: A matrix in this format.
         """
         zero_point = self._level_of_zero(Scales(matrix.scale, matrix.offset)).astype(np.int32) + self._middle
-        codes = (matrix.codes.astype(np.int16) + self.scheme.bounds[0]).astype(self.scheme.format.storage)
+        codes: np.ndarray = (matrix.codes.astype(np.int16) + self.scheme.bounds[0]).astype(self.scheme.format.storage)
         if self.block_size is None:
             return Grid(self.scheme, matrix.scale[:, 0], zero_point[:, 0]), codes
         return Grid(self.scheme, matrix.scale, zero_point), codes
