@@ -9,13 +9,15 @@ import numpy as np
 PAIR_LIMIT = 128
 
 
-def partners(width: int, taps: int = 1) -> np.ndarray:
+def partners(width: int, taps: int = 1, within_taps: bool = False) -> np.ndarray:
     """For each column, the one that shares its 16-bit sum, or -1.
 
-    Columns list all taps of one channel, then of the next; the kernels walk them the other way round.
+    Columns list all taps of one channel, then of the next; the kernels walk them the other way round. ONNX Runtime's
+    pair the last channel of one tap with the first of the next. OpenVINO's stay `within_taps`, and leave it alone.
     """
-    in_kernel_order = np.arange(width).reshape(-1, taps).T.ravel()
-    paired = in_kernel_order[: width - width % 2]
+    by_tap = np.arange(width).reshape(-1, taps).T
+    runs = by_tap if within_taps else by_tap.reshape(1, width)
+    paired = runs[:, : runs.shape[1] // 2 * 2].ravel()
     partner = np.full(width, -1)
     partner[paired[0::2]] = paired[1::2]
     partner[paired[1::2]] = paired[0::2]

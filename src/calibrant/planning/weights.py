@@ -157,7 +157,8 @@ def _safe_from_overflow(target: Target, placed: PlacedLayer, scheme: Scheme) -> 
     if not may_overflow:
         return scheme, None
     if scheme.symmetric and layer.view is not None:
-        return scheme, partners(layer.columns, layer.taps)
+        within_taps = target.pairs_within_taps and layer.groups == 1
+        return scheme, partners(layer.columns, layer.taps, within_taps)
     return replace(scheme, reduce_range=True), None
 
 
