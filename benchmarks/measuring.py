@@ -13,15 +13,15 @@ import onnxruntime as ort
 THREADS = 2
 
 
-def process_cost(*command, printed=os.devnull):
-    """Seconds and peak GB of a whole Python process, or None if it fails or takes over 300 seconds.
+def process_cost(*command, printed=os.devnull, timeout=300):
+    """Seconds and peak GB of a whole Python process, or None if it fails or takes over `timeout` seconds.
 
     What it prints goes to the file `printed`.
     """
     # A child starts with its parent's peak, so a small process stands between.
     wrapper = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
-        "code = subprocess.run(sys.argv[2:], stdout=open(sys.argv[1], 'w'), timeout=300).returncode;"
+        f"code = subprocess.run(sys.argv[2:], stdout=open(sys.argv[1], 'w'), timeout={timeout}).returncode;"
         "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9);"
         "sys.exit(code)"
     )

@@ -38,6 +38,7 @@ def quantize(
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     max_size: str | None = None,
+    resume: Switch = False,
     verify: bool = True,
     report: Path | None = None,
     report_samples: bool = True,
@@ -61,11 +62,13 @@ def quantize(
     plan
         Replay a saved plan.
     target
-        onnxruntime (the default), tensorrt, openvino or qnn.
+        onnxruntime (the default), tensorrt, openvino, qnn, litert, circle, gguf or compressed-tensors. LiteRT,
+        Circle and GGUF also follow from the output's suffix.
     method
         auto (the default), minmax, percentile, percentile:99.99, batch-percentile, moving-average, entropy or mse.
     weights
-        int8 (the default), uint8, int16, int4 or fp8.
+        int8 (the default), uint8, int16, int4 or fp8. For GGUF: f16, q8_0, q6_k, q5_k, q4_k, q3_k, q5_0, q4_0, q4_1,
+        iq4_nl or iq4_xs; by default a mix of about 4.5 bits.
     activations
         auto (the default), uint8, int8, uint16, int16, fp8, dynamic or none.
     granularity
@@ -96,6 +99,8 @@ def quantize(
         exit 1 if that cannot be met.
     max_size
         The most that the model may weigh, as in 92MB; exit 1 if that cannot be met.
+    resume
+        For GGUF and compressed-tensors: go on with the run for this output that was killed.
     verify
         Measure accuracy, latency and kernels.
     report
@@ -109,7 +114,10 @@ def quantize(
     """
     from calibrant.pipeline.overwriting import protect_inputs
     from calibrant.pipeline.result import input_files
+    from calibrant.pipeline.routing import choose_target, takes_checkpoints
 
+    if save_plan and takes_checkpoints(choose_target(target, model, output)):
+        raise CalibrantError("A language model's file is its own plan. Leave out --save-plan; --json lists the types.")
     outputs = [output, save_plan, report]
     samples = reading.data(data, labelled=eval_data is None)
     eval_samples = reading.data(eval_data)
@@ -137,6 +145,7 @@ def quantize(
         max_size=max_size,
         verify=verify,
         output=output,
+        resume=resume,
         input_type=input_type,
         output_type=output_type,
         **running.arguments(),

@@ -19,15 +19,19 @@ BACKENDS: tuple[Backend[Any], ...] = (ONNX, PARTS)
 
 def backend_of(model: Any) -> Backend[Any]:
     """That of a stored model, or of a file by its suffix. Anything else is taken for ONNX."""
-    suffix = Path(model).suffix.lower() if isinstance(model, str | os.PathLike) else None
     for backend in BACKENDS:
-        if backend.holds(model) or suffix in backend.suffixes:
+        if backend.holds(model) or suffix_of(model) in backend.suffixes:
             return backend
     return ONNX
 
 
 def load_model(model: Any) -> Stored:
     """Open a model of one graph, whichever backend reads it."""
+    if suffix_of(model) == ".gguf":
+        raise CalibrantError(
+            f"{model} is a GGUF file, which only compare reads, beside its checkpoint. To quantize, give the "
+            "checkpoint's folder or Hub name. To list the file's tensors, use gguf-dump."
+        )
     return backend_of(model).load(model)
 
 
@@ -45,3 +49,8 @@ def check_target(stored: Stored, target: Target) -> None:
             f"{stored.name} cannot be written for {target.name}, which loads another kind of file. "
             f"Convert the float model first, or choose a target from: {fitting}."
         )
+
+
+def suffix_of(path: Any) -> str:
+    """In lower case; empty for anything but a path."""
+    return Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else ""

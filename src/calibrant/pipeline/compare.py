@@ -6,12 +6,15 @@ from typing import Any
 from calibrant.backends.model import Providers
 from calibrant.data import Data, batches
 from calibrant.errors import CalibrantError, warn
+from calibrant.hub import find_folder, names_folder
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import SampleRole
 from calibrant.pipeline.backend import backend_of, check_target
 from calibrant.pipeline.opening import Source, open_model
 from calibrant.pipeline.result import Result, output_of
+from calibrant.pipeline.routing import is_quantized_checkpoint, language_jobs, takes_checkpoints
 from calibrant.pipeline.verification import Verifier
+from calibrant.planning.target import Target
 from calibrant.targets import ONNXRUNTIME, as_target
 
 
@@ -44,6 +47,23 @@ def compare(
     given = Data.of(data, batch_size)
     if labels is not None:
         given = replace(given, labels=labels)
+    if isinstance(quantized_model, Result) and takes_checkpoints(as_target(quantized_model.plan.target)):
+        raise CalibrantError("A language model is compared as it was written. Save the result, and give that path.")
+    if is_quantized_checkpoint(quantized_model):
+        if task or providers or given.labels is not None:
+            raise CalibrantError("A language model is compared on text alone. Leave out task, labels and providers.")
+        path = find_folder(quantized_model).path if names_folder(quantized_model) else quantized_model
+        comparison = language_jobs().compare_checkpoint(float_model, path, given)
+    else:
+        comparison = _compare_graphs(float_model, quantized_model, given, runtime, providers, task)
+    for message in comparison.warnings:
+        warn(message)
+    return comparison
+
+
+def _compare_graphs(
+    float_model: Any, quantized_model: Any, given: Data, runtime: Target, providers: Providers, task: str | None
+) -> Comparison:
     source = open_model(float_model, given)
     assert source.data is not None
     if isinstance(quantized_model, Result):
@@ -67,7 +87,4 @@ def compare(
         task or source.task,
         labels_required=given.labels is not None,
     )
-    comparison = verifier.compare(quantized.stored, batches(source.data, source.stored.specs), SampleRole.GIVEN, {})
-    for message in comparison.warnings:
-        warn(message)
-    return comparison
+    return verifier.compare(quantized.stored, batches(source.data, source.stored.specs), SampleRole.GIVEN, {})

@@ -17,6 +17,7 @@ from calibrant.hub import ModelFolder, find_folder, names_folder
 from calibrant.pipeline.backend import backend_of, load_model
 from calibrant.pipeline.folders import open_folder
 from calibrant.pipeline.parts import open_parts
+from calibrant.pipeline.routing import is_quantized_checkpoint
 from calibrant.planning.plan import Plan
 from calibrant.stats import Statistics
 from calibrant.stats.tensorrt_cache import CalibrationCache, looks_like_cache
@@ -72,7 +73,9 @@ def _open_module(module: Any, data: Data | None, evaluation: Data | None) -> Sou
 
 def input_files_of(model: Any) -> Sequence[Path]:
     """The files of a model that is named by a path or on the Hub, which no output may replace."""
-    return find_folder(model).files if names_folder(model) else load_model(model).files
+    if names_folder(model):
+        return find_folder(model).files
+    return [Path(model)] if is_quantized_checkpoint(model) else load_model(model).files
 
 
 def prepare_for(loaded: Stored, providers: Providers, fingerprint: str | None) -> Prepared:

@@ -18,7 +18,13 @@ from calibrant.pipeline.job import Job
 from calibrant.pipeline.opening import open_statistics
 from calibrant.pipeline.overwriting import input_paths, protect_inputs
 from calibrant.pipeline.result import Result
-from calibrant.pipeline.routing import check_model_output, choose_target, with_edge_types
+from calibrant.pipeline.routing import (
+    check_model_output,
+    choose_target,
+    language_jobs,
+    takes_checkpoints,
+    with_edge_types,
+)
 from calibrant.planning.plan import Plan
 from calibrant.planning.recipe import Recipe, rule_set
 from calibrant.planning.rules import RuleSet
@@ -56,6 +62,7 @@ def quantize(
     labels: Any = None,
     max_size: int | str | None = None,
     output: PathLike | None = None,
+    resume: bool = False,
     input_type: str | Sequence[str] | None = None,
     output_type: str | Sequence[str] | None = None,
 ) -> Result:
@@ -70,10 +77,11 @@ def quantize(
         data: About a hundred samples: a path, an iterable of batches, or `Data`.
         stats: What `calibrate` gave, its .calib file, or a TensorRT cache, in place of observing the data.
         plan: An earlier result's plan, or its file, to write again without data.
-        target: The runtime: "onnxruntime" (the default), "tensorrt", "openvino" or "qnn".
+        target: The runtime: "onnxruntime" (the default), "tensorrt", "openvino", "qnn", "litert", "circle", "gguf"
+            or "compressed-tensors". LiteRT, Circle and GGUF also follow from a file's suffix.
         recipe: A `Recipe` or its file, for settings that differ between layers.
         method: "auto" (the default), a calibrator, or a calibrator's name.
-        weights: "int8" (the default), "uint8", "int16", "int4" or "fp8".
+        weights: "int8" (the default), "uint8", "int16", "int4" or "fp8"; for GGUF, one of its types, such as "q4_k".
         activations: "auto" (the default), "uint8", "int8", "uint16", "int16", "fp8", "dynamic" or "none".
         granularity: Which weights share a scale: "channel", "tensor" or "block".
         block_size: The weights in a block; 64 by default.
@@ -94,6 +102,7 @@ def quantize(
         labels: The labels of `eval_data`, or else of `data`, in any form that `Data` takes.
         max_size: A budget: the most bytes that the model may have, as a number or a text such as "92MB".
         output: Where to save the model. Its suffix can name the target, and a bad path is refused before the work.
+        resume: For GGUF and compressed-tensors: go on with the run for this `output` that was killed.
         input_type: For LiteRT and Circle: "float32", "int8", "uint8" or "int16", or one of them for each input.
         output_type: Likewise, for the outputs.
     """
@@ -129,6 +138,15 @@ def quantize(
         protected=input_paths([data, eval_data, stats, plan, recipe, labels]),
     )
     calibration, evaluation = _data(data, eval_data, batch_size, labels)
+    if takes_checkpoints(runtime):
+        if stats is not None or plan is not None:
+            raise CalibrantError(f"A model for {runtime.name} is made from text. Leave out statistics and plans.")
+        return language_jobs().quantize_checkpoint(job, model, calibration, evaluation, output, resume)
+    if resume:
+        raise CalibrantError(
+            f"A run for {runtime.name} cannot be resumed. Use calibrate, which can, and then quantize from its "
+            "statistics."
+        )
     if output is not None:
         check_model_output(output, model)
         protect_inputs([output], job.protected)

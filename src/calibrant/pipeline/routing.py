@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from calibrant.errors import CalibrantError
+from calibrant.errors import CalibrantError, import_extra
 from calibrant.files import PathLike, check_outputs
 from calibrant.hub import find_folder, names_folder
+from calibrant.pipeline.backend import suffix_of
 from calibrant.pipeline.folders import check_folder_output
 from calibrant.planning.target import Target
-from calibrant.targets import ONNXRUNTIME, as_target
+from calibrant.targets import GGUF, ONNXRUNTIME, as_target
 
 _TARGETS_BY_SUFFIX = {".tflite": "litert", ".circle": "circle", ".gguf": "gguf"}
 
@@ -22,9 +23,9 @@ def choose_target(named: str | None, model: Any, output: PathLike | None) -> Tar
     """The target that was named, or else the one that the output's suffix implies, or else the model's."""
     implied = _implied_by(output)
     target = as_target(named or implied or _implied_by(model) or ONNXRUNTIME)
-    is_misnamed = _suffix(output) == ".onnx" and target.backend != ONNXRUNTIME.backend
+    is_misnamed = suffix_of(output) == ".onnx" and target.backend != ONNXRUNTIME.backend
     if is_misnamed or implied not in (None, target.name):
-        raise CalibrantError(f"A model for {target.name} is no {_suffix(output)} file. Give {output} another name.")
+        raise CalibrantError(f"A model for {target.name} is no {suffix_of(output)} file. Give {output} another name.")
     return target
 
 
@@ -45,6 +46,28 @@ def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(name.strip() for name in names)
 
 
+def takes_checkpoints(target: Target) -> bool:
+    """Whether its models are made from a language model's safetensors, rather than from a graph."""
+    return target.backend == GGUF.backend
+
+
+def is_quantized_checkpoint(model: Any) -> bool:
+    """Whether this is a GGUF file, or a folder whose config says that its safetensors are quantized."""
+    if names_folder(model):
+        folder = find_folder(model)
+        return not folder.graphs and "quantization_config" in folder.config
+    return _implied_by(model) == GGUF.name
+
+
+def language_jobs() -> ModuleType:
+    """`pipeline.language`, which needs PyTorch and transformers."""
+    for package in ("torch", "transformers"):
+        import_extra(package, "llm")
+    from calibrant.pipeline import language
+
+    return language
+
+
 def check_model_output(output: PathLike, model: Any) -> None:
     """Raise before the work if the quantized model could not be saved there."""
     if names_folder(model):
@@ -54,8 +77,4 @@ def check_model_output(output: PathLike, model: Any) -> None:
 
 
 def _implied_by(path: Any) -> str | None:
-    return _TARGETS_BY_SUFFIX.get(_suffix(path))
-
-
-def _suffix(path: Any) -> str:
-    return Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else ""
+    return _TARGETS_BY_SUFFIX.get(suffix_of(path))
