@@ -13,6 +13,7 @@ from calibrant.data import Batch, Data, Feed, InputSpec
 from calibrant.files import PathLike
 from calibrant.measure.analysis import Analysis
 from calibrant.measure.runnable import Runnable
+from calibrant.network.adaptation import Adaptation
 from calibrant.network.graph import Network
 from calibrant.network.layers import Layer
 from calibrant.planning.needs import Needs
@@ -144,6 +145,9 @@ class Prepared(Model[Stored], Protocol):
     @property
     def folded_away(self) -> frozenset[str]:
         """The float tensors of `loaded` that are no activations of `network`, and can still be observed."""
+
+    def adapted(self, adaptation: Adaptation) -> Prepared:
+        """The model with its target's rewrites and input shapes. Only a backend whose targets ask for any is asked."""
 
 
 Held = TypeVar("Held", bound=Stored)

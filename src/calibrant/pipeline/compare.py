@@ -9,6 +9,7 @@ from calibrant.errors import CalibrantError, warn
 from calibrant.hub import find_folder, names_folder
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import SampleRole
+from calibrant.pipeline.adapting import with_fixed_sizes
 from calibrant.pipeline.backend import backend_of, check_target
 from calibrant.pipeline.opening import Source, open_model
 from calibrant.pipeline.result import Result, output_of
@@ -87,4 +88,5 @@ def _compare_graphs(
         task or source.task,
         labels_required=given.labels is not None,
     )
-    return verifier.compare(quantized.stored, batches(source.data, source.stored.specs), SampleRole.GIVEN, {})
+    specs = with_fixed_sizes(source.stored.specs, quantized.stored.specs)
+    return verifier.compare(quantized.stored, batches(source.data, specs), SampleRole.GIVEN, {})

@@ -13,6 +13,7 @@ from calibrant.data import Data, batches, describe_reading
 from calibrant.errors import warn
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import BudgetOutcome, drop_of, with_budget
+from calibrant.pipeline.adapting import adaptation_for
 from calibrant.pipeline.backend import backend_of, check_target
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.collect import Compute
@@ -53,10 +54,12 @@ class Job:
     def replay(self, model: Any, plan: Plan, data: Data | None, evaluation: Data | None) -> Result:
         """Write a stored plan again. The data only verifies it."""
         opened = self._open(model, data, evaluation, plan.fingerprint)
+        check_plan(plan, opened.model)
+        if plan.adaptation:
+            opened = opened._replace(model=opened.model.adapted(plan.adaptation))
         source, prepared, verifier = opened
         data = source.data
         evaluation = source.evaluation
-        check_plan(plan, prepared)
         splitter = Splitter(keep=self.verify)
         if data and not evaluation:
             splitter.skim(batches(data, prepared.inputs))
@@ -69,11 +72,12 @@ class Job:
         """Quantize from data, from statistics, or from the weights alone."""
         fingerprint = None if stats is None else stats.fingerprint
         opened = self._open(model, data, evaluation, fingerprint)
+        if stats is not None:
+            check_statistics(stats, opened.model)
+        opened = self._adapted(opened)
         source, prepared, verifier = opened
         data = source.data
         evaluation = source.evaluation
-        if stats is not None:
-            check_statistics(stats, prepared)
 
         gathered = gather(
             prepared,
@@ -116,6 +120,16 @@ class Job:
             labels_required=_has_labels(evaluation or data),
         )
         return _Opened(source, prepare_for(source.stored, self.providers, fingerprint), verifier)
+
+    def _adapted(self, opened: _Opened) -> _Opened:
+        """With the target's rewrites, and input shapes from the data. A model of several parts stays as it is."""
+        source, model, verifier = opened
+        if isinstance(source.stored, Parts):
+            return opened
+        adaptation, data, evaluation = adaptation_for(self.target, model.inputs, source.data, source.evaluation)
+        if adaptation:
+            model = model.adapted(adaptation)
+        return _Opened(replace(source, data=data, evaluation=evaluation), model, verifier)
 
     def _meet_budget(
         self, search: Search, split: Split, verifier: Verifier, evidence: Evidence

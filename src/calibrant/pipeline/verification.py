@@ -74,26 +74,29 @@ class Verifier:
 
     def audit(self, quantized: Stored, reasons: Mapping[str, str], batch: Batch | None = None) -> Comparison:
         """All but accuracy and latency. `reasons` say why nodes were left in float."""
-        audit = self._runnable(quantized).kernels(reasons, batch)
-        comparison = replace(self.unmeasured(quantized), fusion=audit.fusion, kernels=audit.kernels)
-        return with_details(comparison, Details(weights=audit.weights))
+        return self._audit(quantized, self._runnable(quantized), reasons, batch)
 
     def compare(self, quantized: Stored, batches: Iterable[Batch], data: str, reasons: Mapping[str, str]) -> Comparison:
         """Measure everything, in one pass over the batches. `data` is their `SampleRole`."""
         run_float = self._float.start()
-        run_quantized = self._runnable(quantized).start()
+        runnable = self._runnable(quantized)
+        run_quantized = runnable.start()
         first: list[Batch] = []
         criteria, answered = self._answer(_noting(track(batches, "Verifying"), first), self.module or run_float)
         accuracy = self._accuracy(quantized.name, run_quantized, criteria, answered)
         latencies = []
-        if self.target.runs_on_onnxruntime:
-            if self.module:
+        baseline = self._runnable(self.source)
+        if runnable.runtime.is_timed and baseline.runtime.is_timed:
+            is_another_runtime = baseline.runtime != self._float.runtime
+            if is_another_runtime:
+                run_float = baseline.start()
+            if self.module or is_another_runtime:
                 run_float(first[0].feed, first[0].record.origin)  # its first run is slower
             is_language_model = isinstance(criteria.task, LanguageModelling)
             latencies = measure_latencies(run_float, run_quantized, first[0], is_language_model)
-        del run_float, run_quantized, answered  # the audit loads the model again
+        del run_float, run_quantized, baseline, answered  # the audit loads the model again
 
-        audited = self.audit(quantized, reasons, first[0])
+        audited = self._audit(quantized, runnable, reasons, first[0])
         comparison = replace(audited, data=str(data), samples=accuracy.task.samples, outputs=accuracy.outputs)
         if latencies:
             times = latencies[0]
@@ -108,6 +111,16 @@ class Verifier:
             analyse=lambda: backend.analyse(source, quantized, first),
         )
         return with_details(comparison, details)
+
+    def _audit(
+        self, quantized: Stored, runnable: Runnable, reasons: Mapping[str, str], batch: Batch | None
+    ) -> Comparison:
+        audit = runnable.kernels(reasons, batch)
+        comparison = replace(self.unmeasured(quantized), fusion=audit.fusion, kernels=audit.kernels)
+        runtime = audit.runtime or runnable.runtime
+        return with_details(
+            comparison, Details(weights=audit.weights, runtime=runtime, runtime_warnings=audit.warnings)
+        )
 
     @property
     def _backend(self) -> Backend[Any]:

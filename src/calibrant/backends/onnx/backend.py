@@ -48,8 +48,7 @@ class OnnxBackend:
         return runnable_for(stored, target, providers)
 
     def session(self, stored: LoadedModel, target: Target | None, providers: Providers) -> Any:
-        simulated = target is not None and not target.runs_on_onnxruntime
-        return OnnxRunnable(stored, providers, simulated).session().raw
+        return runnable_for(stored, target, providers).session().raw
 
     def analyse(self, reference: LoadedModel, quantized: LoadedModel, batches: Sequence[Batch]) -> Analysis:
         return analyse(reference, quantized, batches)
