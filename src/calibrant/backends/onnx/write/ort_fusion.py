@@ -3,12 +3,15 @@
 Several of them use a Sum, which computes what an Add or an Identity does, but matches none of the optimizer's patterns.
 """
 
+from functools import cached_property
+
 import numpy as np
 import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import all_nodes, is_op, is_stored, producer_of, set_input, stored
 from calibrant.backends.onnx.write.attention import streamline_attention
 from calibrant.backends.onnx.write.layers import LayerWriter
+from calibrant.backends.onnx.write.packed import Packer
 from calibrant.network.layers import Layer, joins_bias
 from calibrant.network.operators import MOVERS, SHAPE_QUERIES
 from calibrant.numerics import Grid, Scheme
@@ -33,6 +36,9 @@ class OrtLayerWriter(LayerWriter):
     def after_layer(self, node: ir.Node, bias_holder: ir.Node, layer: Layer, plan: LayerPlan) -> None:
         if node.op_type not in ("Gemm", "MatMul") or plan.exact_input:
             return
+        if plan.mode is Mode.WEIGHTS and layer.is_linear and layer.op.scope != 0:
+            assert plan.grid and plan.codes is not None
+            self._packer.pack(node, layer.weight_name, plan.codes, plan.grid)
         joined = joins_bias(self.network, layer)
         if node.op_type == "MatMul" and joined:
             self._keep_add_apart(node, bias_holder, layer, plan)
@@ -47,6 +53,10 @@ class OrtLayerWriter(LayerWriter):
             if is_op(node, "LayerNormalization"):
                 _keep_residual_apart(node)
         streamline_attention(self.editor)
+
+    @cached_property
+    def _packer(self) -> Packer:
+        return Packer(self.editor)
 
     def _hard_sigmoid_as_add(self, node: ir.Node) -> None:
         """It has no integer kernel. But before a grid within [0, 1] it is alpha * x + beta, since the Q clips."""
