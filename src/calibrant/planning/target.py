@@ -84,7 +84,7 @@ class Target:
     why_float: Callable[[Network, Op], str | None] = no_reason  # for operators that are no layers
     rounds_unobserved_weights: bool = False  # a layer that the data never reached still gets integer weights
     saturates: bool = False  # pairs of uint8 x int8 products overflow on x86 without VNNI
-    pairs_within_taps: bool = False  # a convolution's pairs are of channels at one position of its kernel
+    pairs_within_taps: bool = False  # without groups, a convolution pairs channels at one position of its kernel
     quantizes_conv_outputs: bool = False  # an integer convolution must round its output too
     needs_every_range: bool = False  # a tensor gets a quantizer even if it was always zero
     gathers_integers: bool = False  # so that embedding tables can be quantized
