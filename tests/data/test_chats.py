@@ -3,7 +3,6 @@ import json
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from calibrant import CalibrantError, CalibrantWarning, Data
 from calibrant.data import batches, complete_data
@@ -37,12 +36,18 @@ BOS = 256
 
 
 def byte_tokenizer(adds_bos):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    made = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
-    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    made.decoder = decoders.ByteLevel()
-    made.add_special_tokens(["<s>", "</s>"])
-    definition = json.loads(made.to_str())
+    # The characters that stand for the 256 bytes.
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
+    vocabulary = {character: index for index, character in enumerate(alphabet)}
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    definition = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        "pre_tokenizer": as_bytes,
+        "decoder": as_bytes,
+        "added_tokens": [{"id": BOS, "content": "<s>", **flags}, {"id": BOS + 1, "content": "</s>", **flags}],
+    }
     if adds_bos:
         single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         pair = [*single, {"Sequence": {"id": "B", "type_id": 0}}]

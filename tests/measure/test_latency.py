@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 
 import calibrant
 from calibrant.measure.figures import Details, with_details
@@ -46,5 +47,30 @@ def test_a_decoder_with_a_cache_gets_both_latencies():
         table=(200, 8),
         head=(8, 200),
     )
+    comparison = calibrant.compare(model, model, token_feeds(2))
+    assert [latency["work"] for latency in comparison.to_dict()["latencies"]] == ["prompt", "token"]
+
+
+def test_a_token_is_timed_in_onnxruntime_genais_layout():
+    """Its attention is one operator, which is told the lengths, and its caches leave the size of a head open."""
+    model = build(
+        """(int64[N, T] input_ids, int64[N, S] attention_mask, float[N, 2, P, D] past_key, float[N, 2, P, D] past_value)
+        => (float[N, T, 200] logits, float[N, 2, S, D] present_key, float[N, 2, S, D] present_value) {
+            rows = Gather(table, input_ids)
+            lengths = ReduceSum <keepdims = 0> (attention_mask, one)
+            last = Sub(lengths, one)
+            ends = Cast <to = 6> (last)
+            shape = Shape <start = 1> (attention_mask)
+            longest = Squeeze(shape)
+            total = Cast <to = 6> (longest)
+            mixed, present_key, present_value = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2>
+                (rows, rows, rows, past_key, past_value, ends, total)
+            logits = MatMul(mixed, head)
+        }""",
+        table=(200, 32),
+        head=(32, 200),
+        one=np.array([1]),
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     comparison = calibrant.compare(model, model, token_feeds(2))
     assert [latency["work"] for latency in comparison.to_dict()["latencies"]] == ["prompt", "token"]

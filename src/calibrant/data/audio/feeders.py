@@ -14,7 +14,7 @@ from calibrant.errors import CalibrantError
 
 _MASK = "attention_mask"
 _USUAL_NAMES = ("input_values", "input_features")
-_MOST_CHANNELS = 2
+_STEREO = 2
 _INT16 = np.iinfo(np.int16)
 
 Shapes = dict[str, tuple[int, ...]]
@@ -52,7 +52,7 @@ class ExtractorFeeder:
     mask: InputSpec | None
     has_batch_axis: bool
     feature_axes: tuple[int, ...]
-    channel_axis: int | None
+    stereo_axis: int | None
 
     @classmethod
     def of(cls, extractor: Extractor, specs: Sequence[InputSpec]) -> ExtractorFeeder | None:
@@ -64,12 +64,13 @@ class ExtractorFeeder:
             return None
         has_batch_axis = len(spec.shape) > 1
         axes = range(int(has_batch_axis), len(spec.shape))
-        narrow = [axis for axis in axes if 0 < (spec.fixed(axis) or 0) <= _MOST_CHANNELS]
+        narrow = [axis for axis in axes if spec.fixed(axis) in (1, _STEREO)]
         feature_axes = tuple(axis for axis in axes if axis not in narrow)
         if len(feature_axes) != len(extractor.shape(1)):
             return None
         mask = next((spec for spec in specs if spec.name == _MASK), None)
-        return cls(extractor, spec, mask, has_batch_axis, feature_axes, max(narrow, key=spec.fixed, default=None))
+        stereo_axis = next((axis for axis in narrow if spec.fixed(axis) == _STEREO), None)
+        return cls(extractor, spec, mask, has_batch_axis, feature_axes, stereo_axis)
 
     @property
     def rate(self) -> int:
@@ -77,9 +78,7 @@ class ExtractorFeeder:
 
     @property
     def channels(self) -> int:
-        if self.channel_axis is None:
-            return 1
-        return self.spec.fixed(self.channel_axis) or 1
+        return 1 if self.stereo_axis is None else _STEREO
 
     @property
     def window(self) -> int | None:
@@ -107,7 +106,7 @@ class ExtractorFeeder:
         values = np.stack([self._features(clip, steps) for clip in clips]).astype(np.float32)
         if self.spec.dtype == np.int16:
             values = np.rint(values * -_INT16.min).clip(_INT16.min, _INT16.max)
-        feed = {self.spec.name: values.reshape(self.shapes(lengths)[self.spec.name])}
+        feed: Feed = {self.spec.name: values.reshape(self.shapes(lengths)[self.spec.name])}
         if self.mask is not None:
             filled = np.array([self.extractor.steps_in(length) for length in lengths])
             feed[self.mask.name] = np.arange(steps) < filled[:, None]
@@ -121,7 +120,7 @@ class ExtractorFeeder:
         return self._fixed_steps or self.extractor.steps_in(max(lengths))
 
     def _features(self, clip: np.ndarray, steps: int) -> np.ndarray:
-        is_channels_last = self.channel_axis is not None and self.channel_axis > self.feature_axes[-1]
+        is_channels_last = self.stereo_axis is not None and self.stereo_axis > self.feature_axes[-1]
         channels = [self.extractor.extract(channel, steps) for channel in clip.T]
         return np.stack(channels, axis=-1 if is_channels_last else 0)
 
