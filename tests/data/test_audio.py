@@ -182,6 +182,8 @@ def test_windows_keep_a_class_but_not_a_transcript(record, config):
     assert labels("clips", LOG_MEL, labels={"long": "dog bark", "short": "dog bark"}, **options) == ["dog bark"] * 3
     with pytest.warns(CalibrantWarning, match="A transcript covers a whole recording"):
         assert labels("clips", LOG_MEL, labels={"long": "a b", "short": "c d"}, **options) == [None, None, "c d"]
+    read_twice = dict.fromkeys(["long", "short"], "one sentence that two speakers have read")
+    assert labels("clips", LOG_MEL, labels=read_twice, **options)[:2] == [None, None]
 
 
 def test_transcripts_do_not_become_the_data_of_a_model_with_a_tokenizer(record, write, config):

@@ -20,6 +20,8 @@ from calibrant.data.sources import listing_of
 from calibrant.data.spec import InputSpec
 from calibrant.errors import CalibrantError, some_names, warn
 
+_MOST_WORDS_IN_A_CLASS = 5  # more would take a sentence that several speakers read for a class
+
 
 @dataclass(frozen=True)
 class LabelsInOrder:
@@ -63,8 +65,10 @@ class LabelsByFile:
         return replace(sample, label=label, classes=self.classes)
 
     def _is_transcript(self, label: Any) -> bool:
-        """A class, such as "dog bark", holds for every window. Unlike a transcript, it is shared among files."""
-        return isinstance(label, str) and self._files_by_text[label] == 1
+        """A class, such as "dog bark", holds for every window. It is short, and shared among files."""
+        if not isinstance(label, str):
+            return False
+        return self._files_by_text[label] == 1 or len(label.split()) > _MOST_WORDS_IN_A_CLASS
 
     @cached_property
     def _files_by_text(self) -> Counter[str]:
