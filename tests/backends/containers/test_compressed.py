@@ -1,6 +1,7 @@
 """compressed-tensors folders, loaded by transformers with the compressed-tensors package."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -128,6 +129,28 @@ def test_experts_take_a_type_of_their_own(activations, experts, tmp_path):
     assert "none" not in container.slots["model.layers.0.mlp.experts.0.up_proj.weight"].options
     types = {name: experts if slot.role is Role.EXPERT else "int8" for name, slot in container.slots.items()}
     check_written(container, source, types, tmp_path / "out", least_decibels=90 if activations == "none" else 20)
+
+
+def test_experts_that_are_stored_stacked_stay_float(tmp_path):
+    source = Checkpoint(save_checkpoint(tmp_path / "model", "granitemoe", num_local_experts=4, **SMALL))
+    container = open_container("compressed-tensors", source)
+    check_written(container, source, "int4", tmp_path / "out")
+    assert "model.layers.0.block_sparse_moe.input_linear.weight" in container.left_in_float
+    patterns = [entry.removeprefix("re:") for entry in config_of(tmp_path / "out")["ignore"] if entry.startswith("re:")]
+    assert any(re.match(pattern, "model.layers.0.block_sparse_moe.experts.0.gate_proj") for pattern in patterns)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("llama4_text", {"num_local_experts": 2, "head_dim": 16, "intermediate_size_mlp": 64}, "Llama4TextExperts"),
+        ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 40}, "neither stay float nor be quantized"),
+    ],
+)
+def test_experts_that_transformers_would_not_load_are_refused(model_type, settings, message, tmp_path):
+    source = Checkpoint(save_checkpoint(tmp_path, model_type, **SMALL | settings))
+    with pytest.raises(CalibrantError, match=message):
+        open_container("compressed-tensors", source)
 
 
 def test_a_checkpoint_of_the_base_model_keeps_its_names(tmp_path):

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from calibrant import CalibrantError
 from calibrant.algorithms.low_bit import round_blocks
@@ -89,6 +90,13 @@ def test_a_later_run_goes_on_from_the_parts_that_are_whole(source, container, tm
     assert (tmp_path / "second.gguf").read_bytes() == (tmp_path / "first.gguf").read_bytes()
     with pytest.raises(CalibrantError, match="no iq4_nl version"):
         later.finish(parts, types | {QUERIES: "iq4_nl"}, tmp_path / "second.gguf")
+
+
+def test_a_part_of_another_format_version_is_not_trusted(tmp_path):
+    Parts(tmp_path).put("a/b", "q4_0", {"packed": np.zeros((1, 18), np.uint8)})
+    assert Parts(tmp_path).types() == {"a/b": "q4_0"}
+    save_file({"packed": np.zeros(1)}, next(tmp_path.iterdir()), {"format_version": "2", "type": "q4_0"})
+    assert Parts(tmp_path).types() == {}
 
 
 def test_a_changed_norm_is_written_in_place_of_the_stored_one(container, tmp_path):

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from calibrant.backends.containers.protocol import Role, Source
 from calibrant.backends.containers.tensors import are_tied
@@ -56,7 +57,7 @@ class Survey:
     Args:
         layers: Those that can be quantized, by their names in the checkpoint.
         left_in_float: The others, with the reason.
-        float_modules: The linear layers that `layers` leaves out, by their names in the model and in the checkpoint.
+        float_modules: The linear layers that `layers` leaves out, as the config's `ignore` names them.
         tied: Whether the embedding is also the head.
         repeated: Stored tensors that only repeat the embedding.
     """
@@ -72,6 +73,8 @@ def survey(source: Source) -> Survey:
     """Sort a checkpoint's matrices, without loading the model's weights."""
     model = _skeleton(source)
     modules = dict(model.named_modules(remove_duplicate=False))
+    _check_not_replaced(modules.values())
+    decoder = set(model.get_decoder().modules())
     loaded_as, converted = _loaded_names(source, model)
     tied, repeated = _tying(source, model, loaded_as)
 
@@ -85,7 +88,7 @@ def survey(source: Source) -> Survey:
             reasons[name] = "it is not the weight of one layer"
         elif name in converted:
             layers[name] = _expert(name, shape)
-        elif reason := _module_problem(model, module, modules.get(module)) or _shape_problem(shape):
+        elif reason := _module_problem(model, decoder, module, modules.get(module)) or _shape_problem(shape):
             reasons[name] = reason
         else:
             layers[name] = Layer(module, Role.LINEAR, _fused_name(name))
@@ -99,6 +102,8 @@ def survey(source: Source) -> Survey:
     float_modules = linear - {layer.module for layer in layers.values()}
     # vLLM keeps the checkpoint's names, and has linear layers where transformers has routers of its own.
     float_modules |= {name.removesuffix(".weight") for name in reasons if name.endswith(".weight")}
+    if any(".experts." in loaded_as[name] and len(source.shapes[name]) == 3 for name in reasons):
+        float_modules.add(f"re:{EXPERTS}")  # vLLM asks about each expert by name, also where they are stored stacked
     return Survey(layers, reasons, tuple(sorted(float_modules)), tied, repeated)
 
 
@@ -111,6 +116,17 @@ def _skeleton(source: Source) -> Any:
             f"transformers has no causal language model of the type {source.config.model_type!r}. "
             "Give one that AutoModelForCausalLM loads, or write this one as ONNX."
         ) from error
+
+
+def _check_not_replaced(modules: Iterable[torch.nn.Module]) -> None:
+    """transformers gives a quantized Llama 4 other experts, and leaves them random if the float one's are stored."""
+    for kind in {type(module).__name__ for module in modules}:
+        if "compressed-tensors" in MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind, {}).get("quantization_methods", ()):
+            raise _unsupported(f"transformers expects its {kind} to be stored as other tensors once it is quantized")
+
+
+def _unsupported(cause: str) -> CalibrantError:
+    return CalibrantError(f"This model cannot be written as compressed-tensors: {cause}. Choose another target.")
 
 
 def _loaded_names(source: Source, model: Any) -> tuple[dict[str, str], set[str]]:
@@ -142,14 +158,11 @@ def _expert(name: str, shape: tuple[int, ...]) -> Layer:
     """In a quantized model, transformers takes any weight that it joins or splits for a packed expert's."""
     problem = _shape_problem(shape) if re.match(EXPERTS, name) else "transformers rearranges it on loading"
     if problem:
-        raise CalibrantError(
-            f"This model cannot be written as compressed-tensors: {name!r} can neither stay float nor be quantized, "
-            f"since {problem}. Choose another target."
-        )
+        raise _unsupported(f"{name!r} can neither stay float nor be quantized, since {problem}")
     return Layer(name.removesuffix(".weight"), Role.EXPERT, fused="experts")  # it unpacks them all by one scheme
 
 
-def _module_problem(model: Any, name: str, module: torch.nn.Module | None) -> str | None:
+def _module_problem(model: Any, decoder: set[torch.nn.Module], name: str, module: torch.nn.Module | None) -> str | None:
     """Why a module stays float, if it does."""
     if module is None:
         return "the language model does not load it"
@@ -166,7 +179,7 @@ def _module_problem(model: Any, name: str, module: torch.nn.Module | None) -> st
         return "it is not a linear layer"
     if path[-1] in _STATE_PROJECTIONS:
         return "a state-space kernel reads it as floats"
-    if not any(part.isdigit() for part in path) or module not in set(model.get_decoder().modules()):
+    if not any(part.isdigit() for part in path) or module not in decoder:
         return "it is outside the language model's blocks"
     return None
 

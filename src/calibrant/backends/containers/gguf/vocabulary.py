@@ -46,7 +46,7 @@ def _load(source: Source) -> tuple[Any, dict[str, Any]]:
         raise CalibrantError(f"{source.folder.name} has no tokenizer, which GGUF includes. Save it into the folder.")
     file = folder / "tokenizer.json"
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
         backend = Tokenizer.from_file(str(file)) if file.is_file() else tokenizer.backend_tokenizer
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise CalibrantError(
