@@ -150,7 +150,7 @@ def _special_tokens(tokenizer: Any, source: Source) -> dict[str, int | bool]:
 
 def _ids(rows: int, *mentions: int | list[int] | None) -> list[int]:
     """The distinct ids that some configs mention, in order."""
-    ids = []
+    ids: list[int | None] = []
     for mention in mentions:
         ids += mention if isinstance(mention, list) else [mention]
     return list(dict.fromkeys(index for index in ids if isinstance(index, int) and 0 <= index < rows))
