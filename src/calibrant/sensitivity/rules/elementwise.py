@@ -94,6 +94,10 @@ def _power(step: Step, index: int) -> np.ndarray | None:
     return summed_to(base.shape, step.gradient * slope)
 
 
+def _squared_difference(step: Step, index: int) -> np.ndarray:
+    return summed_to(step.input(index).shape, 2 * step.gradient * (step.input(index) - step.input(1 - index)))
+
+
 def _select_extreme(step: Step, index: int) -> np.ndarray:
     values = step.input(index)
     return summed_to(values.shape, step.gradient * (values == step.output))
@@ -118,4 +122,5 @@ RULES: dict[str, Rule] = {
     "Max": _select_extreme,
     "Min": _select_extreme,
     "Where": _where,
+    "litert.SQUARED_DIFFERENCE": _squared_difference,
 }

@@ -31,7 +31,12 @@ def _split(step: Step, index: int) -> np.ndarray | None:
         np.zeros(step.values[name].shape, np.float32) if gradient is None else gradient
         for name, gradient in zip(step.op.outputs, step.output_gradients, strict=True)
     ]
-    return np.concatenate(parts, step.attribute("axis", 0))
+    join = np.stack if step.op.kind == "litert.UNPACK" else np.concatenate
+    return join(parts, step.attribute("axis", 0))
+
+
+def _pack(step: Step, index: int) -> np.ndarray:
+    return step.gradient.take(index, step.attribute("axis"))
 
 
 def _slice(step: Step, index: int) -> np.ndarray | None:
@@ -44,7 +49,7 @@ def _slice(step: Step, index: int) -> np.ndarray | None:
     region = [slice(None)] * gradient.ndim
     for axis, start, end, stride in zip(axes, starts, step.input(2).tolist(), strides, strict=True):
         region[axis] = slice(start, end, stride)
-    gradient[tuple(region)] = step.gradient
+    gradient[tuple(region)] = step.gradient.reshape(gradient[tuple(region)].shape)  # LiteRT's may drop axes
     return gradient
 
 
@@ -110,4 +115,6 @@ RULES: dict[str, Rule] = {
     "Slice": _slice,
     "Split": _split,
     "Transpose": _transpose,
+    "litert.PACK": _pack,
+    "litert.UNPACK": _split,
 }

@@ -11,10 +11,15 @@ from calibrant.sensitivity.rules.step import Rule, Step, summed_to
 
 
 def _matmul(step: Step, index: int) -> np.ndarray:
-    left = step.input(0)
-    right = step.input(1)
+    """LiteRT's can transpose the last two axes of either factor first."""
+    flipped = [step.attribute("transA"), step.attribute("transB")]
+    left, right = (step.input(side).swapaxes(-1, -2) if flipped[side] else step.input(side) for side in (0, 1))
+    gradient = _product_gradient(left, right, step.gradient, index)
+    return gradient.swapaxes(-1, -2) if flipped[index] else gradient
+
+
+def _product_gradient(left: np.ndarray, right: np.ndarray, gradient: np.ndarray, index: int) -> np.ndarray:
     shape = (left, right)[index].shape
-    gradient = step.gradient
     if right.ndim == 1:
         right = right[:, None]
         gradient = gradient[..., None]
@@ -31,11 +36,12 @@ def _matmul(step: Step, index: int) -> np.ndarray:
 def _gemm(step: Step, index: int) -> np.ndarray:
     if index == 2:
         return summed_to(step.input(2).shape, step.gradient * np.float32(step.attribute("beta", 1.0)))
-    gradient = step.gradient * np.float32(step.attribute("alpha", 1.0))
+    gradient = step.gradient.reshape(-1, step.gradient.shape[-1]) * np.float32(step.attribute("alpha", 1.0))
+    given = step.input(0)  # LiteRT's may have any shape, and is cut into rows
     if index == 0:
         product = gradient @ (step.input(1) if step.attribute("transB") else step.input(1).T)
-        return product.T if step.attribute("transA") else product
-    product = (step.input(0) if step.attribute("transA") else step.input(0).T) @ gradient
+        return product.T if step.attribute("transA") else product.reshape(given.shape)
+    product = (given if step.attribute("transA") else given.reshape(len(gradient), -1).T) @ gradient
     return product.T if step.attribute("transB") else product
 
 
@@ -141,11 +147,27 @@ def _pool(step: Step, index: int) -> np.ndarray:
     return windows.unpadded(total)
 
 
+def _in_either_layout(rule: Rule) -> Rule:
+    """The rules for maps are written for channels that come first."""
+
+    def laid_out(step: Step, index: int) -> np.ndarray | None:
+        op = step.op
+        if not op.channels_last:
+            return rule(step, index)
+        if op.input(0) not in step.values or (len(op.inputs) > 1 and op.input(1) not in step.network.constants):
+            return None  # only a constant kernel is described in ONNX's layout
+        maps = {name: np.moveaxis(step.values[name], -1, 1) for name in (op.inputs[0], op.outputs[0])}
+        gradient = rule(Step(op, step.network, maps, [np.moveaxis(step.gradient, -1, 1)]), index)
+        return None if gradient is None else np.moveaxis(gradient, 1, -1)
+
+    return laid_out
+
+
 RULES: dict[str, Rule] = {
     "MatMul": _matmul,
     "Gemm": _gemm,
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
-    "AveragePool": _pool,
-    "MaxPool": _pool,
+    "Conv": _in_either_layout(_conv),
+    "ConvTranspose": _in_either_layout(_conv_transpose),
+    "AveragePool": _in_either_layout(_pool),
+    "MaxPool": _in_either_layout(_pool),
 }

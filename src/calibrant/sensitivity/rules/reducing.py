@@ -10,8 +10,8 @@ from calibrant.sensitivity.rules.step import Rule, Step
 def _reduced_axes(step: Step) -> tuple[int, ...]:
     rank = step.input(0).ndim
     if step.op.kind.startswith("Global"):
-        return tuple(range(2, rank))
-    axes = step.input(1).tolist() if step.has_input(1) else step.attribute("axes")
+        return tuple(range(1, rank - 1) if step.op.channels_last else range(2, rank))
+    axes = step.input(1).ravel().tolist() if step.has_input(1) else step.attribute("axes")
     if not axes and not step.attribute("noop_with_empty_axes"):
         return tuple(range(rank))
     return tuple(axis % rank for axis in axes or ())
