@@ -99,6 +99,7 @@ class Target:
     integer_gates: frozenset[str] = frozenset()  # do so too, with the Mul that they feed, where "auto" finds it better
     keeps_grid: frozenset[str] = MOVERS  # the output takes the input's grid
     passes_grid_back: frozenset[str] = frozenset()  # the inputs take the output's grid
+    needs_equal_grids: bool = False  # the kernels of those two sets cannot rescale, so other grids are converted
     fixed_grids: Mapping[tuple[str, str], FixedGrid] = field(default_factory=dict)  # by operator and number format
     adjust_grid: Callable[[Op | None, Grid], Grid] = any_grid  # the last word on the grid of an operator's output
     encode_operand: Callable[[Op, Settings, np.ndarray, Grid], tuple[Grid, np.ndarray]] = nearest_codes

@@ -1,7 +1,7 @@
 """Holds a quantized model against a target's table and its own checks, which needs no package of that runtime."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from calibrant.errors import some_names
 from calibrant.network.graph import Network
@@ -17,7 +17,11 @@ def broken_rules(network: Network, target: Target) -> list[str]:
     breaches = list(_against_table(network, tensors, target))
     for check in target.checks:
         breaches += check(network, tensors)
+    return messages_for(breaches, target)
 
+
+def messages_for(breaches: Iterable[Breach], target: Target) -> list[str]:
+    """One for each rule."""
     names_by_rule = defaultdict(list)
     for rule, name in breaches:
         names_by_rule[rule].append(name)
