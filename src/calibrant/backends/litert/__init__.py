@@ -1,0 +1,1 @@
+"""LiteRT's .tflite files, and formats whose FlatBuffers schema derives from theirs."""

@@ -1,0 +1,57 @@
+"""`LiteRtModel`: a prepared model, behind the interface that the pipeline uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from calibrant.backends.litert.describe import describe
+from calibrant.backends.litert.graph import Graph
+from calibrant.backends.litert.observe import Observer
+from calibrant.backends.litert.prepare import fingerprint, prepared
+from calibrant.backends.litert.reading import refusing_damage
+from calibrant.backends.litert.stored import StoredModel
+from calibrant.backends.litert.write.model import write_plan
+from calibrant.backends.model import Block
+from calibrant.data import Batch, InputSpec
+from calibrant.network.graph import Network
+from calibrant.network.layers import Layer
+from calibrant.planning.needs import Needs
+from calibrant.planning.plan import Plan
+from calibrant.planning.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class LiteRtModel:
+    """A model that is ready to be quantized. `backends.model.Prepared` describes its methods."""
+
+    loaded: StoredModel  # as the user gave it
+    graph: Graph  # its prepared form
+    network: Network  # describes `graph`
+    folded_away: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, stored: StoredModel) -> LiteRtModel:
+        with refusing_damage(stored.name, stored.schema):
+            graph = prepared(stored.graph)
+            return cls(stored, graph, describe(graph, fingerprint(stored.graph)))
+
+    @property
+    def name(self) -> str:
+        return self.loaded.name
+
+    @property
+    def inputs(self) -> Sequence[InputSpec]:
+        return self.loaded.specs
+
+    def observer(self, needs: Needs) -> AbstractContextManager[Observer]:
+        return nullcontext(Observer(self.loaded.schema.for_interpreter(self.graph), self.name, needs))
+
+    def blocks(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Block]:
+        """Only weights below 8 bits are walked, and LiteRT's target has none."""
+        return iter(())
+
+    def write(self, plan: Plan, target: Target) -> StoredModel:
+        written = write_plan(self.graph, self.network, plan, target)
+        return StoredModel.of(written, self.loaded.schema, "the quantized model", self.loaded.attached)

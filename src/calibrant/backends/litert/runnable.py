@@ -1,0 +1,55 @@
+"""`LiteRtRunnable`: a model as verification sees it, run by LiteRT's interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from calibrant.backends.litert.describe import describe
+from calibrant.backends.litert.kernels import node_kernels, notices
+from calibrant.backends.litert.reading import refusing_damage
+from calibrant.backends.litert.session import Session, runtime_name
+from calibrant.backends.litert.stored import StoredModel
+from calibrant.data import Batch
+from calibrant.measure.kernels import Audit, account_for_weights
+from calibrant.measure.runnable import Execution, Run, Runtime
+from calibrant.network.graph import Network
+from calibrant.planning.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class LiteRtRunnable:
+    stored: StoredModel
+    target: Target | None = None
+
+    @property
+    def runtime(self) -> Runtime:
+        return Runtime(runtime_name(), Execution.RUN, is_timed=True)
+
+    @property
+    def name(self) -> str:
+        return self.stored.name
+
+    @property
+    def size(self) -> int:
+        return self.stored.size
+
+    @cached_property
+    def network(self) -> Network:
+        with refusing_damage(self.name, self.stored.schema):
+            return describe(self.stored.graph)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return {}
+
+    def start(self) -> Run:
+        return Session(self.stored.graph, self.stored.runnable_content, self.name).run
+
+    def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
+        graph = self.stored.graph
+        kernels = node_kernels(graph, self.network, reasons)
+        weights = account_for_weights(self.network, kernels, reasons)
+        fusion = "observed" if batch else "predicted"  # with a batch, the interpreter has accepted those types
+        return Audit(fusion, kernels, weights, list(notices(graph, self.network, self.target)))
