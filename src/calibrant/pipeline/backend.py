@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from calibrant.backends.litert.backend import LITERT
 from calibrant.backends.model import Backend, Stored
 from calibrant.backends.onnx.backend import ONNX
 from calibrant.backends.onnx.parts.backend import PARTS
@@ -14,7 +15,7 @@ from calibrant.measure.runnable import Runnable
 from calibrant.planning.target import Target
 from calibrant.targets import TARGETS
 
-BACKENDS: tuple[Backend[Any], ...] = (ONNX, PARTS)
+BACKENDS: tuple[Backend[Any], ...] = (ONNX, PARTS, LITERT)
 
 
 def backend_of(model: Any) -> Backend[Any]:
