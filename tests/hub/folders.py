@@ -64,7 +64,7 @@ def chat_checkpoint(folder):
         max_position_embeddings=128,
         bos_token_id=0,
         eos_token_id=1,
-        initializer_range=0.2,
+        initializer_range=0.1,
     )
     model = transformers.LlamaForCausalLM(config).eval()
     model.save_pretrained(folder)

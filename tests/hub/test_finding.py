@@ -89,7 +89,7 @@ def hub(tmp_path, monkeypatch):
     served = tmp_path / "served"
     cache = tmp_path / "cache"
 
-    def snapshot_download(name, revision, allow_patterns):
+    def snapshot_download(name, revision, allow_patterns, tqdm_class):
         if not (served / name).is_dir():
             raise OSError("404 Client Error\nand much more")
         cache.mkdir(exist_ok=True)

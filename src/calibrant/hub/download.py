@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from calibrant.errors import CalibrantError, import_extra, printable, suggestion
 from calibrant.files import PathLike
@@ -13,6 +14,7 @@ from calibrant.hub.folder import Role
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)  # "gpt2" or "owner/model"
 _FILE_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".gguf", ".safetensors", ".pt", ".pth", ".bin", ".json")
+_QUIET_SECONDS = 2
 
 
 def is_hub_name(given: PathLike) -> bool:
@@ -52,8 +54,17 @@ def _graph_patterns(*roles: Role) -> list[str]:
 def download(name: str, patterns: Iterable[str], commit: str | None = None) -> Path:
     """The cache's folder for a model, with the files that match `patterns`. Offline, the cache alone answers."""
     hub = import_extra("huggingface_hub", "text")
+
+    class SlowOnly(import_extra("tqdm.auto", "text").tqdm):  # type: ignore[misc]
+        """A progress bar that stays away when the files are small or cached, and when there is no terminal."""
+
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            settings.pop("name", None)  # the client's own addition
+            disable = hub.utils.are_progress_bars_disabled() or None
+            super().__init__(*arguments, **settings | {"delay": _QUIET_SECONDS, "leave": False, "disable": disable})
+
     try:
-        return Path(hub.snapshot_download(name, revision=commit, allow_patterns=list(patterns)))
+        return Path(hub.snapshot_download(name, revision=commit, allow_patterns=list(patterns), tqdm_class=SlowOnly))
     except hub.errors.GatedRepoError as error:
         raise CalibrantError(f"{name} is gated. Accept its terms on the Hub, then run: hf auth login") from error
     except Exception as error:  # the client raises many kinds, its HTTP library's among them
