@@ -1,29 +1,35 @@
-"""A chat model with int4 weights answers a question: python examples/generate.py TEXT_FILE [WINDOWS]"""
+"""A chat model with int4 weights answers a question in onnxruntime-genai: python examples/generate.py MODEL DATA
 
+MODEL is a float folder from onnxruntime-genai's builder, and DATA is a file of text or of chats:
+
+    python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -o smollm-genai -p fp32 -e cpu
+    python examples/generate.py smollm-genai chats.jsonl
+"""
+
+import json
 import sys
-from pathlib import Path
 
-import numpy as np
-import onnxruntime
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import onnxruntime_genai as genai
 
 import calibrant
 
-name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-tokenizer = AutoTokenizer.from_pretrained(name)
-tokens = np.array(tokenizer.backend_tokenizer.encode(Path(sys.argv[1]).read_text(encoding="utf-8")).ids)
-windows = [
-    {"input_ids": tokens[None, 256 * i : 256 * (i + 1)]} for i in range(int(sys.argv[2]) if sys.argv[2:] else 32)
-]
+MOST_NEW_TOKENS = 30
 
-result = calibrant.quantize(AutoModelForCausalLM.from_pretrained(name), windows, weights="int4")
-result.save("chat.int4.onnx")
+result = calibrant.quantize(
+    sys.argv[1], calibrant.Data(sys.argv[2], max_batches=32), weights="int4", output="chat-int4"
+)
 print(result)
 
-session = onnxruntime.InferenceSession("chat.int4.onnx")
+model = genai.Model("chat-int4")
+tokenizer = genai.Tokenizer(model)
 question = [{"role": "user", "content": "What is the capital of France?"}]
-ids = tokenizer.encode(tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True))
-start = len(ids)
-while ids[-1] != tokenizer.eos_token_id and len(ids) < start + 30:
-    ids.append(int(session.run(["logits"], {"input_ids": np.array([ids])})[0][0, -1].argmax()))
-print(tokenizer.decode(ids[start:], skip_special_tokens=True))
+prompt = tokenizer.encode(tokenizer.apply_chat_template(json.dumps(question), add_generation_prompt=True))
+
+settings = genai.GeneratorParams(model)
+settings.set_search_options(max_length=len(prompt) + MOST_NEW_TOKENS, do_sample=False)
+generator = genai.Generator(model, settings)
+generator.append_tokens(prompt)
+while not generator.is_done():
+    generator.generate_next_token()
+answer = generator.get_sequence(0)[len(prompt) :]
+print(tokenizer.decode(answer))

@@ -1,4 +1,5 @@
 import csv
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.hub.folders import chat_checkpoint, sentences
 from tests.support import decibels, session
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -37,19 +39,38 @@ def test_sentiment(example, download, shared):
     download(name, "model.safetensors")
     example("sentiment.py", shared / "data/sst2/train.tsv")
     with (shared / "data/sst2/dev.tsv").open(encoding="utf-8") as file:
-        sentences = [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)][:300]
-    encoded = AutoTokenizer.from_pretrained(name)(
-        sentences, padding=True, return_token_type_ids=False, return_tensors="pt"
-    )
+        texts = [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)][:300]
+    encoded = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_token_type_ids=False, return_tensors="pt")
     with torch.no_grad():
         expected = AutoModelForSequenceClassification.from_pretrained(name)(**encoded).logits.numpy()
     got = session("sentiment.int8.onnx").run(None, {key: value.numpy() for key, value in encoded.items()})[0]
     assert decibels(expected, got) > 31
 
 
-def test_generation(example, download, shared, capsys):
-    download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    comparison = example("generate.py", shared / "data/wikitext2/wiki.valid.raw", 10)["result"].comparison
-    assert "Paris" in capsys.readouterr().out.splitlines()[-1]
-    assert {kernel.kernel for kernel in comparison.kernels} == {"MatMulNBits"}
-    assert comparison.outputs[0].quantized_perplexity < 1.25 * comparison.outputs[0].float_perplexity
+def test_generation(example, tmp_path, monkeypatch):
+    """A tiny model goes through onnxruntime-genai's own builder, and generates there once it is quantized."""
+    pytest.importorskip("onnxruntime_genai")
+    import torch
+
+    original = chat_checkpoint(tmp_path / "checkpoint")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        sys, "argv", ["builder", "-i", "checkpoint", "-o", "float", "-p", "fp32", "-e", "cpu", "--extra_options", "hf_token=false"]
+    )
+    runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+    chats = [{"messages": [{"role": "user", "content": text}]} for text in sentences(24)]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+
+    names = example("generate.py", "float", "chats.jsonl")
+    comparison = names["result"].comparison
+    assert ({kernel.kernel for kernel in comparison.kernels}, comparison.task.name) == (
+        {"MatMulNBits"},
+        "language-modelling",
+    )
+    assert not list(Path("chat-int4").glob("*.data"))
+    # Random weights have no sense to keep, but each token should be among those that the float model thinks likely.
+    tokens = torch.tensor([[*names["prompt"], *names["answer"]]])
+    logits = original(tokens).logits[0, len(names["prompt"]) - 1 : -1]
+    ranks = (logits > logits.gather(1, torch.tensor(names["answer"])[:, None].long())).sum(1)
+    assert len(names["answer"]) > 5
+    assert ranks.max() < 10, ranks
