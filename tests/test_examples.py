@@ -55,7 +55,9 @@ def test_generation(example, tmp_path, monkeypatch):
     original = chat_checkpoint(tmp_path / "checkpoint")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        sys, "argv", ["builder", "-i", "checkpoint", "-o", "float", "-p", "fp32", "-e", "cpu", "--extra_options", "hf_token=false"]
+        sys,
+        "argv",
+        ["builder", "-i", "checkpoint", "-o", "float", "-p", "fp32", "-e", "cpu", "--extra_options", "hf_token=false"],
     )
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
     chats = [{"messages": [{"role": "user", "content": text}]} for text in sentences(24)]

@@ -64,6 +64,9 @@ def test_a_checkpoint_can_be_asked_for_beside_graphs(tmp_path):
     [
         ({}, "holds no model.onnx or model.safetensors"),
         ({"config.json": {}, "pytorch_model.bin": ""}, "Pickled weights"),
+        (CHECKPOINT | {"config.json": {"transformers_weights": "adapter_model.bin"}}, "names other weights"),
+        (CHECKPOINT | {"adapter_config.json": {}}, "holds an adapter"),
+        (CHECKPOINT | {"modules.json": [{"path": "2", "type": "x.Dense"}], "2/pytorch_model.bin": ""}, "not passed on"),
         (empty("model.safetensors"), "config.json does not exist"),
         (empty("a.onnx", "b.onnx"), "'a.onnx', 'b.onnx', but no model.onnx"),
         (empty("encoder_model.onnx"), "but no decoder_model_merged.onnx"),

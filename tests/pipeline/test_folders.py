@@ -80,6 +80,13 @@ def test_a_bad_output_is_refused_before_the_data_is_read(embedder, tmp_path):
         calibrant.quantize(embedder, tmp_path / "missing.txt", output=make(tmp_path / "mine", {"notes": ""}))
 
 
+def test_a_model_of_parts_is_refused_one_file_before_its_export(tmp_path):
+    config = {"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}
+    checkpoint = make(tmp_path / "t5", {"config.json": config, "model.safetensors": ""})
+    with pytest.raises(CalibrantError, match="several graphs"):
+        calibrant.quantize(checkpoint, output=tmp_path / "t5.onnx")
+
+
 def test_a_rerankers_checkpoint_becomes_a_folder(tmp_path, monkeypatch, capsys):
     import torch
     import transformers

@@ -34,6 +34,7 @@ def find_folder(model: PathLike | ModelFolder, *, checkpoint: bool = False) -> M
         raise CalibrantError(f"{name} {problem}.{nearby(name)} Give a model's folder, or its name on the Hub.")
     hub_name = name if is_hub_name(name) else None
     path = download_model(name, checkpoint=checkpoint) if hub_name else Path(name)
+    layouts.check_modules(path)
     found = ModelFolder(name, path, Layout.ONNX, companions=layouts.companions_in(path), hub_name=hub_name)
     if (path / "README.md").is_file():
         found = replace(found, card=path / "README.md")

@@ -63,6 +63,20 @@ class ModelFolder:
         return [*self.graphs.values(), *self.weights, *self.companions]
 
     @property
+    def head(self) -> str:
+        """The class that was trained, such as "BertForMaskedLM"; empty if the config names none."""
+        architectures = self.config.get("architectures")
+        return str(architectures[0]) if architectures and isinstance(architectures, list) else ""
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether it is an encoder with a decoder, as graphs or still as a checkpoint."""
+        if self.layout is not Layout.CHECKPOINT:
+            return Role.ENCODER in self.graphs
+        generates = self.head.endswith(("ForConditionalGeneration", "EncoderDecoderModel", "MTModel"))
+        return generates and bool(self.config.get("is_encoder_decoder"))
+
+    @property
     def pools_tokens(self) -> bool:
         """Whether sentence-transformers makes one embedding of the model's outputs."""
         return any(str(module.get("type")).endswith(".Pooling") for module in read_modules(self.path))

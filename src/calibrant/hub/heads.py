@@ -22,16 +22,14 @@ def task_of(folder: ModelFolder, logits: Sequence[int | None] | None, reads_pair
     """
     if logits is None:
         return "embedding" if folder.pools_tokens else None
-    config = folder.config
-    architectures = config.get("architectures")
-    head = str(architectures[0]) if architectures and isinstance(architectures, list) else ""
+    head = folder.head
     scores_each_token = len(logits) == 3 and logits[1] != 1
     if scores_each_token and (folder.layout is Layout.GENAI or head.endswith(_CAUSAL)):
         return "language-modelling"
     if scores_each_token and head.endswith("ForTokenClassification"):
         return "token-classification"
     if len(logits) == 2 and head.endswith(_CLASSIFIERS):
-        return _classifier_task(config, logits[1], reads_pairs)
+        return _classifier_task(folder.config, logits[1], reads_pairs)
     return None
 
 

@@ -58,8 +58,23 @@ def companions_in(folder: Path) -> tuple[Path, ...]:
 
 def module_files(folder: Path) -> list[str]:
     """The files that the steps after a sentence-transformers model may have, such as "1_Pooling/config.json"."""
-    paths = [_inner_path(step["path"], folder / "modules.json") for step in read_modules(folder) if step.get("path")]
-    return [f"{path}/{name}" for path in paths for name in _MODULE_FILES]
+    return [f"{path}/{name}" for path in _module_types(folder) for name in _MODULE_FILES]
+
+
+def check_modules(folder: Path) -> None:
+    """Refuse a sentence-transformers model whose quantized folder would lack a layer."""
+    for path, kind in _module_types(folder).items():
+        if kind.endswith(".Dense") and not (folder / path / SINGLE_SHARD).is_file():
+            raise CalibrantError(
+                f"{folder / path} holds no {SINGLE_SHARD}, and pickled weights are not passed on. "
+                "Load the model with sentence-transformers, and save it again."
+            )
+
+
+def _module_types(folder: Path) -> dict[str, str]:
+    """The class of each step that has a folder of its own, by that folder."""
+    steps = [step for step in read_modules(folder) if step.get("path")]
+    return {_inner_path(step["path"], folder / "modules.json"): str(step.get("type")) for step in steps}
 
 
 def genai_graph(folder: Path) -> str | None:
@@ -139,6 +154,13 @@ def weights_in(folder: Path) -> tuple[Path, ...]:
     """A checkpoint's safetensors files; empty if the folder is no checkpoint."""
     if not (folder / SINGLE_SHARD).exists() and not (folder / SHARD_INDEX).exists():
         return ()
+    # transformers would follow either of these to other weights, which may be pickled.
+    named = read_config(folder / "config.json").get("transformers_weights")
+    if named not in (None, SINGLE_SHARD, SHARD_INDEX) or (folder / "adapter_config.json").exists():
+        raise CalibrantError(
+            f"{folder} holds an adapter, or its config names other weights than {SINGLE_SHARD}. "
+            "Merge them into one model, and write that with save_pretrained."
+        )
     return tuple(existing_file(folder / name) for name in shard_names(folder))
 
 

@@ -140,7 +140,7 @@ def check_folder_output(path: PathLike, folder: ModelFolder) -> None:
     """Raise before the work what `FolderOutput.save` would raise after it. `folder` may still be a checkpoint."""
     if not _is_graph_file(path):
         check_output_folder(path, folder)
-    elif len(folder.graphs) > 1:
+    elif folder.has_parts:
         raise _several_graphs(folder)
     else:
         check_outputs([path], folder.files)

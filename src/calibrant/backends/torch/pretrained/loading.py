@@ -42,11 +42,10 @@ def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
 
 def _model_class(folder: ModelFolder) -> Any:
     config = folder.config
-    architectures = config.get("architectures")
-    if not architectures or not isinstance(architectures, list):
+    name = folder.head
+    if not name:
         is_timm = "pretrained_cfg" in config
         return transformers.TimmWrapperForImageClassification if is_timm else transformers.AutoModel
-    name = str(architectures[0])
     found = getattr(transformers, name, None)
     has_own_code = name in str(config.get("auto_map")) and config.get("model_type") not in transformers.CONFIG_MAPPING
     if has_own_code or not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
