@@ -20,6 +20,7 @@ _PAST = "past_key_values."
 _PRESENT = "present."
 _OF_THE_ENCODER = ".encoder."  # in the name of a cache that only the first step fills
 _STATES_MASK = "encoder_attention_mask"
+_ROUNDING = 0.02  # of the largest logit: what another order of sums may change, even in float16
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,12 +85,22 @@ class Generator:
             steps.append(logits)
         return steps
 
-    def all_steps_at_once(self, encoded: Encoded, tokens: np.ndarray) -> Feed:
-        """The inputs on which the first step's graph computes what all the steps that led to these tokens did.
+    def all_steps_at_once(self, encoded: Encoded) -> Feed:
+        """Generate, and give the inputs on which the first step's graph computes what all those steps did.
 
         The decoder is causal, so each token attends to just what its step found in the cache.
         """
-        return self._feed(self._parts.first_step, encoded, tokens[:, :-1], {})
+        generated = self.generate(encoded, kept_steps=1)
+        role = self._parts.first_step
+        feed = self._feed(role, encoded, generated.tokens[:, :-1], {})
+        alone = generated.logits[0]
+        among_all = self._runs[role](feed, encoded.origin)[SCORES][:, 0]
+        if np.abs(among_all - alone).max() > _ROUNDING * np.abs(alone).max():
+            raise CalibrantError(
+                f"{self._parts.graphs[role].name} lets a token see those after it, so it cannot be calibrated on whole "
+                "texts. Export it again with `optimum-cli export onnx`, which keeps the causal mask."
+            )
+        return feed
 
     def _step(self, encoded: Encoded, tokens: np.ndarray, cache: Feed) -> tuple[np.ndarray, Feed]:
         """The logits for the token after these, and the cache for the next step."""

@@ -41,8 +41,7 @@ def completer(parts: Parts, providers: Providers) -> Complete:
     generator = Generator(parts, lambda graph: Session.of(graph.model, graph.name, providers=providers, threads=1).run)
 
     def complete(feed: Feed, origin: str) -> Feed:
-        encoded = generator.encode(feed, origin)
-        return joined_feed(feed, generator.all_steps_at_once(encoded, generator.generate(encoded).tokens))
+        return joined_feed(feed, generator.all_steps_at_once(generator.encode(feed, origin)))
 
     return complete
 
