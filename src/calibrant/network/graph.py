@@ -30,6 +30,11 @@ class Op:
         return self.inputs[index] if index < len(self.inputs) else ""
 
     @property
+    def picks_nearest(self) -> bool:
+        """Whether it is a Resize that only repeats or drops values."""
+        return self.kind == "Resize" and self.attributes.get("mode", "nearest") == "nearest"
+
+    @property
     def channels_last(self) -> bool:
         """Whether it works on the spatial axes of a map whose channels come last. Weights keep ONNX's layout."""
         return bool(self.attributes.get("channels_last"))

@@ -154,10 +154,23 @@ def _holder(network: Network, op: Op) -> WeightedNode | None:
     if kind in INTEGER_KERNELS:
         return WeightedNode(op, weights, operand, weight_quantized=True, input_quantized=True)
     is_quantized = _is_dequantized(network, op.input(operand)) or all(weight.is_quantized for weight in weights)
-    producer = network.producer.get(op.input(0 if operand else 1))
-    return WeightedNode(
-        op, weights, operand, is_quantized, producer is not None and producer.kind == "DequantizeLinear"
-    )
+    return WeightedNode(op, weights, operand, is_quantized, _is_on_a_grid(network, op.input(0 if operand else 1)))
+
+
+def _is_on_a_grid(network: Network, tensor: str) -> bool:
+    """Whether an activation comes from DequantizeLinear, at once or through operators that only select its values."""
+    pending = {tensor}
+    while pending:
+        producer = network.producer.get(pending.pop())
+        if producer is None:
+            return False
+        if producer.kind == "Concat":
+            pending.update(producer.inputs)
+        elif producer.kind == "MaxPool" or producer.picks_nearest:
+            pending.add(producer.input(0))
+        elif producer.kind != "DequantizeLinear":
+            return False
+    return True
 
 
 def _attribute_holder(op: Op) -> WeightedNode | None:

@@ -102,7 +102,10 @@ def unquantized_operand(node: WeightedNode) -> str:
 
 
 def _why_not_fused(network: Network, node: WeightedNode) -> str:
-    zero_point = network.constants.get(network.producer[node.input].input(2))
+    dequantize = network.producer[node.input]
+    if dequantize.kind != "DequantizeLinear":
+        return f"its input comes from {dequantize.kind}, not straight from a DequantizeLinear"
+    zero_point = network.constants.get(dequantize.input(2))
     number = zero_point.read().dtype.name if zero_point else "uint8"
     if number not in ("uint8", "int8"):
         return f"the runtime has no kernel for {number} activations"

@@ -69,8 +69,7 @@ def _carries_integers(placement: Placement, target: Target, op: Op) -> bool:
 
 
 def _keeps_grid(target: Target, op: Op) -> bool:
-    picks_nearest = op.kind == "Resize" and op.attributes.get("mode", "nearest") == "nearest"
-    return op.kind in target.keeps_grid or picks_nearest
+    return op.kind in target.keeps_grid or op.picks_nearest
 
 
 def _is_part_of_a_gate(network: Network, target: Target, op: Op) -> bool:

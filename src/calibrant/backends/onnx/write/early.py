@@ -2,10 +2,9 @@
 
 MaxPool, nearest Resize and Concat only select values. With a positive gain g for each channel, and a quantizer Q:
 
-    Q(g * select(x)) = Q(select(Q(g * x)))
+    Q(g * select(x)) = select(Q(g * x))
 
-The result is the same to the bit. OpenVINO fuses the inner gain and Q into the convolution, selects among integers,
-and drops the outer Q, which has nothing left to round.
+The result is the same to the bit. OpenVINO fuses the gain and Q into the convolution, and selects among integers.
 """
 
 from __future__ import annotations
@@ -16,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import Editor, is_op, is_stored, only_consumer, producer_of, stored
+from calibrant.network.operators import QDQ
 
 
 class _Quantizer(NamedTuple):
@@ -28,14 +28,21 @@ def quantize_early(editor: Editor) -> None:
     for quantize in [node for node in editor.model.graph if is_op(node, "QuantizeLinear")]:
         parameters = list(quantize.inputs[1:])
         tensor = quantize.inputs[0]
-        if tensor is None or not all(is_stored(value) and stored(value).size == 1 for value in parameters):
+        dequantize = only_consumer(quantize.outputs[0])
+        has_one_scale = all(is_stored(value) and stored(value).size == 1 for value in parameters)
+        if tensor is None or not has_one_scale or dequantize is None or not _undoes(dequantize, parameters):
             continue
         gain = _gain_before(quantize)
         scaling = tensor.producer()
         selected = scaling.inputs[0] if scaling and gain is not None else tensor
         if selected is not None and _is_selected_for_one_consumer(selected):
             _move_into(editor, selected, _Quantizer(parameters, gain))
-            quantize.replace_input_with(0, selected)
+            dequantize.outputs[0].replace_all_uses_with(selected)
+
+
+def _undoes(dequantize: ir.Node, parameters: list[ir.Value | None]) -> bool:
+    is_its_pair = is_op(dequantize, "DequantizeLinear") and list(dequantize.inputs[1:]) == parameters
+    return is_its_pair and not dequantize.outputs[0].is_graph_output()
 
 
 def _gain_before(quantize: ir.Node) -> np.ndarray | None:
@@ -66,6 +73,9 @@ def _is_selected_for_one_consumer(tensor: ir.Value) -> bool:
 
 
 def _channels(tensor: ir.Value | None) -> int | None:
+    while tensor is not None and tensor.shape is None and is_op(producer := tensor.producer(), *QDQ):
+        assert producer is not None
+        tensor = producer.inputs[0]
     size = tensor.shape[1] if tensor is not None and tensor.shape is not None and len(tensor.shape) > 2 else None
     return size if isinstance(size, int) and size > 0 else None
 

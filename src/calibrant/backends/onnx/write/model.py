@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.backends.onnx.adapt import adapt_quantized_model
 from calibrant.backends.onnx.edit import all_nodes, all_values, set_input
 from calibrant.backends.onnx.normalize import at_opset
 from calibrant.backends.onnx.rescalings import record_rescalings
 from calibrant.backends.onnx.write.activations import write_activations
+from calibrant.backends.onnx.write.attention import streamline_attention
+from calibrant.backends.onnx.write.early import quantize_early
 from calibrant.backends.onnx.write.layers import LayerWriter
 from calibrant.backends.onnx.write.ort_fusion import OrtLayerWriter
 from calibrant.backends.onnx.write.qdq import QdqEditor
@@ -22,6 +23,9 @@ from calibrant.planning.plan import Plan, schemes_in
 from calibrant.planning.target import Target
 
 _OPSET_WITH_BLOCKS = 21
+
+# Those of an `Adaptation` that apply to the quantized model. The others came before it was observed.
+LATE_REWRITES = {"attention": streamline_attention, "early quantizers": quantize_early}
 
 
 def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) -> ir.Model:
@@ -40,7 +44,9 @@ def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) ->
     for table in plan.tables:
         writer.write_table(table)
     writer.finish()
-    adapt_quantized_model(editor, plan.adaptation)
+    for name in plan.adaptation.rewrites:
+        if name in LATE_REWRITES:
+            LATE_REWRITES[name](editor)
 
     editor.finish()
     record_rescalings(editor.model, plan.rescalings)
