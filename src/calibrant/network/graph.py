@@ -24,6 +24,7 @@ class Op:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
     scope: int = 0  # numbers the graph that holds it; 0 is the main graph
+    is_stepwise: bool = False  # in use it gets one row at a time, though it is observed on many
 
     def input(self, index: int) -> str:
         """The name of an input, or "" if it is left out."""

@@ -15,6 +15,9 @@ _INTEGER_PRODUCT = 0.5
 _PASS = 12.0  # one operator that reads and writes an element
 _PASSES_AROUND_A_LAYER = 2  # over its input and output: quantizers, biases, activations and the like
 _PASSES_TO_LEAVE_A_CHAIN = 2.5  # DQ or Q, a transposition, and the reordering that some float kernels need
+# A row that comes alone waits for every weight to be read, and for every operator to be called. It costs as much as
+# this many rows that come together. A higher figure spares a decoder's steps, and widens its encoder instead.
+_ROW_ALONE = 8.0
 
 
 class Clock:
@@ -29,10 +32,10 @@ class Clock:
         return _PASS * self._estimates.elements(tensor) / self._total
 
     def pass_over_input(self, layer: Layer) -> float:
-        return _PASS * self._estimates.rows(layer) * layer.input_channels / self._total
+        return _PASS * self._rows(layer) * layer.input_channels / self._total
 
     def pass_over_output(self, layer: Layer) -> float:
-        return _PASS * self._estimates.rows(layer) * layer.outputs / self._total
+        return _PASS * self._rows(layer) * layer.outputs / self._total
 
     def leaving_integers(self, layer: Layer) -> float:
         """The time that a layer adds by computing in float. A convolution also breaks a chain, and its layout."""
@@ -40,7 +43,10 @@ class Clock:
         return ((1 - _INTEGER_PRODUCT) * self._products(layer) + conversions) / self._total
 
     def _products(self, layer: Layer) -> float:
-        return self._estimates.rows(layer) * layer.size
+        return self._rows(layer) * layer.size
 
     def _elements(self, layer: Layer) -> float:
-        return self._estimates.rows(layer) * (layer.input_channels + layer.outputs)
+        return self._rows(layer) * (layer.input_channels + layer.outputs)
+
+    def _rows(self, layer: Layer) -> float:
+        return self._estimates.rows(layer) * (_ROW_ALONE if layer.op.is_stepwise else 1.0)
