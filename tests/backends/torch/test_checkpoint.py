@@ -31,6 +31,7 @@ FAMILIES = {
     "gpt_neox": {"intermediate_size": 48},  # attention and MLP side by side
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
     "bloom": {},  # the residual is added within the attention
+    "falcon": {},  # its linear layers have a class of their own
     "mamba": {"state_size": 4},
 }
 
@@ -104,7 +105,7 @@ def test_stages_give_the_whole_models_logits(any_family):
 
 
 def test_each_group_sees_the_input_of_the_model_rounded_so_far(any_family):
-    model, whole = any_family
+    model, _ = any_family
     grams = {}
 
     def solve(group, gram):

@@ -16,7 +16,7 @@ from calibrant.backends.containers import Container, Role, open_container
 from calibrant.backends.torch.checkpoint.files import CheckpointFiles
 from calibrant.backends.torch.checkpoint.model import CheckpointModel, one_torch_thread
 from calibrant.data import Data, describe_reading
-from calibrant.errors import CalibrantError, warn
+from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.files import PathLike, check_outputs
 from calibrant.hub import check_output_folder, find_folder
 from calibrant.measure.comparison import Comparison
@@ -88,7 +88,7 @@ class _Run:
         activations = NONE if settings.activations == AUTO else settings.activations
         container = open_container(job.target, files, activations, settings.block_size)
         model = CheckpointModel(files)
-        requests = requests_for(job, model, container)
+        requests = requests_for(job, container)
         limit = size_limit(container, requests, job.budget.max_bytes)
         data = texts.completed(data, model)
         evaluation = texts.completed(evaluation, model)
@@ -120,7 +120,7 @@ class _Run:
         if path.is_dir():  # its model card gives the figures
             self.container.finish(work.parts, mix.types, path, str(comparison))
 
-        layers = layer_plans(self.container, mix.types, self._reasons, self._rounds_inputs)
+        layers = layer_plans(self.container, mix.types, self._reasons(mix.types), self._rounds_inputs)
         recipe = self.job.rules.to_document()
         plan = CheckpointPlan(self.model.files.fingerprint, self.job.target.name, recipe, layers, types=mix.types)
         return plan, comparison
@@ -137,14 +137,16 @@ class _Run:
     def _holds_out_generated(self) -> bool:
         return self.job.verify and self.data is None and self.evaluation is None
 
-    @property
-    def _reasons(self) -> dict[str, str]:
-        reasons = {}
-        for request in self.requests:
-            for slot in request.slots:
-                is_blind = slot.role is Role.EXPERT and request.types[0] != self.container.float_type
-                reasons[slot.name] = f"{request.reason}; rounded without data" if is_blind else request.reason
-        return reasons
+    def _reasons(self, types: Mapping[str, str]) -> dict[str, str]:
+        reasons = {slot.name: request.reason for request in self.requests for slot in request.slots}
+        return reasons | {name: f"{reasons[name]}; rounded without data" for name in self._unreached(types)}
+
+    def _unreached(self, types: Mapping[str, str]) -> list[str]:
+        """The rounded matrices that the walk does not come to, such as those of experts."""
+        slots = self.container.slots.values()
+        rounded = [slot for slot in slots if types[slot.name] != self.container.float_type]
+        reached = set(self.model.reached_weights) if rounded else set()
+        return [slot.name for slot in rounded if slot.role is not Role.EMBEDDING and slot.name not in reached]
 
     def _generate(self) -> dict[str, np.ndarray]:
         count = texts.tokens_to_generate(self.model, self.given) if self._rounds_weights else 0
@@ -156,9 +158,11 @@ class _Run:
 
     def _measure(self, types: Mapping[str, str], all_texts: texts.Texts, path: Path) -> Comparison:
         job = self.job
-        comparison = unmeasured(self.model.files, job.target.name, self.container, types, self._reasons)
+        comparison = unmeasured(self.model.files, job.target.name, self.container, types, self._reasons(types))
         if self._rounds_weights:
             comparison = with_remark(comparison, texts.describe(self.given, all_texts))
+        if unreached := self._unreached(types):
+            comparison = with_remark(comparison, f"Rounded without data: {some_names(unreached, 1)}.")
         if job.budget:
             comparison = with_budget(comparison, BudgetOutcome(str(job.budget), met=True))
         if not job.verify:

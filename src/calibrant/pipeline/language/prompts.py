@@ -8,14 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import chain, cycle, islice
-from typing import Any
 
 import numpy as np
-import transformers
 
 from calibrant.backends.torch.checkpoint.generation import continue_prompts
 from calibrant.backends.torch.checkpoint.model import CheckpointModel
-from calibrant.data.tokenizer import holds_tokenizer
+from calibrant.data.chat_template import render_chat
+from calibrant.data.chats import Chat
+from calibrant.data.tokenizer import Tokenizer, holds_tokenizer
 
 _LONGEST_PASSAGE = 128  # new tokens; the time grows with them, while more passages are drawn side by side
 
@@ -64,30 +64,28 @@ def can_generate(model: CheckpointModel) -> bool:
 
 def generated_windows(model: CheckpointModel, tokens: int, length: int) -> list[np.ndarray]:
     """About this many tokens, as windows of shape (1, up to `length`) that hold whole passages of mixed kinds."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model.files.folder.path, trust_remote_code=False)
+    tokenizer = Tokenizer(model.files.folder.path)
     prompts = [prompt[: length // 2] for prompt in _prompts(tokenizer)]
     longest = min(_LONGEST_PASSAGE, length // 2)
     count = max(len(prompts), math.ceil(tokens / longest))
     chosen = list(islice(cycle(prompts), count))
     missing = tokens - sum(map(len, chosen))
     passages = continue_prompts(model, chosen, new_tokens=max(math.ceil(missing / count), 1))
-    return _packed(passages, length, tokenizer.eos_token_id)
+    return _packed(passages, length, ending=tokenizer.bare_ids(tokenizer.config.special_tokens.get("eos_token", "")))
 
 
-def _prompts(tokenizer: Any) -> list[list[int]]:
+def _prompts(tokenizer: Tokenizer) -> list[list[int]]:
     """Openings, with a question after every few where the model can chat."""
-    prompts = [tokenizer.encode(opening) for opening in _OPENINGS]
-    if tokenizer.chat_template:
+    prompts = [tokenizer.encode(opening).ids for opening in _OPENINGS]
+    if "default" in tokenizer.config.templates:
         spacing = len(_OPENINGS) // len(_QUESTIONS) + 1
         for index, question in enumerate(_QUESTIONS):
-            chat = [{"role": "user", "content": question}]
-            tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            prompts.insert(index * spacing + 1, tokens)
+            text = render_chat(Chat([{"role": "user", "content": question}]), tokenizer.config, "a plain question")
+            prompts.insert(index * spacing + 1, tokenizer.bare_ids(text))
     return [prompt for prompt in prompts if prompt]
 
 
-def _packed(passages: Sequence[list[int]], length: int, end_of_text: int | None) -> list[np.ndarray]:
-    ending = [] if end_of_text is None else [end_of_text]
+def _packed(passages: Sequence[list[int]], length: int, ending: list[int]) -> list[np.ndarray]:
     windows: list[list[int]] = [[]]
     for passage in passages:
         if len(windows[-1]) + len(passage) > length:

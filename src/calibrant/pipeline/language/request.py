@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from calibrant.backends.containers import Container, Role, Slot
-from calibrant.backends.torch.checkpoint.model import CheckpointModel
 from calibrant.errors import CalibrantError, some_names, suggestion, warn
 from calibrant.numerics.gguf_types import GGUF_TYPES
 from calibrant.pipeline.collect import Compute
@@ -63,13 +62,13 @@ def refuse_what_does_not_apply(job: Job) -> None:
             )
 
 
-def requests_for(job: Job, model: CheckpointModel, container: Container) -> list[Request]:
+def requests_for(job: Job, container: Container) -> list[Request]:
     """One for each set of fused slots. It reads no weights."""
     _check_rules_match(job.rules, container)
     fused: dict[str, list[Request]] = {}
     substituted = []
     for slot in container.slots.values():
-        request, asked = _request(job, model, container, slot)
+        request, asked = _request(job, container, slot)
         if asked and asked not in request.types:
             substituted.append(slot.name)
         fused.setdefault(slot.fused, []).append(request)
@@ -82,7 +81,7 @@ def requests_for(job: Job, model: CheckpointModel, container: Container) -> list
     return requests
 
 
-def _request(job: Job, model: CheckpointModel, container: Container, slot: Slot) -> tuple[Request, str | None]:
+def _request(job: Job, container: Container, slot: Slot) -> tuple[Request, str | None]:
     """The request for one slot, and the type that the user named for it, if any."""
     matching = job.rules.matching(_kind(slot), _aliases(slot))
     changes = matching[-1].changes if matching else {}
@@ -96,8 +95,6 @@ def _request(job: Job, model: CheckpointModel, container: Container, slot: Slot)
         )
     if settings.exclude or (slot.role is Role.EMBEDDING and not settings.embeddings):
         return Request([slot], [container.float_type], f"excluded by {origin}"), None
-    if slot.role is Role.LINEAR and slot.name not in model.layer_of:
-        return Request([slot], [container.float_type], "transformers does not load it as a linear layer"), None
 
     asked = settings.weights
     has_size = job.budget.max_bytes is not None

@@ -6,7 +6,6 @@ import inspect
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import numpy as np
 import xxhash
@@ -150,11 +149,11 @@ def code_windows(model: CheckpointModel, most_tokens: int) -> list[Batch]:
     if not can_generate(model):
         return []
     tokenizer = Tokenizer(model.files.folder.path)
-    tokens = np.array(tokenizer.encode(inspect.getsource(textwrap)).ids, np.int64)
-    length = min(_window_length(model), most_tokens)
-    starts = range(0, len(tokens) - length + 1, length)
-    count = max(min(_CODE_TOKENS, most_tokens) // length, 1)
-    return [_window(start, tokens[None, start : start + length], "Python code") for start in islice(starts, count)]
+    opening = tokenizer.encode("").ids  # the token that begins a text, where the model has one
+    code = tokenizer.bare_ids(inspect.getsource(textwrap))[: min(_CODE_TOKENS, most_tokens)]
+    length = _window_length(model) - len(opening)
+    pieces = [opening + code[start : start + length] for start in range(0, len(code), length)]
+    return [_window(index, np.array([piece], np.int64), "Python code") for index, piece in enumerate(pieces)]
 
 
 def _tokens_to_walk(model: CheckpointModel) -> int:

@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from calibrant.backends.torch.checkpoint.calls import first_output, with_first_output
+from calibrant.backends.torch.layers import output_axis
+
+_TOLERANCE = 1e-4  # for sums in another order
 
 
 class Branch(NamedTuple):
@@ -45,8 +49,12 @@ class _Watcher:
     norms: list[str] = field(default_factory=list)
     part_calls: Counter[str] = field(default_factory=Counter)
 
-    def after_layer(self, name: str, layer: nn.Module, args: Any, output: torch.Tensor) -> None:
-        self.calls.append(_LayerCall(name, args[0], output.clone()))  # later code may change the output in place
+    def after_layer(self, name: str, layer: Any, args: Any, output: Any) -> None:
+        if len(args) != 1 or not isinstance(output, torch.Tensor) or not output.numel():
+            return
+        usual = functional.linear(args[0], layer.weight.movedim(output_axis(layer), 0), layer.bias)
+        if usual.shape == output.shape and (usual - output).abs().max() <= _TOLERANCE * usual.abs().max():
+            self.calls.append(_LayerCall(name, args[0], output.clone()))  # later code may change it in place
 
     def after_part(self, name: str, part: nn.Module, args: Any, result: Any) -> None:
         self.part_calls[name] += 1
@@ -61,7 +69,7 @@ class _Watcher:
             self.branches[last.layer] = Branch(name, last.layer, with_first_output(result, None))
 
     def anatomy(self) -> Anatomy:
-        """Layers that are called twice, or not at all, are left out."""
+        """Layers that are called twice, or not at all, or that do more than multiply and add, are left out."""
         counts = Counter(call.layer for call in self.calls)
         groups: dict[int, list[str]] = {}
         for call in self.calls:

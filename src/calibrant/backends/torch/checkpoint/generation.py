@@ -12,7 +12,7 @@ from calibrant.backends.torch.checkpoint.model import CheckpointModel
 from calibrant.progress import broadcast
 
 # More of either is faster: fewer blocks are read again for each token, and more texts share each reading.
-_RESIDENT_BYTES = 3 << 29
+_RESIDENT_BYTES = 1 << 30
 _CACHE_BYTES = 1 << 30
 _LIKELIEST_TOKENS = 50  # that each is drawn from; more give more varied text, and more nonsense
 _STEP = "Generating text"

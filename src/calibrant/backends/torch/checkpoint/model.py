@@ -31,7 +31,7 @@ from calibrant.backends.torch.checkpoint.files import CheckpointFiles
 from calibrant.backends.torch.checkpoint.parameters import Parameters, Read
 from calibrant.backends.torch.describe import describe
 from calibrant.backends.torch.dispatch import tensors_in
-from calibrant.backends.torch.layers import linear_layers
+from calibrant.backends.torch.layers import is_transposed_linear
 from calibrant.errors import CalibrantError
 from calibrant.network.graph import Network
 from calibrant.network.layers import Layer, find_layers
@@ -94,7 +94,7 @@ class CheckpointModel:
         names = {part: name for name, part in self.module.named_modules()}
         self.embedding = names[self.module.get_input_embeddings()]
         self.head = names.get(self.module.get_output_embeddings())
-        self.layers = {name: layer for name, layer in linear_layers(self.module).items() if self.weight_name(name)}
+        self.layers = {name: part for part, name in names.items() if _is_linear(part) and self.weight_name(name)}
         self._inner = {name: self.parameters.names_in(name) for name in self.blocks}
         self._outer = self.parameters.names_in("").difference(*self._inner.values())
 
@@ -250,6 +250,11 @@ class CheckpointModel:
             f"The blocks of {type(self.module).__name__} pass each other more than hidden states, so they cannot be "
             "run one at a time. Export the model to ONNX, or use calibrant.torch on the whole module."
         )
+
+
+def _is_linear(part: nn.Module) -> bool:
+    """Some families have a class of their own. The anatomy holds only those that compute as usual."""
+    return isinstance(part, nn.Linear) or is_transposed_linear(part)
 
 
 def _decoder_blocks(module: nn.Module, model_name: str) -> Mapping[str, nn.Module]:
