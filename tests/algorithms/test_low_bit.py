@@ -27,7 +27,7 @@ def test_awq_protects_the_weights_of_busy_channels():
     gain = input_gain([MATRIX], rows.T @ rows, INT4)
     scaled = INT4.fit(MATRIX / gain).snap(MATRIX / gain) * gain
     nearest = INT4.fit(MATRIX).snap(MATRIX)
-    assert decibels(rows @ MATRIX.T, rows @ scaled.T) > decibels(rows @ MATRIX.T, rows @ nearest.T) + 5
+    assert decibels(rows @ MATRIX.T, rows @ scaled.T) > decibels(rows @ MATRIX.T, rows @ nearest.T) + 4
 
 
 def test_the_clipping_search_gives_up_a_large_weight_whose_input_is_faint():

@@ -14,8 +14,9 @@ from calibrant.algorithms.gains import truncated_to_bfloat16
 from calibrant.algorithms.sampling import evenly_spaced_rows
 from calibrant.numerics import Scheme
 
-# Each pair of exponents costs one rounding of the sampled outputs. GPTQ follows, so a coarse search does.
-_STRENGTHS = (0.0, 0.15, 0.3, 0.45, 0.6)
+# Each pair of exponents costs one rounding of the sampled outputs. Nearest rounding would pick more strength, but the
+# solver that follows protects busy channels too: on SmolLM2-135M, strengths up to 0.6 leave it 4% more error.
+_STRENGTHS = (0.0, 0.1, 0.2)
 _EVENNESSES = (0.0, 0.5)
 _SAMPLED_OUTPUTS = 96
 # Bounds relative to the median, so that a dead channel or column gets no extreme gain.
