@@ -43,6 +43,25 @@ def test_correlations_keep_the_output_closer(number):
     assert quality(round_blocks(MATRIX, number, MOMENTS)) > quality(round_blocks(MATRIX, number)) + 1.8
 
 
+@pytest.mark.parametrize("block_size", [32, 256])
+def test_before_the_descent_the_codes_are_gptqs_for_the_scales_found(monkeypatch, block_size):
+    monkeypatch.setattr("calibrant.algorithms.low_bit.descended", lambda rounded, *_: rounded)
+    moments = InputMoments(MOMENTS.gram)
+    grid, codes = round_low_bit(MATRIX, moments, Scheme("int4", granularity="block", block_size=block_size))
+
+    gram = MOMENTS.gram.gram.astype(float)
+    _, scaling = moments.correlations()
+    shrunk = gram * np.outer(scaling, scaling)
+    np.fill_diagonal(shrunk, moments.importance)
+    order = np.concatenate(moments.blocks(block_size))[::-1]
+    upper = np.linalg.cholesky(np.linalg.inv(shrunk[np.ix_(order, order)])).T
+    weights = MATRIX.astype(float)
+    for position, column in enumerate(order):
+        error = (weights[:, column] - grid.snap(weights)[:, column]) / upper[position, position]
+        weights[:, order[position:]] -= np.outer(error, upper[position, position:])
+    assert np.all(codes == grid.quantize(weights), axis=1).mean() > 0.95  # float32 may break a tie the other way
+
+
 def test_energies_alone_favour_the_busy_channels():
     rows = normal(1024, 256) * np.where(np.arange(256) % 16 == 0, 30, 1).astype("f")
     moments = InputMoments.of_energy(np.mean(rows**2, axis=0))
