@@ -64,7 +64,21 @@ _ON_GRIDS_OF_THEIR_OWN = frozenset(
     }
 )
 _INTEGER_KERNELS = _ON_THE_INPUTS_GRID | _ON_THE_OUTPUTS_GRID | _ON_GRIDS_OF_THEIR_OWN
-_WITHOUT_INT16_KERNEL: frozenset[str] = frozenset()
+# By LiteRT's own names. PRELU has a kernel, which gives wrong results for slopes in int16.
+_WITHOUT_INT16_KERNEL = frozenset(
+    {
+        "DEPTH_TO_SPACE",
+        "ELU",
+        "HARD_SWISH",
+        "L2_NORMALIZATION",
+        "LOG_SOFTMAX",
+        "PRELU",
+        "RELU_0_TO_1",
+        "RELU_N1_TO_1",
+        "SPACE_TO_DEPTH",
+        "SQUARED_DIFFERENCE",
+    }
+)
 
 
 def _why_float(network: Network, op: Op) -> str | None:
@@ -90,7 +104,8 @@ def _place_quantizers(placement: Placement, target: Target) -> Quantizers:
     _refuse_other_schemes(placement)
     ops = [op for op in placement.network.ops if op.name not in placement.layers]
     in_int16 = [op for op in ops if activation_format(placement.settings[op.name], target) == "int16"]
-    return quantize_whole(placement, target, {op for op in in_int16 if op.kind in _WITHOUT_INT16_KERNEL})
+    without_kernel = {op for op in in_int16 if op.attributes.get("code") in _WITHOUT_INT16_KERNEL}
+    return quantize_whole(placement, target, without_kernel)
 
 
 def _refuse_other_schemes(placement: Placement) -> None:
