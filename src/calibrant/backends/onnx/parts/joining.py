@@ -14,7 +14,7 @@ from calibrant.backends.onnx.origins import origin_of, set_origin
 from calibrant.backends.onnx.parts.stored import CACHE_SWITCH, GIVEN_STATES, SCORES, STATES
 from calibrant.backends.onnx.rescalings import record_rescalings, recorded_rescalings
 from calibrant.data import Feed
-from calibrant.network.graph import Network
+from calibrant.network.graph import Network, Op
 
 ENCODER = "encoder:"  # the encoder's inputs keep their names, which are the data's
 DECODER = "decoder:"
@@ -55,7 +55,8 @@ def describe_joined(model: ir.Model, fingerprint: str = "") -> Network:
     """The encoder's states count as returned, so that nothing rescales them, and each file still works alone."""
     network = describe(model, fingerprint)
     inputs = tuple(name for name in network.inputs if not is_decoders(name))
-    return replace(network, inputs=inputs, returned=network.returned | {ENCODER + STATES})
+    ops = [replace(op, is_stepwise=_runs_for_each_token(op)) for op in network.ops]
+    return replace(network, ops=ops, inputs=inputs, returned=network.returned | {ENCODER + STATES})
 
 
 def joined_feed(encoder_feed: Feed, decoder_feed: Feed) -> Feed:
@@ -64,6 +65,11 @@ def joined_feed(encoder_feed: Feed, decoder_feed: Feed) -> Feed:
 
 def is_decoders(name: str) -> bool:
     return name.startswith(DECODER)
+
+
+def _runs_for_each_token(op: Op) -> bool:
+    """The keys and values of the encoder's states are worked out once, and then come from the cache."""
+    return is_decoders(op.name) and DECODER + GIVEN_STATES not in op.inputs
 
 
 def _keep_first_step(graph: ir.Graph) -> None:
