@@ -13,7 +13,7 @@ from calibrant.pipeline.adapting import with_fixed_sizes
 from calibrant.pipeline.backend import backend_of, check_target
 from calibrant.pipeline.opening import Source, open_model
 from calibrant.pipeline.result import Result, output_of
-from calibrant.pipeline.routing import is_quantized_checkpoint, language_jobs, takes_checkpoints
+from calibrant.pipeline.routing import is_quantized_checkpoint, require_llm_extra, takes_checkpoints
 from calibrant.pipeline.verification import Verifier
 from calibrant.planning.target import Target
 from calibrant.targets import ONNXRUNTIME, as_target
@@ -53,8 +53,11 @@ def compare(
     if is_quantized_checkpoint(quantized_model):
         if task or providers or given.labels is not None:
             raise CalibrantError("A language model is compared on text alone. Leave out task, labels and providers.")
+        require_llm_extra()
+        from calibrant.pipeline.language import compare_checkpoint
+
         path = find_folder(quantized_model).path if names_folder(quantized_model) else quantized_model
-        comparison = language_jobs().compare_checkpoint(float_model, path, given)
+        comparison = compare_checkpoint(float_model, path, given)
     else:
         comparison = _compare_graphs(float_model, quantized_model, given, runtime, providers, task)
     for message in comparison.warnings:

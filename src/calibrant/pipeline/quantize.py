@@ -21,7 +21,7 @@ from calibrant.pipeline.result import Result
 from calibrant.pipeline.routing import (
     check_model_output,
     choose_target,
-    language_jobs,
+    require_llm_extra,
     takes_checkpoints,
     with_edge_types,
 )
@@ -141,7 +141,10 @@ def quantize(
     if takes_checkpoints(runtime):
         if stats is not None or plan is not None:
             raise CalibrantError(f"A model for {runtime.name} is made from text. Leave out statistics and plans.")
-        return language_jobs().quantize_checkpoint(job, model, calibration, evaluation, output, resume)
+        require_llm_extra()
+        from calibrant.pipeline.language import quantize_checkpoint
+
+        return quantize_checkpoint(job, model, calibration, evaluation, output, resume)
     if resume:
         raise CalibrantError(
             f"A run for {runtime.name} cannot be resumed. Use calibrate, which can, and then quantize from its "

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 from calibrant.errors import CalibrantError, import_extra
@@ -59,13 +58,10 @@ def is_quantized_checkpoint(model: Any) -> bool:
     return _implied_by(model) == GGUF.name
 
 
-def language_jobs() -> ModuleType:
-    """`pipeline.language`, which needs PyTorch and transformers."""
+def require_llm_extra() -> None:
+    """Say what to install before `pipeline.language` is imported."""
     for package in ("torch", "transformers"):
         import_extra(package, "llm")
-    from calibrant.pipeline import language
-
-    return language
 
 
 def check_model_output(output: PathLike, model: Any) -> None:
