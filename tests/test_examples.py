@@ -54,21 +54,16 @@ def test_generation(example, tmp_path, monkeypatch):
 
     original = chat_checkpoint(tmp_path / "checkpoint")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        sys,
-        "argv",
-        ["builder", "-i", "checkpoint", "-o", "float", "-p", "fp32", "-e", "cpu", "--extra_options", "hf_token=false"],
-    )
+    command = "builder -i checkpoint -o float -p fp32 -e cpu --extra_options hf_token=false"
+    monkeypatch.setattr(sys, "argv", command.split())
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
     chats = [{"messages": [{"role": "user", "content": text}]} for text in sentences(24)]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
 
     names = example("generate.py", "float", "chats.jsonl")
     comparison = names["result"].comparison
-    assert ({kernel.kernel for kernel in comparison.kernels}, comparison.task.name) == (
-        {"MatMulNBits"},
-        "language-modelling",
-    )
+    assert {kernel.kernel for kernel in comparison.kernels} == {"MatMulNBits"}
+    assert comparison.task.name == "language-modelling"
     assert not list(Path("chat-int4").glob("*.data"))
     # Random weights have no sense to keep, but each token should be among those that the float model thinks likely.
     tokens = torch.tensor([[*names["prompt"], *names["answer"]]])

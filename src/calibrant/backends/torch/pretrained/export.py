@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import io
 import re
 from collections.abc import Sequence
@@ -65,9 +66,18 @@ def _traced(graph: Graph, role: Role) -> ir.Model:
     with redirect_stdout(io.StringIO()):  # it prints each of its steps
         model, _ = OnnxExporter().export_program(graph.module, dict(graph.samples[0]), config)
     _name_axes(model, role)
-    for node in model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+    _name_nodes(model)
     return model
+
+
+def _name_nodes(model: ir.Model) -> None:
+    """Put each node's module before its name, so that a report or `--exclude` can speak of "classifier/*"."""
+    for node in model.graph.all_nodes():
+        # From the outermost module to the node itself. The outermost two are `Call` and its attribute.
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if modules := scopes[2:-1]:
+            node.name = f"{modules[-1].removeprefix('model.')}/{node.name}"
+        node.metadata_props.clear()  # it also has stack traces, with this machine's paths
 
 
 def _free_axes(*tensors: torch.Tensor) -> dict[int, object]:
