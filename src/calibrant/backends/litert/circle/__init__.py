@@ -1,0 +1,1 @@
+"""What sets Circle apart from LiteRT, whose schema it extends."""
