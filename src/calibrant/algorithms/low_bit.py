@@ -30,7 +30,9 @@ from calibrant.parallel import parallel_map
 
 __all__ = ["InputMoments", "estimated_error", "round_blocks", "round_low_bit"]
 
-_DRIFT_SHARE = 0.6  # of the correction; all of it fits the calibration text too closely
+# Of the correction. All of it fits the calibration text too closely: on SmolLM2-135M in int4, it leaves a tenth more
+# KL divergence on held-out text.
+_DRIFT_SHARE = 0.6
 _ROWS_AT_ONCE = 512  # of the weight, on one thread; more take more memory
 # Trying a scale with feedback takes time in proportion to the block's width. Wider blocks get theirs without it.
 _WIDEST_SPAN = 128
