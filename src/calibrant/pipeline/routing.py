@@ -37,10 +37,11 @@ def with_edge_types(target: Target, inputs: str | Sequence[str] | None, outputs:
             f"A model for {target.name} keeps its inputs and outputs. Leave out --input-type and --output-type, "
             "which are for LiteRT and Circle."
         )
-    return replace(target, input_types=_names(inputs), output_types=_names(outputs))
+    return replace(target, input_types=type_names(inputs), output_types=type_names(outputs))
 
 
-def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+def type_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The types of inputs or outputs, from a list or from a text with commas."""
     names = given.split(",") if isinstance(given, str) else given or ()
     return tuple(name.strip() for name in names)
 
