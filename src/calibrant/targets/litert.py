@@ -6,7 +6,7 @@ Activations have one scale. Weights are symmetric int8 in [-127, 127] with a sca
 from calibrant.errors import CalibrantError
 from calibrant.network.graph import Network, Op
 from calibrant.network.layers import BIAS_INDEX, Layer
-from calibrant.network.operators import CONTROL_FLOW, MOVERS, QDQ, RESHAPING, SHAPE_QUERIES
+from calibrant.network.operators import CONTROL_FLOW, MOVERS, QDQ, RESHAPING, SHAPE_QUERIES, WEIGHTED
 from calibrant.planning.placement import FixedGrid, Placement, Quantizers
 from calibrant.planning.schemes import activation_format
 from calibrant.planning.target import Target
@@ -67,6 +67,8 @@ _INTEGER_KERNELS = _ON_THE_INPUTS_GRID | _ON_THE_OUTPUTS_GRID | _ON_GRIDS_OF_THE
 # By LiteRT's own names. PRELU has a kernel, which gives wrong results for slopes in int16.
 _WITHOUT_INT16_KERNEL = frozenset(
     {
+        "ARG_MAX",
+        "ARG_MIN",
         "DEPTH_TO_SPACE",
         "ELU",
         "HARD_SWISH",
@@ -87,6 +89,8 @@ def _why_float(network: Network, op: Op) -> str | None:
     if network.floats.isdisjoint((*op.inputs, *op.outputs)):
         return None
     code = op.attributes.get("code", op.kind)
+    if op.kind in WEIGHTED:
+        return "its weight is no float32 constant"
     if op.kind in CONTROL_FLOW:
         return f"{code} hands floats to its subgraphs"
     return f"LiteRT's quantization specification has no integer kernel for {code}"
@@ -125,7 +129,8 @@ LITERT = Target(
     weights=("int8",),
     place_quantizers=_place_quantizers,
     per_tensor_weights=frozenset({"MatMul"}),
-    min_scales={"int8": 2e-8, "int16": 1e-10},  # SOFTMAX aborts on an int8 input with a scale below 2**-26
+    # A tensor that was always zero would otherwise get a scale of 1, and the next layer's bias steps to match.
+    min_scales={"int8": 2e-8, "int16": 1e-10},
     missing_kernel=_missing_kernel,
     why_float=_why_float,
     rounds_unobserved_weights=True,
@@ -147,4 +152,5 @@ LITERT = Target(
         ("Tanh", "int16"): FixedGrid(1 / 32768, 0),
     },
     stays_integer=True,
+    headroom={"int16": 2.0},  # one bit of sixteen, for values beyond those that calibration saw
 )

@@ -121,7 +121,7 @@ class _Reader:
             free_axes=frozenset(axis for axis, size in enumerate(declared) if size < 0),
             data=data if data.size else None,
             quantization=_quantization(stored.quantization),
-            fields=_fields(stored, "shape", "shapeSignature", "type", "buffer", "name", "quantization"),
+            fields=_other_fields(stored, "shape", "shapeSignature", "type", "buffer", "name", "quantization"),
         )
 
     def _buffer(self, number: int) -> np.ndarray:
@@ -135,7 +135,7 @@ class _Reader:
             inputs=_named(subgraph.inputs, names),
             outputs=_named(subgraph.outputs, names),
             operators=tuple(self._operator(operator, names) for operator in _listed(subgraph.operators)),
-            fields=_fields(subgraph, "tensors", "inputs", "outputs", "operators"),
+            fields=_other_fields(subgraph, "tensors", "inputs", "outputs", "operators"),
         )
 
     def _operator(self, stored: Any, names: Mapping[int, str]) -> Operator:
@@ -194,7 +194,7 @@ def _signature(definition: Any, names: Sequence[Mapping[int, str]], subgraphs: S
 def _quantization(stored: Any) -> Quantization | None:
     if stored is None:
         return None
-    fields = _fields(stored, "scale", "zeroPoint", "quantizedDimension")
+    fields = _other_fields(stored, "scale", "zeroPoint", "quantizedDimension")
     scale = np.zeros(0, np.float32) if stored.scale is None else stored.scale
     if not scale.size and not _listed(stored.min) and not stored.detailsType:
         return None
@@ -208,7 +208,7 @@ def _as_in_float_model(name: str, tensor: Tensor) -> str:
     return stem if tensor.grid and stem else name
 
 
-def _fields(table: Any, *left_out: str) -> Fields:
+def _other_fields(table: Any, *left_out: str) -> Fields:
     return {name: value for name, value in vars(table).items() if name not in left_out}
 
 

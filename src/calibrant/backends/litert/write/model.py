@@ -14,7 +14,7 @@ import numpy as np
 
 from calibrant.backends.litert.editing import Editor
 from calibrant.backends.litert.fusing import fused
-from calibrant.backends.litert.graph import FLOAT, Graph, Operator, Options, Subgraph
+from calibrant.backends.litert.graph import FLOAT, Graph, Operator, Options, Quantization, Subgraph
 from calibrant.backends.litert.layouts import file_position
 from calibrant.backends.litert.rescalings import with_rescalings
 from calibrant.backends.litert.write.constants import Constants
@@ -28,9 +28,13 @@ from calibrant.numerics import Grid, Scheme
 from calibrant.planning.entries import ActivationPlan, ConstantPlan, Mode
 from calibrant.planning.plan import Plan
 from calibrant.planning.target import Target
+from calibrant.targets.strategies.everywhere import FUSE_ACTIVATIONS
 from calibrant.targets.strategies.whole import edge_types
 
 _MEMORY_PLAN = b"OfflineMemoryAllocation"  # metadata for microcontrollers, with an offset for each tensor
+# By the width of the codes, how many times finer than its inputs a sum may be. The kernel adds with 20 or 15 further
+# bits, of which it needs one for the carry; one more is spared.
+_FINEST_SUM = {8: 2**18, 16: 2**13}
 
 
 def write_plan(graph: Graph, network: Network, plan: Plan, target: Target) -> Graph:
@@ -73,7 +77,8 @@ class _Decisions:
 
     def result(self, tensor: str) -> Form:
         """An integer kernel writes on the grid that follows its activation function, which saturation then applies."""
-        return self.common(tensor) or self.common(self.network.after_activation(tensor))
+        is_one_kernel = self.network.producer[tensor].kind in FUSE_ACTIVATIONS
+        return self.common(self.network.after_activation(tensor) if is_one_kernel else tensor)
 
     def is_integer(self, op: Op) -> bool:
         network = self.network
@@ -84,7 +89,8 @@ class _Decisions:
         if op.kind in SHAPE_QUERIES:
             return True
         if not results:
-            return op.kind in ("ArgMax", "ArgMin") and self.common(op.inputs[0]) is not None
+            given = self.common(op.input(0))
+            return op.kind in ("ArgMax", "ArgMin") and given is not None and given.scheme.format.bits == 8
         return all(map(self.result, results))
 
     def _edges(self, types: Mapping[str, str]) -> dict[str, Grid]:
@@ -153,7 +159,27 @@ class _SubgraphWriter:
             outputs.append(self._forms.define(name, form) if name in self._floats else name)
         if is_integer and operator.option("potScaleInt16"):  # it would ask for scales that are powers of two
             operator = operator.with_options(potScaleInt16=False)
-        self._editor.append(replace(operator, outputs=tuple(outputs)))
+        operator = replace(operator, outputs=tuple(outputs))
+        if is_integer and operator.code in ("ADD", "SUB"):
+            self._append_sum(operator)
+        else:
+            self._editor.append(operator)
+
+    def _append_sum(self, operator: Operator) -> None:
+        """The kernel aborts if its output's grid is much finer than its inputs'. It then gets a coarser one first."""
+        editor = self._editor
+        output = editor.tensors[operator.outputs[0]]
+        grid = output.grid
+        assert grid
+        coarsest = max(float(given.scale) for name in operator.inputs if (given := self._forms.form_of(name)))
+        least_scale = coarsest / _FINEST_SUM[grid.scheme.format.bits]
+        if grid.scale >= least_scale:
+            editor.append(operator)
+            return
+        coarser = Quantization.of(replace(grid, scale=np.array(least_scale, np.float32)))
+        first = editor.put(output.like(editor.fresh(f"{output.name}/coarse"), output.type, coarser))
+        editor.append(replace(operator, outputs=(first,)))
+        editor.compute("QUANTIZE", [first], output)
 
     def _read(self, op: Op, name: str, is_integer: bool) -> str:
         """The tensor that an operator gets for an activation."""

@@ -44,12 +44,14 @@ _FULLY_CONNECTED_AT_RUN_TIME = 12  # a float input that is rounded by the kernel
 def with_versions(graph: Graph) -> Graph:
     subgraphs = []
     for subgraph in graph.subgraphs:
-        operators = [replace(op, version=max(op.version, _version(op, graph.tensors))) for op in subgraph.operators]
+        operators = [
+            replace(op, version=max(op.version, _least_version(op, graph.tensors))) for op in subgraph.operators
+        ]
         subgraphs.append(replace(subgraph, operators=tuple(operators)))
     return replace(graph, subgraphs=tuple(subgraphs))
 
 
-def _version(operator: Operator, tensors: Mapping[str, Tensor]) -> int:
+def _least_version(operator: Operator, tensors: Mapping[str, Tensor]) -> int:
     data = tensors.get(operator.input(file_position(operator, 0)))
     if data is None:
         return 1
