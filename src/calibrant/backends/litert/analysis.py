@@ -27,7 +27,8 @@ from calibrant.progress import track
 def analyse(reference: StoredModel, quantized: StoredModel, batches: Sequence[Batch]) -> Analysis:
     """The errors of each step in the main subgraph of `quantized`, against `reference`."""
     exact = reference.schema.for_interpreter(reference.graph)
-    rounded = quantized.schema.for_interpreter(quantized.graph)
+    rounded = quantized.graph
+    for_interpreter = quantized.schema.for_interpreter
     originals = _originals(exact, rounded)
     steps = _steps(rounded, originals)
     grids = {name: grid for name in originals if (grid := rounded.tensors[name].grid)}
@@ -35,8 +36,8 @@ def analyse(reference: StoredModel, quantized: StoredModel, batches: Sequence[Ba
     gains = recorded_gains(rounded)
 
     float_session = Session.keeping_all(exact, reference.name)
-    whole = Session.keeping_all(rounded, quantized.name)
-    apart = Session.keeping_all(_cut_apart(rounded, list(steps)), quantized.name)
+    whole = Session.keeping_all(for_interpreter(rounded), quantized.name)
+    apart = Session.keeping_all(for_interpreter(_cut_apart(rounded, list(steps))), quantized.name)
     for batch in track(batches, "Finding each layer's error", len(batches)):
         origin = batch.record.origin
         inputs = [batch.feed[name] for name in exact.main.inputs]

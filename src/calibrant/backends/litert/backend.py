@@ -1,4 +1,4 @@
-"""`LITERT`: the backend of .tflite files, behind the interface that the pipeline uses."""
+"""`LITERT`: the backend of .tflite and .circle files, behind the interface that the pipeline uses."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from calibrant.backends.litert.analysis import analyse
 from calibrant.backends.litert.model import LiteRtModel
 from calibrant.backends.litert.runnable import LiteRtRunnable
-from calibrant.backends.litert.schema import TFLITE, Schema
+from calibrant.backends.litert.schema import SCHEMAS, Schema
 from calibrant.backends.litert.specification import breaches
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.backends.litert.trial import open_interpreter
@@ -78,4 +78,4 @@ def _refuse(providers: Providers) -> None:
         raise CalibrantError("Execution providers are ONNX Runtime's, and this model runs on LiteRT. Leave them out.")
 
 
-LITERT = LiteRtBackend(TFLITE)
+LITERT = LiteRtBackend(*SCHEMAS)

@@ -79,6 +79,7 @@ _POWERS = {"RSQRT": -0.5, "SQUARE": 2}
 _POOLS = {"AVERAGE_POOL_2D": "AveragePool", "MAX_POOL_2D": "MaxPool"}
 _PADDINGS = {0: "SAME_UPPER", 1: "VALID"}
 _FAR = np.iinfo(np.int32).max
+_LOWEST_FLOAT = np.finfo(np.float32).min
 
 
 def describe(graph: Graph, fingerprint: str = "") -> Network:
@@ -128,6 +129,7 @@ class _Describer:
             raise ValueError(f"its {operator.code} {operator.name!r} lacks an input or an output")
         attributes = {name: value for name in ("axis", "alpha") if (value := operator.option(name, None)) is not None}
         attributes["code"] = operator.code
+        attributes["was_fused"] = operator.was_fused
         return self._translated(Op(operator.name, kind, tuple(inputs), operator.outputs, attributes, scope), operator)
 
     def _translated(self, op: Op, operator: Operator) -> Op:
@@ -173,6 +175,8 @@ class _Describer:
                 mode = "constant" if operator.code == "PAD" else "reflect"
                 is_spatial = len(pads) == 4 and not pads[-1].any()
                 return self._with_constants(_as(op, "Pad", mode=mode, channels_last=is_spatial), pads.T.ravel())
+            case "PADV2" if data.type == FLOAT and (settings[-1] <= _LOWEST_FLOAT).all():  # as before a MAX_POOL_2D
+                return self._with_constants(_as(op, "litert.PAD_WITH_LOWEST"))
             case "SLICE":
                 starts, sizes = settings
                 return self._with_constants(_as(op, "Slice"), starts, np.where(sizes < 0, _FAR, starts + sizes))

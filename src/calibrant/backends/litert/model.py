@@ -11,6 +11,7 @@ from calibrant.backends.litert.graph import Graph
 from calibrant.backends.litert.observe import Observer
 from calibrant.backends.litert.prepare import fingerprint, prepared
 from calibrant.backends.litert.reading import refusing_damage
+from calibrant.backends.litert.schema import SCHEMAS
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.backends.litert.write.model import write_plan
 from calibrant.backends.model import Block
@@ -49,9 +50,10 @@ class LiteRtModel:
         return nullcontext(Observer(self.loaded.schema.for_interpreter(self.graph), self.name, needs))
 
     def blocks(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Block]:
-        """Only weights below 8 bits are walked, and LiteRT's target has none."""
+        """Only weights below 8 bits are walked, and neither LiteRT's target nor Circle's has any."""
         return iter(())
 
     def write(self, plan: Plan, target: Target) -> StoredModel:
         written = write_plan(self.graph, self.network, plan, target)
-        return StoredModel.of(written, self.loaded.schema, "the quantized model", self.loaded.attached)
+        schema = next(schema for schema in SCHEMAS if schema.target == target.name)
+        return StoredModel.of(written, schema, "the quantized model", self.loaded.attached)

@@ -21,7 +21,7 @@ _LARGEST_OLD_CODE = 127  # the field that old runtimes read an operator's code f
 
 def pack(graph: Graph, schema: Schema) -> bytes:
     """Tensors that nothing uses are left out, and equal constants share a buffer."""
-    model = _Packer(graph, schema).model()
+    model = _Packer(schema.to_file(graph), schema).model()
     builder = flatbuffers.Builder()
     try:
         builder.Finish(model.Pack(builder), file_identifier=schema.identifier)

@@ -51,7 +51,7 @@ def read(content: bytes, schema: Schema, name: str) -> Graph:
         check_counts(root, len(content))
         graph = _Reader(schema.find("ModelT").InitFromObj(root), content, schema, name).graph()
         check_graph(graph)
-    return graph
+        return schema.from_file(graph)
 
 
 class _Reader:

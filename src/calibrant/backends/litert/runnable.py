@@ -9,6 +9,7 @@ from functools import cached_property
 from calibrant.backends.litert.describe import describe
 from calibrant.backends.litert.kernels import node_kernels, notices
 from calibrant.backends.litert.reading import refusing_damage
+from calibrant.backends.litert.schema import TFLITE
 from calibrant.backends.litert.session import Session, runtime_name
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.data import Batch
@@ -25,6 +26,8 @@ class LiteRtRunnable:
 
     @property
     def runtime(self) -> Runtime:
+        if self.stored.schema is not TFLITE:
+            return Runtime(runtime_name(), Execution.SIMULATED)
         return Runtime(runtime_name(), Execution.RUN, is_timed=True)
 
     @property
@@ -51,5 +54,6 @@ class LiteRtRunnable:
         graph = self.stored.graph
         kernels = node_kernels(graph, self.network, reasons)
         weights = account_for_weights(self.network, kernels, reasons)
-        fusion = "observed" if batch else "predicted"  # with a batch, the interpreter has accepted those types
+        has_accepted_the_types = batch and self.runtime.execution is Execution.RUN
+        fusion = "observed" if has_accepted_the_types else "predicted"
         return Audit(fusion, kernels, weights, list(notices(graph, self.network, self.target)))
