@@ -96,8 +96,8 @@ def ladder(start: Choice, most_size: float = math.inf) -> Iterator[Choice]:
         choice = choice.moved(max(moves, key=lambda move: appraiser.gain(choice, move) / appraiser.cost(choice, move)))
 
 
-def best_trade(start: Choice) -> Choice:
-    """The rung of the ladder with the most accuracy for its time and size."""
+def best_trade(start: Choice, enough_sqnr: float = math.inf) -> Choice:
+    """The rung of the ladder with the most accuracy for its time and size. None past `enough_sqnr` is tried."""
 
     def value(choice: Choice) -> float:
         return _worth(decibels(choice.error)) - choice.time - _COST_OF_SIZE * choice.size / (start.size or 1)
@@ -105,7 +105,7 @@ def best_trade(start: Choice) -> Choice:
     rungs = []
     for choice in ladder(start):
         rungs.append(choice)
-        if decibels(choice.error) >= max(_WORTH_OF_A_DECIBEL):
+        if decibels(choice.error) >= min(enough_sqnr, max(_WORTH_OF_A_DECIBEL)):
             break
     return max(rungs, key=value)
 

@@ -72,7 +72,7 @@ class Planner:
         modeller = Modeller(placement, self._solver.estimates)
         table = build_table(modeller, self.target, self._solver.clock, self._chosen(placement), narrow)
         as_placed = Choice.as_placed(table)
-        return best_trade(as_placed) if self._is_left_to_auto else as_placed
+        return best_trade(as_placed, self.target.enough_sqnr) if self._is_left_to_auto else as_placed
 
     @property
     def _is_left_to_auto(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -61,7 +62,7 @@ class Target:
     activations: tuple[str, ...]
     weights: tuple[str, ...]
 
-    # Where activation quantizers go, once the layers are placed. `calibrant.targets.strategies` has three answers.
+    # Where activation quantizers go, once the layers are placed. `calibrant.targets.strategies` has several answers.
     place_quantizers: Callable[[Placement, Target], Quantizers]
 
     backend: str = "onnx"  # the one that writes its models: "onnx", "litert" or "checkpoint"
@@ -110,6 +111,7 @@ class Target:
 
     # What "auto" may do.
     stays_integer: bool = False  # unless a budget asks for it, no layer leaves a model that is integer throughout
+    enough_sqnr: float = math.inf  # from this estimate on, no layer is widened unless a budget asks for it
     rescales_channels: bool = True
     rescales_by_operators: bool = True  # also where no constant can take the gains, so that a Mul must be added
     headroom: Mapping[str, float] = field(default_factory=dict)  # by number format, a factor on each chosen range

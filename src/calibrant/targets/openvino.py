@@ -12,7 +12,7 @@ from calibrant.planning.schemes import activation_format
 from calibrant.planning.settings import AUTO
 from calibrant.planning.target import Breach, Target
 from calibrant.targets.blocks import check_whole_blocks, whole_block_size
-from calibrant.targets.strategies.inputs import quantize_inputs
+from calibrant.targets.strategies.fusing import quantize_for_fusion
 
 _BLOCK_SIZES = (64, 16, 32, 128, 256)
 _RANK_OF_A_3D_WEIGHT = 5
@@ -27,7 +27,7 @@ def _place_quantizers(placement: Placement, target: Target) -> Quantizers:
         is_default = placed.settings.activations == AUTO and activation_format(placed.settings, target) == "uint8"
         if placed.layer.op.kind == "ConvTranspose" and is_signed and is_default:
             layers[name] = replace(placed, settings=replace(placed.settings, activations="int8"))
-    return quantize_inputs(replace(placement, layers=layers), target)
+    return quantize_for_fusion(replace(placement, layers=layers), target)
 
 
 def _missing_kernel(layer: Layer) -> str | None:
@@ -44,7 +44,7 @@ def _adjust_weights(layer: Layer, scheme: Scheme) -> Scheme:
         return scheme
     if block_size := whole_block_size(layer, scheme.block_size, _BLOCK_SIZES):
         return replace(scheme, block_size=block_size)
-    return replace(scheme, granularity="channel")
+    return replace(scheme, granularity="channel", axis=0)
 
 
 def _check_pairs(network: Network, tensors: Sequence[QdqTensor]) -> Iterator[Breach]:
@@ -82,6 +82,8 @@ OPENVINO = Target(
     saturates=True,
     pairs_within_taps=True,
     gathers_integers=True,
+    # One float layer undoes the fusion and the layout on both of its sides, so only a poor model is worth any.
+    enough_sqnr=26.0,
     runtime="openvino",
     checks=(_check_pairs, _check_signed_inputs, check_whole_blocks),
 )

@@ -16,7 +16,7 @@ from calibrant.targets.bias import LARGEST_INT32_BIAS, int32_where_joined
 from calibrant.targets.strategies.everywhere import draft_everywhere
 
 _NARROWEST_RANGE = 1e-4
-_FINEST_LOG_STEP = np.float32(2**-14)  # on a finer 16-bit grid, Log gives only zeros
+_FINEST_LOG_STEP = np.float32(2**-13)  # on a grid that is twice as fine, Log gives only zeros
 _SECOND_FACTOR = Scheme("int16", symmetric=True)
 
 # The provider hands these to the CPU. Operators that it has, but whose tensors are float, run in float16 on the HTP.
@@ -73,7 +73,7 @@ QNN = Target(
     activations=("uint16", "uint8"),
     weights=("int8", "uint8"),
     place_quantizers=_place_quantizers,
-    rewrites=("gelu", "htp"),
+    rewrites=("gelu", "htp", "float layers"),
     needs_fixed_shapes=True,
     converted_activations=(_SECOND_FACTOR.dtype,),
     adjust_weights=_adjust_weights,

@@ -22,7 +22,7 @@ def _adjust_weights(layer: Layer, scheme: Scheme) -> Scheme:
         return replace(_INT8, granularity=scheme.granularity) if scheme.format.bits < 8 else scheme
     if block_size := whole_block_size(layer, scheme.block_size, _BLOCK_SIZES):
         return replace(scheme, block_size=block_size)
-    return _INT8 if scheme.format.bits < 8 else replace(scheme, granularity="channel")
+    return _INT8 if scheme.format.bits < 8 else replace(scheme, granularity="channel", axis=0)
 
 
 def _check_tensors(network: Network, tensors: Sequence[QdqTensor]) -> Iterator[Breach]:

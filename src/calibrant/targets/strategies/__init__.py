@@ -1,1 +1,1 @@
-"""Three answers to where a runtime wants its activation quantizers. A target names one, or brings its own."""
+"""Answers to where a runtime wants its activation quantizers. A target names one, or brings its own."""

@@ -8,6 +8,10 @@ from calibrant.targets.strategies.draft import Draft
 
 
 def quantize_inputs(placement: Placement, target: Target) -> Quantizers:
+    return draft_inputs(placement, target).finished()
+
+
+def draft_inputs(placement: Placement, target: Target) -> Draft:
     """The skip input of a residual Add is quantized too, so that the Add fuses with the convolution before it."""
     network = placement.network
     draft = Draft()
@@ -16,19 +20,17 @@ def quantize_inputs(placement: Placement, target: Target) -> Quantizers:
         if op.kind != "Add" or len(network.activations(op)) != 2 or placement.settings[op.name].exclude:
             continue
         for main, skip in (op.inputs, op.inputs[::-1]):
-            convolution = _static_convolution_behind(placement, main)
-            if convolution and skip not in placement.defects:
+            convolution = static_convolution(placement, main)
+            if convolution and network.only_consumer(main) and skip not in placement.defects:
                 scheme = activation_scheme(convolution.settings, target)
                 assert scheme
                 draft.add(skip, scheme, convolution.settings, op)
                 break
-    return draft.finished()
+    return draft
 
 
-def _static_convolution_behind(placement: Placement, tensor: str) -> PlacedLayer | None:
-    """The integer convolution that makes this tensor for a single consumer."""
+def static_convolution(placement: Placement, tensor: str) -> PlacedLayer | None:
+    """The integer convolution that makes this tensor."""
     producer = placement.network.producer.get(tensor)
-    if producer is None or producer.kind != "Conv" or not placement.network.only_consumer(tensor):
-        return None
-    placed = placement.layers.get(producer.name)
+    placed = placement.layers.get(producer.name) if producer and producer.kind == "Conv" else None
     return placed if placed and placed.mode is Mode.STATIC else None

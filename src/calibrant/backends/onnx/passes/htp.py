@@ -28,6 +28,7 @@ def rewrite_for_htp(model: ir.Model) -> ir.Model:
         "Sum": _sum,
     }
     rewrite(model, rules, only_if=lambda node: node.outputs[0].dtype == ir.DataType.FLOAT)
+    rewrite(model, {"GatherND": _gather_booleans}, only_if=lambda node: node.outputs[0].dtype == ir.DataType.BOOL)
     return model
 
 
@@ -74,6 +75,13 @@ def _clip(new: Rewriter) -> list[ir.Value] | None:
         return [new.heir("Max", _operand(new), low)]
     raised = _operand(new) if low is None else new.op("Max", _operand(new), low)
     return [new.heir("Min", raised, high)]
+
+
+def _gather_booleans(new: Rewriter) -> list[ir.Value]:
+    """Transformers builds attention masks so. Booleans go to the CPU, and integers do not."""
+    numbers = new.op("Cast", _operand(new), to=ir.DataType.INT32)
+    gathered = new.heir("GatherND", numbers, new.node.inputs[1], **new.attributes("batch_dims"))
+    return [new.op("Cast", gathered, to=ir.DataType.BOOL)]
 
 
 def _layer_norm(new: Rewriter) -> list[ir.Value] | None:

@@ -12,6 +12,7 @@ from calibrant.backends.onnx.rescalings import record_rescalings
 from calibrant.backends.onnx.write.activations import write_activations
 from calibrant.backends.onnx.write.attention import streamline_attention
 from calibrant.backends.onnx.write.early import quantize_early
+from calibrant.backends.onnx.write.float_layers import shield_float_layers
 from calibrant.backends.onnx.write.layers import LayerWriter
 from calibrant.backends.onnx.write.ort_fusion import OrtLayerWriter
 from calibrant.backends.onnx.write.qdq import QdqEditor
@@ -25,7 +26,11 @@ from calibrant.planning.target import Target
 _OPSET_WITH_BLOCKS = 21
 
 # Those of an `Adaptation` that apply to the quantized model. The others came before it was observed.
-LATE_REWRITES = {"attention": streamline_attention, "early quantizers": quantize_early}
+LATE_REWRITES = {
+    "float layers": shield_float_layers,
+    "attention": streamline_attention,
+    "early quantizers": quantize_early,
+}
 
 
 def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) -> ir.Model:
