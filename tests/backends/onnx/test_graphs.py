@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import calibrant
+from tests.backends.onnx.random_graphs import random_graphs
 from tests.support import build, feeds, normal, sqnr
 
 
@@ -180,26 +181,6 @@ def test_quantizing_twice_changes_nothing():
     check(once, 4, 3, 6, 6, quantized=0, least=200)
 
 
-STEPS = {
-    "conv": "{y} = Conv <pads = [1, 1, 1, 1]> ({x}, k{i}, b{i})",
-    "shared": "{y} = Conv <pads = [1, 1, 1, 1]> ({x}, k0)",
-    "depthwise": "{y} = Conv <pads = [1, 1, 1, 1], group = 8> ({x}, d{i})",
-    "transposed": "{y} = ConvTranspose <pads = [1, 1, 1, 1]> ({x}, k{i}, b{i})",
-    "linear": "{y}m = MatMul({x}, m{i}) {y} = Add(b{i}, {y}m)",
-    "unbiased": "{y} = MatMul({x}, m{i})",
-    "norm": "{y} = LayerNormalization({x}, g{i}, b{i})",
-    "batch norm": "{y} = BatchNormalization({x}, g{i}, b{i}, b0, g0)",
-    "relu": "{y} = Relu({x})",
-    "leaky": "{y} = LeakyRelu({x})",
-    "clip": "{y} = Clip({x}, zero, two)",
-    "scale": "{y} = Mul({x}, g{i})",
-    "add": "{y} = Add({x}, {other})",
-    "pool": "{y} = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> ({x})",
-    "average": "{y} = AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> ({x})",
-    "turn": "{y} = Transpose <perm = [0, 3, 2, 1]> ({x})",
-    "reshape": "{y}s = Shape({other}) {y} = Reshape({x}, {y}s)",
-    "concat": "{y}c = Concat <axis = 1> ({x}, {other}) {y} = Conv({y}c, j{i})",
-}
 SETTINGS = [
     {},
     {},
@@ -212,27 +193,14 @@ SETTINGS = [
 
 
 @settings(max_examples=150)
-@given(
-    st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9)), min_size=1, max_size=7),
-    st.integers(0, 9),
-    st.sampled_from(SETTINGS),
-)
-def test_random_graphs(steps, shown, options):
-    lines, weights = [], {"zero": np.float32(0), "two": np.float32(2)}
-    for i, (kind, other) in enumerate(steps):
-        lines.append(STEPS[kind].format(x=f"t{i}", y=f"t{i + 1}", other=f"t{other % (i + 1)}", i=i))
-        sizes = np.roll(np.geomspace(0.3, 2, 8, dtype="f"), i)
-        weights |= {f"k{i}": normal(8, 8, 3, 3, seed=i, scale=0.1) * sizes[:, None, None, None], f"d{i}": (8, 1, 3, 3)}
-        weights |= {f"m{i}": (8, 8), f"b{i}": (8,), f"g{i}": sizes, f"j{i}": (8, 16, 1, 1)}
-    outputs = ", ".join(f"float[N, 8, 8, 8] t{i}" for i in sorted({len(steps), shown % len(steps) + 1}))
-    model = build(f"(float[N, 8, 8, 8] t0) => ({outputs}) {{ {' '.join(lines)} }}", **weights)
+@given(random_graphs(), st.sampled_from(SETTINGS))
+def test_random_graphs(model, options):
     data, test = (feeds(4, 8, 8, 8, count=6, seed=seed, name="t0") for seed in (0, 1))
     result = calibrant.quantize(model, data, verify=False, **options)
     onnx.checker.check_model(result.model, full_check=True)
-    assert (result.model.graph.input, [v.name for v in result.model.graph.output]) == (
-        model.graph.input,
-        [v.name for v in model.graph.output],
-    )
+    if options.get("target") != "qnn":  # which fixes the batch size
+        assert result.model.graph.input == model.graph.input
+    assert [v.name for v in result.model.graph.output] == [v.name for v in model.graph.output]
     assert sqnr(model, result, test, optimize="target" not in options) > 18
 
 
