@@ -139,6 +139,9 @@ def _layer_unit(
     wider = []
     if placed.scheme.format.bits < 8:
         wider.append(with_changed_weights("int8 weights", {"weights": "int8", "activations": NONE}, slower))
+    elif is_integer and "int16" in target.paired_weights:
+        if placed.scheme.format.bits < 16:
+            wider.append(with_changed_weights("16 bits", {"weights": "int16", "activations": "int16"}, slower / 2))
     elif is_integer and NONE in target.activations:
         changes = {"weights": placed.scheme.dtype, "activations": NONE}
         # A transform that is only there for this layer goes with its quantizer.

@@ -72,6 +72,7 @@ class Target:
     needs_fixed_shapes: bool = False  # free sizes of the inputs are then fixed from the data
 
     # Schemes.
+    paired_weights: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by activations, if only some fit
     converted_activations: tuple[str, ...] = ()  # further formats, which only `place_quantizers` chooses
     adjust_weights: Callable[[Layer, Scheme], Scheme] = any_weights  # the nearest scheme that it runs correctly
     symmetric_activations: tuple[str, ...] = ("int16",)  # the formats that are symmetric by default

@@ -24,10 +24,14 @@ def quantize_everywhere(placement: Placement, target: Target) -> Quantizers:
     return draft_everywhere(placement, target).finished()
 
 
-def draft_everywhere(placement: Placement, target: Target) -> Draft:
-    """An operator whose format differs from that of a tensor it reads gets a second quantizer, as a conversion."""
+def draft_everywhere(placement: Placement, target: Target, inside_kernels: set[str] | None = None) -> Draft:
+    """An operator whose format differs from that of a tensor it reads gets a second quantizer, as a conversion.
+
+    `inside_kernels` are the tensors that get none. By default they are those of `usually_inside_kernels`.
+    """
     network = placement.network
-    inside_kernels = _inside_kernels(placement)
+    if inside_kernels is None:
+        inside_kernels = usually_inside_kernels(placement)
     quantizable = network.floats - inside_kernels - placement.defects.keys()
     layer_constants = _layer_constants(placement)
     draft = Draft()
@@ -62,7 +66,7 @@ def draft_everywhere(placement: Placement, target: Target) -> Draft:
     return draft
 
 
-def _inside_kernels(placement: Placement) -> set[str]:
+def usually_inside_kernels(placement: Placement) -> set[str]:
     """The tensors before a bias or a fused activation, which never leave the accumulator."""
     network = placement.network
     inside: set[str] = set()
