@@ -26,7 +26,7 @@ def _run_with_optimum(*arguments):
     python = python_with("optimum", "optimum-onnx[onnxruntime]", "sentencepiece", "soundfile")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
-    command = [python, *map(str, arguments)]
+    command = [python, "-P", *map(str, arguments)]  # or datasets.py here would hide the package of that name
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
 
 
