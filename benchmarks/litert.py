@@ -109,15 +109,15 @@ def rows_for(name):
     models = {"float": Model(path.read_bytes())}
     if name in BY_ITS_MAKERS:
         models["its makers' int8 file"] = Model((FOLDER / f"{BY_ITS_MAKERS[name]}.tflite").read_bytes())
+    outputs = {label: model.outputs(evaluation) for label, model in models.items()}
     for label, tool in tools.items():
         try:
-            models[label] = Model(tool(path, calibration))
-        except (RuntimeError, ValueError) as error:
-            if label in OURS:
-                raise
-            yield name, label, f"fails: {str(error).splitlines()[0][:80]}", "", "", ""
+            model = Model(tool(path, calibration))
+            outputs[label] = model.outputs(evaluation)
+            models[label] = model
+        except Exception as error:
+            yield name, label, f"fails: {' '.join(str(error).split())[:100]}", "", "", ""
 
-    outputs = {label: model.outputs(evaluation) for label, model in models.items()}
     seconds = median_seconds([model.interpreter.invoke for model in models.values()], turns=15)
     for (label, model), taken in zip(models.items(), seconds, strict=True):
         pairs = list(zip(outputs["float"], outputs[label], strict=True))
