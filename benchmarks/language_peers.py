@@ -24,7 +24,10 @@ def gptq():
 def awq():
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
+    from llmcompressor.pipelines.cache import IntermediatesCache
 
+    # Pinning only speeds copies to a GPU, and raises where there is none.
+    IntermediatesCache.pin_memory = lambda *arguments: None
     return [AWQModifier(), QuantizationModifier(**SCHEME)]
 
 
