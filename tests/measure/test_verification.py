@@ -154,3 +154,11 @@ def test_samples_that_steered_a_search_are_not_held_out():
     evidence.listed()
     again = evidence.measure(verifier, source, {})
     assert (again.data, again.samples) == ("tuning", 40)
+
+
+def test_a_slow_simulator_gets_fewer_held_out_samples_but_all_that_were_asked_for(monkeypatch):
+    pytest.importorskip("onnxruntime_qnn")
+    monkeypatch.setattr(verification, "_SIMULATOR_SECONDS", 0)
+    data = feeds(2, 32, count=24)
+    assert calibrant.quantize(mlp(), data, target="qnn").comparison.samples == 2
+    assert calibrant.quantize(mlp(), data, target="qnn", eval_data=data[:3]).comparison.samples == 6

@@ -48,7 +48,8 @@ class Evidence:
         if not self._listed:
             return verifier.audit(quantized, reasons)
         digests: set[int] = set()
-        comparison = verifier.compare(quantized, self._all(digests), SampleRole.GIVEN, reasons)
+        may_stop = self._evaluation is None  # the user asked for no particular samples
+        comparison = verifier.compare(quantized, self._all(digests), SampleRole.GIVEN, reasons, may_stop)
         return replace(comparison, data=self._role(digests).value)
 
     def _all(self, digests: set[int]) -> Iterator[Batch]:

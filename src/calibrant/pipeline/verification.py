@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import Details, details_of, with_details
 from calibrant.measure.latency import measure_latencies
 from calibrant.measure.runnable import Run, Runnable
+from calibrant.measure.runtime import Execution
 from calibrant.network.graph import Network
 from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.spill import Activations, Store
@@ -36,6 +38,7 @@ _ANALYSED_BATCHES = 4  # for the report's error of each layer
 _EXAMPLE_SAMPLES = 32
 _EXAMPLE_BYTES = 64 << 20
 _REFERENCE_BYTES = 256 << 20  # of float outputs that a search keeps in memory; the rest go to disk
+_SIMULATOR_SECONDS = 60  # longer gives a surer verdict; one photo can take half a minute
 
 Answered = tuple[Batch, Outputs]
 """A batch, and what the float model gives for it."""
@@ -76,13 +79,20 @@ class Verifier:
         """All but accuracy and latency. `reasons` say why nodes were left in float."""
         return self._audit(quantized, self._runnable(quantized), reasons, batch)
 
-    def compare(self, quantized: Stored, batches: Iterable[Batch], data: str, reasons: Mapping[str, str]) -> Comparison:
-        """Measure everything, in one pass over the batches. `data` is their `SampleRole`."""
+    def compare(
+        self, quantized: Stored, batches: Iterable[Batch], data: str, reasons: Mapping[str, str], may_stop: bool = False
+    ) -> Comparison:
+        """Measure everything, in one pass over the batches. `data` is their `SampleRole`.
+
+        With `may_stop`, a simulator gets only as many of them as it can run in `_SIMULATOR_SECONDS`.
+        """
         run_float = self._float.start()
         runnable = self._runnable(quantized)
         run_quantized = runnable.start()
         first: list[Batch] = []
         criteria, answered = self._answer(_noting(track(batches, "Verifying"), first), self.module or run_float)
+        if may_stop and runnable.runtime.execution is Execution.SIMULATOR:
+            answered = _for_seconds(answered, _SIMULATOR_SECONDS)
         accuracy = self._accuracy(quantized.name, run_quantized, criteria, answered)
         latencies = []
         baseline = self._runnable(self.source)
@@ -190,6 +200,15 @@ class Reference:
         """Run a quantized model on the same batches."""
         answered = ((batch, dict(outputs)) for batch, outputs in self._answered)
         return self._verifier.accuracy(quantized, self._criteria, answered)
+
+
+def _for_seconds(answered: Iterator[Answered], seconds: float) -> Iterator[Answered]:
+    """At least one, and further ones until the time is up."""
+    deadline = time.monotonic() + seconds
+    for each in answered:
+        yield each
+        if time.monotonic() > deadline:
+            return
 
 
 def _noting(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
