@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn import functional
 
 from calibrant import CalibrantError
 from calibrant.backends.torch.checkpoint import generation
@@ -13,7 +14,7 @@ from calibrant.backends.torch.checkpoint.activations import find_producer
 from calibrant.backends.torch.checkpoint.files import CheckpointFiles
 from calibrant.backends.torch.checkpoint.gradients import backward, tracing
 from calibrant.backends.torch.checkpoint.model import CheckpointModel
-from calibrant.backends.torch.checkpoint.steps import HIDDEN, cut_into_steps
+from calibrant.backends.torch.checkpoint.steps import HIDDEN, Step, cut_into_steps
 from calibrant.data import Batch
 from calibrant.hub import find_folder
 from calibrant.pipeline.spill import Activations
@@ -147,16 +148,16 @@ def test_the_walk_runs_each_layer_and_attention_once_in_each_model(llama, monkey
     model, _ = llama
     model.check()
     calls = Counter()
-    for name in ("linear", "scaled_dot_product_attention"):
-        function = getattr(torch.nn.functional, name)
+    for owner, name in ((Step, "_solved_layer"), (functional, "linear"), (functional, "scaled_dot_product_attention")):
+        function = getattr(owner, name)
 
         def counted(*args, name=name, function=function, **kwargs):
             calls[name] += 1
             return function(*args, **kwargs)
 
-        monkeypatch.setattr(torch.nn.functional, name, counted)
+        monkeypatch.setattr(owner, name, counted)
     walk(model, lambda group, gram: {layer.name: layer.matrix() for layer in group})
-    assert calls == {"linear": 2 * 2 * 7, "scaled_dot_product_attention": 2 * 2}
+    assert calls == {"_solved_layer": 2 * 2 * 7, "scaled_dot_product_attention": 2 * 2}
 
 
 def test_gradients_are_those_of_the_whole_model(llama):
@@ -169,7 +170,7 @@ def test_gradients_are_those_of_the_whole_model(llama):
             gradient, layers = backward(stage, states[index], entry, gradient, seed=0)
         traces |= layers
     drawn = torch.tensor(traces["lm_head"].gradients.argmin(axis=1))
-    torch.nn.functional.cross_entropy(whole(torch.tensor(TOKENS)).logits[0], drawn, reduction="sum").backward()
+    functional.cross_entropy(whole(torch.tensor(TOKENS)).logits[0], drawn, reduction="sum").backward()
     for name in ("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"):
         expected = whole.get_submodule(name).weight.grad
         np.testing.assert_allclose(traces[name].gradients.T @ traces[name].inputs, expected, atol=1e-4)

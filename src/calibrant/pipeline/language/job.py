@@ -149,7 +149,9 @@ class _Run:
         return [slot.name for slot in rounded if slot.role is not Role.EMBEDDING and slot.name not in reached]
 
     def _generate(self) -> dict[str, np.ndarray]:
-        count = texts.tokens_to_generate(self.model, self.given) if self._rounds_weights else 0
+        # Beside the user's text it adds about half to the walk's time. A GGUF run is long anyway, for its mix.
+        needs_text = self._rounds_weights and (self.data is None or self.job.target is GGUF)
+        count = texts.tokens_to_generate(self.model, self.given) if needs_text else 0
         windows = texts.generate(self.model, count, self._holds_out_generated)
         return {str(index): tokens for index, tokens in enumerate(windows)}
 

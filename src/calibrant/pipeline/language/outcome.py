@@ -71,7 +71,7 @@ def layer_plans(
 ) -> list[LayerPlan]:
     plans = []
     for name, slot in container.slots.items():
-        mode = Mode.DYNAMIC if rounds_inputs else Mode.WEIGHTS
+        mode = Mode.DYNAMIC if rounds_inputs and slot.role is not Role.EXPERT else Mode.WEIGHTS
         if types[name] == container.float_type:
             mode = Mode.FLOAT
         plans.append(LayerPlan(name, _operator(slot.role), mode, f"{types[name]}; {reasons[name]}"))

@@ -29,7 +29,7 @@ from calibrant.pipeline.walk import temporary_store
 from calibrant.progress import track
 from calibrant.stats import GramStats
 
-# Each costs about as much as one and a half in the walk. More tell rare tokens' layers apart more surely.
+# Each takes about as long as two in the walk. More give a steadier estimate.
 _TOKENS = 2560
 _MEMORY_BUDGET = 256 << 20  # bytes of the stages' inputs, which the way back needs
 

@@ -73,23 +73,24 @@ def with_accuracy(
     role: SampleRole,
 ) -> Comparison:
     """Measures on these windows, and on a second kind of text where the model has a tokenizer."""
-    quantized_layers = [
-        name for name in model.layer_of if written.types.get(name, container.float_type) != container.float_type
-    ]
+    quantized = {name for name, type_name in written.types.items() if type_name != container.float_type}
+    rounded_inputs = [name for name in model.layer_of if name in quantized] if written.rounds_inputs else []
     exact = _Version(model, model.files.read)
-    rounded = _Version(model, written.read, quantized_layers if written.rounds_inputs else ())
+    rounded = _Version(model, written.read, rounded_inputs)
     meters = {name: _meter(name) for name in (LOGITS, LOGITS_ON_CODE)}
 
-    remaining = iter(windows)
-    some = first_tokens(remaining, _TOKENS_AT_ONCE)
-    code = code_windows(model, token_count(some))
-    named = [(LOGITS, window) for window in some] + [(LOGITS_ON_CODE, window) for window in code]
-    while named:
-        for (want, got), (name, window) in zip(
-            _logits(exact, rounded, [each for _, each in named]), named, strict=True
-        ):
+    def measure(text: Sequence[Batch], code: Sequence[Batch] = ()) -> None:
+        both = [*text, *code]
+        names = [LOGITS] * len(text) + [LOGITS_ON_CODE] * len(code)
+        for (want, got), window, name in zip(_logits(exact, rounded, both), both, names, strict=True):
             meters[name].add(window, {name: want}, {name: got})
-        named = [(LOGITS, window) for window in first_tokens(remaining, _TOKENS_AT_ONCE)]
+
+    remaining = iter(windows)
+    text = first_tokens(remaining, _TOKENS_AT_ONCE)
+    code = code_windows(model, token_count(text))
+    measure(text, code)
+    while text := first_tokens(remaining, _TOKENS_AT_ONCE):
+        measure(text)
 
     accuracy = meters[LOGITS].result()
     outputs = [*accuracy.outputs, *(meters[LOGITS_ON_CODE].result().outputs if code else ())]

@@ -63,7 +63,7 @@ class Step:
     entries: Mapping[int, Entry]  # by the batch's position
     next_layers: Sequence[Layer]  # none for the last step, which ends with the stage
     later_layers: Sequence[Layer]
-    rounded: dict[str, torch.Tensor]  # the solved matrices, shared by the stage's steps
+    rounded: dict[str, np.ndarray]  # the solved matrices, shared by the stage's steps
 
     @property
     def kept(self) -> Collection[str]:
@@ -75,7 +75,7 @@ class Step:
 
     @contextmanager
     def load(self, rounded: Mapping[str, np.ndarray]) -> Iterator[Step]:
-        self.rounded.update({name: torch.from_numpy(matrix) for name, matrix in rounded.items()})
+        self.rounded.update(rounded)
         part = self.stage.module.get_submodule
         forwards: dict[nn.Module, Callable[..., Any]] = {}
         forwards |= {part(name): partial(self._solved_layer, name) for name in self.rounded}
@@ -106,9 +106,11 @@ class Step:
 
     def _solved_layer(self, name: str, inputs: torch.Tensor) -> torch.Tensor:
         layer: Any = self.stage.module.get_submodule(name)
-        if _current.get().is_float:
-            return functional.linear(inputs, layer.weight.movedim(output_axis(layer), 0), layer.bias)
-        return functional.linear(inputs, self.rounded[name], layer.bias)
+        matrix = layer.weight.movedim(output_axis(layer), 0).numpy() if _current.get().is_float else self.rounded[name]
+        # These products are most of the walk's time, and NumPy's BLAS is faster than PyTorch's on AMD's processors.
+        rows = inputs.reshape(-1, inputs.shape[-1]).numpy() @ matrix.T
+        outputs = torch.from_numpy(rows).reshape(*inputs.shape[:-1], len(matrix))
+        return outputs if layer.bias is None else outputs.add_(layer.bias)
 
     def _next_layer(self, inputs: torch.Tensor) -> torch.Tensor:
         _current.get().added[self.next_layers[0].input] = inputs.contiguous().numpy()
@@ -137,7 +139,7 @@ def cut_into_steps(
     """The steps to those of `layers` that the stage holds. With `to_the_end`, one more gives the stage's output."""
     groups = [[layers[name] for name in group if name in layers] for group in stage.anatomy.groups]
     groups = [group for group in groups if group]
-    rounded: dict[str, torch.Tensor] = {}
+    rounded: dict[str, np.ndarray] = {}
     for index, group in enumerate(groups):
         later = [layer for each in groups[index + 1 :] for layer in each]
         yield Step(stage, entries, group, later, rounded)
