@@ -13,7 +13,7 @@ def weight_format(settings: Settings, target: Target) -> str:
     elif _is_float_format(settings.activations):
         chosen = settings.activations
     else:
-        chosen = target.weights[0]
+        chosen = target.paired_weights.get(settings.activations, target.weights)[0]
     return _supported("weights", chosen, target.weights, target)
 
 
@@ -29,13 +29,16 @@ def activation_format(settings: Settings, target: Target) -> str:
     elif _is_float_format(weights):
         chosen = weights
     else:
-        chosen = target.activations[0]
+        chosen = next(name for name in target.activations if _can_pair(weights, name, target))
 
     if chosen != NONE and needs_float_input:
         raise CalibrantError(f"4-bit and blocked weights cannot go with {chosen} activations. Give --activations none.")
     if chosen != NONE and _is_float_format(weights) != _is_float_format(chosen):
         both = weights if _is_float_format(weights) else chosen
         raise CalibrantError(f"{weights} weights cannot go with {chosen} activations. Give {both} for both.")
+    if not _can_pair(weights, chosen, target):
+        fitting = " or ".join(target.paired_weights[chosen])
+        raise CalibrantError(f"{target.name} takes no {weights} weights with activations of {chosen}. Give {fitting}.")
     return _supported("activations", chosen, target.activations, target)
 
 
@@ -73,6 +76,10 @@ def weight_scheme(layer: Layer, settings: Settings, target: Target) -> Scheme:
         narrow=symmetric and has_codes_to_spare and not number.is_float,
         reduce_range=bool(settings.reduce_range) and number.bits == 8,
     )
+
+
+def _can_pair(weights: str, activations: str, target: Target) -> bool:
+    return weights in target.paired_weights.get(activations, target.weights)
 
 
 def _is_float_format(name: str) -> bool:
