@@ -14,8 +14,14 @@ from calibrant.planning.settings import Settings
 from calibrant.planning.target import Target
 from calibrant.targets.strategies.everywhere import draft_everywhere
 
-_GIVE_WHOLE_NUMBERS = ("Ceil", "Floor")
-_HAVE_ONE_VALUE_PER_CHANNEL = ("InstanceNormalization", "PRelu", "RMSNormalization")
+_GIVE_WHOLE_NUMBERS = ("Ceil", "Floor", "litert.FLOOR_DIV", "litert.FLOOR_MOD")
+HAVE_ONE_VALUE_PER_CHANNEL = (
+    "InstanceNormalization",
+    "PRelu",
+    "RMSNormalization",
+    "litert.INSTANCE_NORM",
+    "litert.RMS_NORM",
+)
 
 
 def _place_quantizers(placement: Placement, target: Target) -> Quantizers:
@@ -39,13 +45,13 @@ def _adjust_grid(producer: Op | None, grid: Grid) -> Grid:
 
 
 def _encode_operand(op: Op, settings: Settings, values: np.ndarray, grid: Grid) -> tuple[Grid, np.ndarray]:
-    if op.kind in _HAVE_ONE_VALUE_PER_CHANNEL and settings.granularity == "channel":
-        return _each_value_as_its_own_scale(values, grid.scheme)
+    if op.kind in HAVE_ONE_VALUE_PER_CHANNEL and settings.granularity == "channel":
+        return each_value_as_its_own_scale(values, grid.scheme)
     narrow = replace(grid, scheme=replace(grid.scheme, narrow=grid.scheme.symmetric))
     return narrow, narrow.quantize(values)
 
 
-def _each_value_as_its_own_scale(values: np.ndarray, scheme: Scheme) -> tuple[Grid, np.ndarray]:
+def each_value_as_its_own_scale(values: np.ndarray, scheme: Scheme) -> tuple[Grid, np.ndarray]:
     """The code holds only the sign. Unsigned, a negative value is the code 0 under a zero point of 1."""
     negative = values < 0
     if scheme.format.signed:
@@ -72,8 +78,8 @@ ONE = Target(
         ("Sigmoid", "int16"): FixedGrid(1 / 32768, 0),
         ("Tanh", "uint8"): FixedGrid(2 / 256, 128),
         ("Tanh", "int16"): FixedGrid(1 / 32768, 0),
-        ("Softmax", "uint8"): FixedGrid(1 / 255, 0),
-        ("Softmax", "int16"): FixedGrid(1 / 32767, 0),
+        ("Softmax", "uint8"): FixedGrid(float(np.float32(1 / 255)), 0),
+        ("Softmax", "int16"): FixedGrid(float(np.float32(1 / 32767)), 0),
     },
     adjust_grid=_adjust_grid,
     encode_operand=_encode_operand,

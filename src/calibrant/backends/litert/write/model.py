@@ -77,8 +77,11 @@ class _Decisions:
 
     def result(self, tensor: str) -> Form:
         """An integer kernel writes on the grid that follows its activation function, which saturation then applies."""
-        is_one_kernel = self.network.producer[tensor].kind in FUSE_ACTIVATIONS
-        return self.common(self.network.after_activation(tensor) if is_one_kernel else tensor)
+        network = self.network
+        after = network.after_activation(tensor)
+        was_fused = network.producer[after].attributes["was_fused"]
+        is_one_kernel = was_fused or network.producer[tensor].kind in FUSE_ACTIVATIONS
+        return self.common(tensor) or (self.common(after) if is_one_kernel else None)
 
     def is_integer(self, op: Op) -> bool:
         network = self.network
