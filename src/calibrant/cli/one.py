@@ -32,18 +32,20 @@ def run(
     moving_avg_const: float = 0.1,
     num_threads: int | None = None,
     tf_style_maxpool: Annotated[bool, Parameter(negative=(), alias="--TF-style_maxpool")] = False,
+    input_type: Annotated[str | None, Parameter(alias="--input_type")] = None,
+    output_type: Annotated[str | None, Parameter(alias="--output_type")] = None,
 ) -> None:
-    """Run one of ONE's seven modes on an ONNX model, and write its HDF5 tensor dump.
+    """Run one of ONE's seven modes on a model, and write its HDF5 tensor dump or the resulting Circle model.
 
     Parameters
     ----------
     model
-        The float model.
+        The float model: a .circle, .tflite or .onnx file.
     stage
         fake_quantization, mixed_fake_quantization, record_minmax, parallel_record_minmax, quantization,
         mixed_quantization or weights_only_quantization.
     output
-        The dump to write.
+        The dump to write, or with a name that ends in .circle, the model.
     granularity
         layer or channel.
     dtype
@@ -68,6 +70,10 @@ def run(
         Samples observed at once: 4 for parallel_record_minmax, otherwise 1.
     tf_style_maxpool
         MaxPool keeps the grid of its input.
+    input_type
+        What a quantized Circle model takes: uint8, int16 or float32, or a list with commas. By default the dtype.
+    output_type
+        Likewise, what it gives.
     """
     from calibrant.interop import one
 
@@ -88,6 +94,8 @@ def run(
         moving_avg_const=moving_avg_const,
         num_threads=num_threads,
         tf_style_maxpool=tf_style_maxpool,
+        input_type=input_type,
+        output_type=output_type,
     )
 
 

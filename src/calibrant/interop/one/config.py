@@ -96,9 +96,10 @@ class Config:
         self.dtype = document.default_quantization_dtype
         self.granularity = document.default_granularity
 
-    def by_operator(self, network: Network) -> dict[str, Precision]:
-        """The precision of each operator that the config lists."""
+    def by_operator(self, network: Network, aliases: Mapping[str, str]) -> dict[str, Precision]:
+        """The precision of each operator that the config lists. `aliases` has the network's name for other names."""
         producers = _producers(network)
+        producers |= {alias: producers[tensor] for alias, tensor in aliases.items() if tensor in producers}
         chosen: dict[str, Precision] = {}
         listed: set[str] = set()
         for entry in self._entries:
@@ -134,4 +135,8 @@ def _producers(network: Network) -> dict[str, str]:
     for layer in find_layers(network):
         producers[layer.output] = layer.name
         producers[network.after_activation(layer.output)] = layer.name
+    for op in network.ops:
+        if "was_fused" in op.attributes:  # a .circle or .tflite file says which functions belong to another operator
+            owner = network.producer[op.inputs[0]] if op.attributes["was_fused"] else op
+            producers |= dict.fromkeys(op.outputs, owner.name)
     return producers

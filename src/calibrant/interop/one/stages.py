@@ -1,29 +1,29 @@
-"""ONE's flow on Calibrant's stages: plan the weights, observe the model with those, solve, and dump the plan."""
+"""ONE's flow on Calibrant's stages: plan the weights, observe the model with those, solve, and write the result."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from calibrant.backends.onnx.edit import Editor, set_input
-from calibrant.backends.onnx.load import load
-from calibrant.backends.onnx.model import OnnxModel
-from calibrant.backends.onnx.prepare import prepare
+from calibrant.backends.litert.backend import LITERT
 from calibrant.calibrators import BatchPercentile, Calibrator, MovingAverage
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, choose
 from calibrant.files import PathLike
+from calibrant.interop.one.circle_subject import CircleSubject
 from calibrant.interop.one.config import Config, Precision
-from calibrant.interop.one.dump import Dump, dump_of_plan, dump_of_rounded_floats, save_dump
 from calibrant.interop.one.inputs import raw_files, samples
-from calibrant.interop.one.modes import as_mode
+from calibrant.interop.one.modes import Mode, as_mode
+from calibrant.interop.one.onnx_subject import OnnxSubject
+from calibrant.interop.one.subjects import EdgeTypes, Outcome, Subject
 from calibrant.network.graph import Network
-from calibrant.network.layers import find_layers
+from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.collect import Compute, collect
 from calibrant.pipeline.overwriting import protect_inputs
+from calibrant.pipeline.routing import type_names
 from calibrant.planning.defects import constant_defects
 from calibrant.planning.needs import needs_of
 from calibrant.planning.place import place
@@ -34,7 +34,6 @@ from calibrant.planning.settings import Settings
 from calibrant.planning.solver import Solver
 from calibrant.planning.target import Target
 from calibrant.stats import Statistics
-from calibrant.targets.one import ONE
 
 _PARALLEL_THREADS = 4
 
@@ -56,18 +55,22 @@ def run(
     moving_avg_const: float = 0.1,
     num_threads: int | None = None,
     tf_style_maxpool: bool = False,
+    input_type: str | Sequence[str] | None = None,
+    output_type: str | Sequence[str] | None = None,
 ) -> dict[str, dict[str, np.ndarray]]:
     """Run one of ONE's seven modes, and give each tensor's fields.
 
     Args:
-        model: The float ONNX model: a path, ModelProto or onnx_ir.Model.
+        model: The float model: a .circle, .tflite or .onnx file, a ModelProto or an onnx_ir.Model. Tensors are given
+            in its own layout.
         stage: fake_quantization, mixed_fake_quantization, record_minmax, parallel_record_minmax, quantization,
             mixed_quantization or weights_only_quantization.
         granularity: "layer" or "channel".
         dtype: "uint8" or "int16"; for weights only, "int8", "int16" or "int4".
         data: Samples, in ONE's HDF5 layout or any other that Calibrant reads. By default random ones, as in ONE.
         config: A qconf.json, which the mixed modes need.
-        output: Also write the fields to this file, as ONE's HDF5 dump.
+        output: Also write the fields to this file, as ONE's HDF5 dump. If its name ends in .circle, write the
+            resulting model instead, which takes a .circle or .tflite `model`.
         data_format: "list" or "dir", for files of raw bytes.
         mode: How the samples' extremes become a range: "percentile" or "moving_average".
         min_percentile: Of the samples' minima.
@@ -76,6 +79,9 @@ def run(
         moving_avg_const: The weight of the newest group.
         num_threads: Samples observed at once: by default 4 for parallel_record_minmax, otherwise 1.
         tf_style_maxpool: MaxPool keeps the grid of its input.
+        input_type: What a quantized Circle model takes: "uint8", "int16" or "float32", for all inputs or for each.
+            By default `dtype`.
+        output_type: Likewise, what it gives.
     """
     chosen = as_mode(stage)
     options = Config(config)
@@ -89,24 +95,39 @@ def run(
     method: Calibrator = BatchPercentile(max_percentile, min_percentile)
     if choose("recording mode", mode, ("percentile", "moving_average")) == "moving_average":
         method = MovingAverage(moving_avg_const, moving_avg_batch)
-    target = replace(ONE, keeps_grid=ONE.keeps_grid | {"MaxPool"}) if tf_style_maxpool else ONE
+    edges = _edges(chosen, input_type, output_type)
 
-    prepared = prepare(load(model))
-    network = prepared.network
-    protect_inputs([output], [prepared.loaded.files, data, raw_files(data, data_format), config])
-    flow = _Flow(network, target, method, default, options.by_operator(network))
+    subject: Subject = CircleSubject.open(model, output) if backend_of(model) is LITERT else OnnxSubject.open(model)
+    network = subject.model.network
+    protect_inputs([output], [subject.model.loaded.files, data, raw_files(data, data_format), config])
+    target = subject.target(edges, default.dtype)
+    if tf_style_maxpool:
+        target = replace(target, keeps_grid=target.keeps_grid | {"MaxPool"})
+    flow = _Flow(network, target, method, default, options.by_operator(network, subject.aliases))
 
     if weights_only:
-        dump = dump_of_plan(network, flow.plan_for_weights_only())
+        outcome = subject.quantized(flow.plan_for_weights_only(), target)
     elif chosen.stage == "fake_quantization":
-        dump = dump_of_rounded_floats(network, flow.plan_for_weights(), ranges={})
+        outcome = subject.rounded(flow.plan_for_weights(), ranges={})
     else:
         threads = num_threads or (_PARALLEL_THREADS if chosen.name == "parallel_record_minmax" else 1)
-        given = samples(data, data_format, prepared.inputs)
-        dump = _dump_with_data(flow, prepared, given, threads, only_ranges=chosen.stage == "record_minmax")
+        given = samples(data, data_format, subject.model.inputs)
+        outcome = _run_with_data(flow, subject, given, threads, only_ranges=chosen.stage == "record_minmax")
     if output is not None:
-        save_dump(dump, output)
-    return dump
+        outcome.save(output)
+    return outcome.dump
+
+
+def _edges(mode: Mode, inputs: str | Sequence[str] | None, outputs: str | Sequence[str] | None) -> EdgeTypes | None:
+    """None in a stage that leaves all activations in float."""
+    if mode.stage == "quantization":
+        return EdgeTypes(type_names(inputs), type_names(outputs))
+    if inputs is not None or outputs is not None:
+        raise CalibrantError(
+            f"After {mode.name} a model still takes and gives floats. Leave out --input_type and --output_type, "
+            "which are for quantization and mixed_quantization."
+        )
+    return None
 
 
 @dataclass(frozen=True)
@@ -127,7 +148,8 @@ class _Flow:
             name: Override(precision.settings(with_activations), "set by the config")
             for name, precision in self.by_operator.items()
         }
-        return self._checked(place(self.network, self.rules(with_activations), self.target, defects, overrides))
+        target = self.target if with_activations else replace(self.target, input_types=(), output_types=())
+        return self._checked(place(self.network, self.rules(with_activations), target, defects, overrides))
 
     def solve(self, placement: Placement, stats: Statistics) -> Plan:
         return Solver(self.network, RuleSet(placement.defaults), self.target, stats).solve(placement)
@@ -140,7 +162,11 @@ class _Flow:
         """The mode of that name, which takes no config's layers."""
         rules = self.rules(with_activations=False)
         left_out = Override({"exclude": True}, "ONE leaves it float in this mode")
-        overrides = {op.name: left_out for op in self.network.ops if op.kind == "ConvTranspose"}
+        overrides = {
+            op.name: left_out
+            for op in self.network.ops
+            if op.kind == "ConvTranspose" or op.attributes.get("code") == "BATCH_MATMUL"
+        }
         placement = self._checked(place(self.network, rules, self.target, overrides=overrides))
         return self.solve(placement, Statistics())
 
@@ -151,10 +177,10 @@ class _Flow:
         return placement
 
 
-def _dump_with_data(flow: _Flow, model: OnnxModel, data: Data, threads: int, only_ranges: bool) -> Dump:
+def _run_with_data(flow: _Flow, subject: Subject, data: Data, threads: int, only_ranges: bool) -> Outcome:
     weights = flow.plan_for_weights()
     needs = needs_of(flow.place(with_activations=True))
-    stats = collect(_with_rounded_weights(model, weights), data, needs, Compute(workers=threads))
+    stats = collect(subject.with_rounded_weights(weights), data, needs, Compute(workers=threads))
     unobserved = [name for name in sorted(needs.tensors) if not stats[name].count]
     for name in unobserved:
         if stats[name].nan_count:
@@ -168,18 +194,5 @@ def _dump_with_data(flow: _Flow, model: OnnxModel, data: Data, threads: int, onl
             quantizer.tensor: flow.method.compute_range(stats[quantizer.tensor], quantizer.scheme)
             for quantizer in placement.quantizers
         }
-        return dump_of_rounded_floats(flow.network, weights, ranges)
-    return dump_of_plan(flow.network, flow.solve(placement, stats))
-
-
-def _with_rounded_weights(model: OnnxModel, plan: Plan) -> OnnxModel:
-    """ONE records ranges on a float model whose weights have been rounded."""
-    editor = Editor(model.ir_model.clone())
-    layers = {layer.name: layer for layer in find_layers(model.network)}
-    for entry in plan.layers:
-        if entry.grid and entry.codes is not None:
-            layer = layers[entry.name]
-            rounded = np.ascontiguousarray(layer.stored(entry.grid.dequantize(entry.codes)))
-            set_input(editor.nodes[layer.name], layer.weight_index, editor.constant(layer.weight_name, rounded))
-    editor.finish()
-    return replace(model, ir_model=editor.model)
+        return subject.rounded(weights, ranges)
+    return subject.quantized(flow.solve(placement, stats), flow.target)
