@@ -125,6 +125,16 @@ def test_channels_are_rescaled_where_constants_can_take_the_gains(text, shape, a
     assert sqnr(model, result, test, optimize=False) > sqnr(model, plain, test, optimize=False) + 6
 
 
+def test_scores_keep_their_precision_beside_pixels():
+    text = """(float[1, 8, 16, 16] x) => (float[16, 256] y) {
+        c = Conv(x, w) scores = Sigmoid(c) pixels = Mul(c, side)
+        joined = Concat <axis = 1> (scores, pixels) y = Reshape(joined, rows) }"""
+    model = build(text, w=(8, 8, 1, 1), side=np.float32(640), rows=np.array([16, 256]))
+    htp = on_htp(quantized(model).model)
+    assert not left_to_the_cpu(htp)
+    assert decibels(session(model).run(None, DATA[0])[0][:8], htp.run(None, DATA[0])[0][:8]) > 45
+
+
 def test_16_bits_leave_room_for_larger_values_than_were_seen():
     model = after_a_conv("y = Neg(c)")
     louder = [{"x": 1.8 * feed["x"]} for feed in DATA]

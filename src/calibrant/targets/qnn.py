@@ -7,7 +7,7 @@ import numpy as np
 
 from calibrant.network.graph import Network, Op
 from calibrant.network.layers import Layer
-from calibrant.network.operators import CONTROL_FLOW, MOVERS
+from calibrant.network.operators import CONTROL_FLOW, MOVERS, RESHAPING
 from calibrant.network.qdq import QdqTensor
 from calibrant.numerics import Grid, Scheme
 from calibrant.planning.placement import FixedGrid, Placement, Quantizers
@@ -33,7 +33,11 @@ _LEFT_TO_THE_CPU = frozenset(
 
 def _place_quantizers(placement: Placement, target: Target) -> Quantizers:
     """In a product of two uint16 activations the provider rounds the second to 8 bits. As int16 it keeps all 16."""
-    draft = draft_everywhere(placement, target)
+    settings = dict(placement.settings)
+    for op in _final_joins(placement.network):
+        if settings[op.name].is_auto:
+            settings[op.name] = replace(settings[op.name], exclude=True)
+    draft = draft_everywhere(replace(placement, settings=settings), target)
     for op in placement.network.ops:
         if op.kind != "MatMul":
             continue
@@ -41,6 +45,22 @@ def _place_quantizers(placement: Placement, target: Target) -> Quantizers:
         if first and second and first.scheme.dtype == second.scheme.dtype == "uint16":
             draft.add(second.tensor, _SECOND_FACTOR, second.settings, op)
     return draft.finished()
+
+
+def _final_joins(network: Network) -> list[Op]:
+    """The Concats that only put the model's outputs together, and what rearranges those afterwards.
+
+    They join things of unlike size, such as a detector's pixels and scores, which no one grid resolves.
+    """
+    final: set[Op] = set()
+    for op in reversed(network.ops):
+        if op.kind in (*RESHAPING, "Concat") and final.issuperset(network.consumers[op.outputs[0]]):
+            final.add(op)
+    joins: list[Op] = []
+    for op in network.ops:
+        if op in final and (op.kind == "Concat" or network.producer.get(op.input(0)) in joins):
+            joins.append(op)
+    return joins
 
 
 def _adjust_weights(layer: Layer, scheme: Scheme) -> Scheme:

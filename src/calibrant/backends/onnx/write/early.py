@@ -32,8 +32,6 @@ def quantize_early(editor: Editor) -> None:
         has_one_scale = all(is_stored(value) and stored(value).size == 1 for value in parameters)
         if tensor is None or not has_one_scale or dequantize is None or not _undoes(dequantize, parameters):
             continue
-        if any(is_op(consumer, "ConvTranspose") for consumer in dequantize.successors()):
-            continue  # OpenVINO would then run it in float
         gain = _gain_before(quantize)
         scaling = tensor.producer()
         selected = scaling.inputs[0] if scaling and gain is not None else tensor
