@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from calibrant.stats import Collector
 
 Written = TypeVar("Written", covariant=True)
 
-Run = Callable[[Feed, str], Mapping[str, Any]]
-"""Calls a whole model on a feed, and gives its outputs by name. The text names the batch in errors."""
-
 Providers = Sequence[Any] | None
 """ONNX Runtime's execution providers. Other backends refuse them."""
 
@@ -34,7 +31,7 @@ class Original(Protocol):
     """A model that was exported to another backend, and that the export is still verified against."""
 
     def __call__(self, feed: Feed, origin: str) -> Mapping[str, Any]:
-        """As a `Run`."""
+        """As a `measure.runnable.Run`."""
 
     def flat_data(self, data: Data) -> Data:
         """Data for this model, as the export takes it."""
@@ -146,8 +143,13 @@ class Prepared(Model[Stored], Protocol):
     def folded_away(self) -> frozenset[str]:
         """The float tensors of `loaded` that are no activations of `network`, and can still be observed."""
 
+
+@runtime_checkable
+class Adaptable(Protocol):
+    """A `Prepared` model that can be changed for its target. Any other stays as it is."""
+
     def adapted(self, adaptation: Adaptation) -> Prepared:
-        """The model with its target's rewrites and input shapes. Only a backend whose targets ask for any is asked."""
+        """The model with its target's rewrites and input shapes."""
 
 
 Held = TypeVar("Held", bound=Stored)

@@ -104,4 +104,4 @@ def _digest(file: Path) -> str | None:
     if file.is_symlink() or not file.is_file() or not os.access(file, os.R_OK):
         return None
     with file.open("rb") as content:
-        return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()

@@ -13,7 +13,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +29,10 @@ class Scales(NamedTuple):
 class BlockFormat(ABC):
     """A way to store a matrix of (outputs, inputs), in which each row stands alone."""
 
-    name: str
+    if TYPE_CHECKING:  # read-only, so that a format may have either a field or a property
+
+        @property
+        def name(self) -> str: ...
 
     @property
     @abstractmethod
@@ -85,10 +88,16 @@ class ScaledFormat(BlockFormat):
         signed_scale: Whether a scale may be negative, which mirrors the levels.
     """
 
-    levels: Sequence[int]
-    block_size: int | None
-    has_offset: bool
-    signed_scale: bool
+    if TYPE_CHECKING:
+
+        @property
+        def levels(self) -> Sequence[int]: ...
+        @property
+        def block_size(self) -> int | None: ...
+        @property
+        def has_offset(self) -> bool: ...
+        @property
+        def signed_scale(self) -> bool: ...
 
     def units(self, spanning: Scales) -> Scales:
         """For each block, the steps in which its scale and offset are stored. They are zero where these are floats.

@@ -13,7 +13,7 @@ from calibrant.pipeline.adapting import with_fixed_sizes
 from calibrant.pipeline.backend import backend_of, check_target
 from calibrant.pipeline.opening import Source, open_model
 from calibrant.pipeline.result import Result, output_of
-from calibrant.pipeline.routing import is_quantized_checkpoint, require_llm_extra, takes_checkpoints
+from calibrant.pipeline.routing import is_quantized_checkpoint, require_llm_extra
 from calibrant.pipeline.verification import Verifier
 from calibrant.planning.target import Target
 from calibrant.targets import ONNXRUNTIME, as_target
@@ -48,8 +48,6 @@ def compare(
     given = Data.of(data, batch_size)
     if labels is not None:
         given = replace(given, labels=labels)
-    if isinstance(quantized_model, Result) and takes_checkpoints(as_target(quantized_model.plan.target)):
-        raise CalibrantError("A language model is compared as it was written. Save the result, and give that path.")
     if is_quantized_checkpoint(quantized_model):
         if task or providers or given.labels is not None:
             raise CalibrantError("A language model is compared on text alone. Leave out task, labels and providers.")
@@ -68,12 +66,10 @@ def compare(
 def _compare_graphs(
     float_model: Any, quantized_model: Any, given: Data, runtime: Target, providers: Providers, task: str | None
 ) -> Comparison:
+    made = output_of(quantized_model).stored if isinstance(quantized_model, Result) else None
     source = open_model(float_model, given)
     assert source.data is not None
-    if isinstance(quantized_model, Result):
-        quantized = Source(output_of(quantized_model).stored)
-    else:
-        quantized = open_model(quantized_model)
+    quantized = open_model(quantized_model) if made is None else Source(made)
     backend = backend_of(quantized.stored)
     if runtime is ONNXRUNTIME:
         runtime = as_target(backend.default_target(quantized.stored))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from calibrant.backends.model import Prepared, Providers
+from calibrant.backends.model import Adaptable, Prepared, Providers
 from calibrant.backends.onnx.parts.stored import Parts
 from calibrant.data import Data, batches, describe_reading
 from calibrant.errors import warn
@@ -55,7 +55,7 @@ class Job:
         """Write a stored plan again. The data only verifies it."""
         opened = self._open(model, data, evaluation, plan.fingerprint)
         check_plan(plan, opened.model)
-        if plan.adaptation:
+        if plan.adaptation and isinstance(opened.model, Adaptable):
             opened = opened._replace(model=opened.model.adapted(plan.adaptation))
         source, prepared, verifier = opened
         data = source.data
@@ -122,9 +122,9 @@ class Job:
         return _Opened(source, prepare_for(source.stored, self.providers, fingerprint), verifier)
 
     def _adapted(self, opened: _Opened) -> _Opened:
-        """With the target's rewrites, and input shapes from the data. A model of several parts stays as it is."""
+        """With the target's rewrites, and input shapes from the data."""
         source, model, verifier = opened
-        if isinstance(source.stored, Parts):
+        if not isinstance(model, Adaptable):
             return opened
         adaptation, data, evaluation = adaptation_for(self.target, model.inputs, source.data, source.evaluation)
         if adaptation:

@@ -20,8 +20,9 @@ from calibrant.backends.torch.copying import copy_for_inference
 from calibrant.backends.torch.evaluation import evaluating, mode_changes_weights
 from calibrant.backends.torch.export_check import Axes, Flaw, Size, find_flaws, fixed_sizes
 from calibrant.backends.torch.layers import check_module
-from calibrant.backends.torch.probing import find_caller, forked
+from calibrant.backends.torch.probing import find_caller
 from calibrant.data import Data, Feed, batches
+from calibrant.data.sources import forked
 from calibrant.errors import CalibrantError, import_extra, warn
 
 _INSPECTED_BATCHES = 32  # more would show axes that vary rarely, and take more memory

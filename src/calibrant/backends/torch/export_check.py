@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calibrant.backends.model import Run
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.session import Session
 from calibrant.data import Feed
 from calibrant.errors import CalibrantError
+from calibrant.measure.runnable import Run
 
 # The error's norm, as a share of the output's. Float32 sums in another order stay far below it, and int8 is above it.
 _TOLERANCE = 1e-3

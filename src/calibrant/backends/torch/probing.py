@@ -15,7 +15,6 @@ import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from calibrant.backends.torch.evaluation import evaluating
 from calibrant.backends.torch.layers import check_module
 from calibrant.data import Data, InputSpec, batches
 from calibrant.data.item import Item, as_lazy
-from calibrant.data.sources import items
+from calibrant.data.sources import forked, items
 from calibrant.errors import CalibrantError, some_names, warn
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -147,22 +146,6 @@ def find_caller(module: torch.nn.Module, data: Data) -> tuple[Caller, Data]:
     if item.file or data.is_path or data.tokenizer is not None:
         caller = replace(caller, specs=tuple(_with_shape(spec, reader_specs, caller, item) for spec in caller.specs))
     return caller, data
-
-
-def forked(data: Data) -> tuple[Data, Data]:
-    """Two that can each be read from the start, even if the source is a generator or a reader with `get_next`."""
-    source = data.source
-    if hasattr(source, "get_next"):
-        source = _drained(source)
-    if not isinstance(source, Iterator):
-        return data, data
-    first, second = tee(source)
-    return replace(data, source=first), replace(data, source=second)
-
-
-def _drained(reader: Any) -> Iterator[Any]:
-    while (batch := reader.get_next()) is not None:
-        yield batch
 
 
 def _parameters(module: torch.nn.Module) -> list[Parameter]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.backends.containers import Container, Role
+from calibrant.backends.model import Stored
 from calibrant.backends.torch.checkpoint.files import CheckpointFiles
 from calibrant.errors import CalibrantError, printable
 from calibrant.files import PathLike, atomic_folder, atomic_write
@@ -32,6 +33,10 @@ class WrittenOutput:
     @property
     def model(self) -> Any:
         raise CalibrantError("A language model's checkpoint is not held in memory. Use `save`, and load that.")
+
+    @property
+    def stored(self) -> Stored:
+        raise CalibrantError("A language model is compared as it was written. Save the result, and give that path.")
 
     def save(self, path: PathLike) -> None:
         if not self.path.exists():

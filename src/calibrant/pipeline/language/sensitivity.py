@@ -97,7 +97,7 @@ def sensitivities(
                 else:
                     yield name, sensitivity
 
-    if embedding in names:
+    if embedding is not None and embedding in names:
         each = (Sensitivity.of_embedding(tokens_of(t.window), _gradient(t), model.vocabulary_size) for t in trips)
         as_table = reduce(add, each)
         yield embedding, as_head.plus_other_use(as_table) if as_head else as_table

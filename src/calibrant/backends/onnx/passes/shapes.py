@@ -12,7 +12,7 @@ from calibrant.backends.onnx.rewriting import Rewriter, rewrite
 
 def set_input_shapes(model: ir.Model, input_shapes: Mapping[str, tuple[int, ...]]) -> None:
     for value in model.graph.inputs:
-        if value.name in input_shapes:
+        if value.name is not None and value.name in input_shapes:
             value.shape = ir.Shape(input_shapes[value.name])
 
 

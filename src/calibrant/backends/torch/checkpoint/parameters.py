@@ -118,7 +118,8 @@ def _empty_module(config: Any) -> Any:
             return None
         return nn.Parameter(parameter.to("meta"))
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    # PyTorch's annotation leaves out the replacement that such a hook may return.
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         module = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
         )

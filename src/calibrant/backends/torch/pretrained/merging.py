@@ -63,7 +63,9 @@ def _placeholder(branch: ir.Graph, output: ir.Value) -> ir.Value:
     """An empty tensor for an output that only the first step has. The caller keeps that one, as with optimum."""
     assert output.shape is not None
     _, heads, _, head_size = output.shape
-    empty = ir.tensor(np.zeros((0, heads, 1, head_size), np.float32))  # type: ignore[arg-type]
-    value = ir.val(output.name, empty.dtype, empty.shape)
+    assert isinstance(heads, int) and isinstance(head_size, int)
+    shape = (0, heads, 1, head_size)
+    empty = ir.tensor(np.zeros(shape, np.float32))
+    value = ir.val(output.name, empty.dtype, shape)
     branch.append(ir.node("Constant", [], {"value": empty}, outputs=[value], name=output.name))
     return value
