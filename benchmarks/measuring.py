@@ -10,7 +10,7 @@ import time
 import numpy as np
 import onnxruntime as ort
 
-THREADS = 2
+THREADS = int(os.environ.get("CALIBRANT_BENCHMARK_THREADS", 2))
 
 
 def process_cost(*command, printed=os.devnull, timeout=300):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from calibrant.backends.torch.pretrained.backbones import without_timm
 from calibrant.errors import CalibrantError, printable
 from calibrant.hub import ModelFolder
 
@@ -20,13 +21,13 @@ def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
 
     transformers makes those up at random. Here they are NaN, so that an output which depends on one shows it.
     """
-    config = folder.config
-    if config.get("quantization_config"):
+    if folder.config.get("quantization_config"):
         raise CalibrantError(f"{folder.name} is already quantized. Give the float model that it was made from.")
     model_class = _model_class(folder)
     with refusing(folder, "loaded"):
         model, report = model_class.from_pretrained(
             folder.path,
+            **without_timm(folder),
             dtype=torch.float32,
             attn_implementation="eager",  # plain products, which the runtimes fuse
             use_safetensors=True,
