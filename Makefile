@@ -31,8 +31,10 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# ai-edge-quantizer pins an older LiteRT than it needs, so the extra lists its other requirements.
 benchmark: .venv/installed
 	.venv/bin/pip install --quiet -e '.[benchmark]'
+	.venv/bin/pip install --quiet --no-deps ai-edge-quantizer litert-lm-builder tomli
 	.venv/bin/python -m benchmarks $(ARGS)
 
 .venv-demo/installed: pyproject.toml hatch_build.py
