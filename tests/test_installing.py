@@ -40,7 +40,8 @@ def test_the_installed_build_is_the_one_required(tmp_path, monkeypatch, installe
     monkeypatch.setenv("CALIBRANT_ONNXRUNTIME", chosen)
     monkeypatch.chdir(Path(__file__).parents[1])
     requirements = Distribution.at(tmp_path / prepare_metadata_for_build_wheel(str(tmp_path))).requires
-    assert [line.partition(">=")[0] for line in requirements if line.startswith("onnxruntime")] == [required]
+    builds = [line for line in requirements if line.startswith("onnxruntime") and "extra ==" not in line]
+    assert [line.partition(">=")[0] for line in builds] == [required]
     assert any(line.startswith("numpy") for line in requirements)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import shutil
 from pathlib import Path
 
@@ -109,7 +110,11 @@ def test_a_stored_checkpoint_resumes(version, tmp_path):
     checkpoint = shutil.copy(RELEASED / f"v{version}.checkpoint", tmp_path)
     assert len(calibrant.Statistics.load(checkpoint).batches) == 2
     resumed = calibrant.calibrate(MODEL, data, rows=16, checkpoint=checkpoint, resume=True)
-    assert resumed["x"] == calibrant.calibrate(MODEL, data, rows=16)["x"]
+    got, whole = (json.loads(stats["x"].to_json()) for stats in (resumed, calibrant.calibrate(MODEL, data, rows=16)))
+    # The last bit of a batch's sum of squares depends on the CPU that wrote the checkpoint.
+    assert got.pop("sum_squares") == pytest.approx(whole.pop("sum_squares"), rel=1e-14)
+    assert got.pop("exact_sums")[0] == whole.pop("exact_sums")[0]
+    assert got == whole
 
 
 def test_statistics_version_2():

@@ -31,13 +31,19 @@ def test_a_renamed_target_runs_what_it_reports(add_target, tmp_path):
     assert [kernel.integer for kernel in result.comparison.kernels] == [True] * 3
 
 
-@pytest.mark.parametrize("name", list(TARGETS))
+@pytest.mark.parametrize("name", [name for name in TARGETS if TARGETS[name].backend == ONNXRUNTIME.backend])
 @pytest.mark.parametrize(("model", "data"), [(cnn(), feeds(8, 3, 12, 12)), (transformer(), token_feeds())], ids="ct")
 def test_a_target_is_its_fields_and_not_its_name(add_target, name, model, data):
     copy = add_target(replace(TARGETS[name], name="copy"))
     original, renamed = (calibrant.quantize(model, data, target=target, verify=False) for target in (name, copy))
     assert renamed.model == original.model
     assert calibrant.quantize(model, plan=renamed.plan, verify=False).model == original.model
+
+
+@pytest.mark.parametrize("name", [name for name in TARGETS if TARGETS[name].backend != ONNXRUNTIME.backend])
+def test_a_target_for_another_kind_of_file_says_what_it_takes(name):
+    with pytest.raises(calibrant.CalibrantError, match=r"another kind of file|Give the checkpoint's folder"):
+        calibrant.quantize(cnn(), feeds(8, 3, 12, 12), target=name)
 
 
 def test_the_static_check_follows_the_table(add_target):

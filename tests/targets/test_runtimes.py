@@ -16,7 +16,7 @@ from calibrant.backends.onnx.runtimes import RUNTIMES, runnable_for
 from calibrant.data import Data, batches
 from calibrant.measure.runtime import Execution
 from calibrant.targets import TARGETS
-from tests.backends.onnx.random_graphs import random_graphs
+from tests.backends.onnx.random_graphs import graph_of, random_graphs
 from tests.support import build, cnn, decibels, feeds, mlp, strict_json, token_feeds, transformer
 from tests.targets.running import on_htp, on_openvino, simulated_decibels, worst_decibels
 
@@ -104,6 +104,15 @@ def test_random_graphs_run_as_predicted(target, model, other_format):
     assert [kernel.integer for kernel in audit.kernels] == [kernel.integer for kernel in predicted]
     real = worst_decibels(model, batch.feed, list(runnable.start()(batch.feed, "").values()))
     assert real > min(simulated_decibels(model, quantized, batch.feed), 45) - 3
+
+
+def test_a_layer_is_found_on_openvino_although_its_name_is_lost_with_its_bias():
+    pytest.importorskip("openvino")
+    model = graph_of([("transposed", 0), ("scale", 1), ("pool", 2)], shown=2)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 2
+    (kernel,) = calibrant.quantize(model, feeds(2, 8, 8, 8, name="t0"), target="openvino").comparison.kernels
+    assert (kernel.kernel, kernel.integer) == ("Deconvolution", True)
 
 
 def test_the_runtimes_print_nothing_beside_the_json_and_report_to_nobody(case):

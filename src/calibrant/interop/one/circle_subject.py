@@ -98,7 +98,7 @@ class _CircleModel:
     @cached_property
     def dump(self) -> Dump:
         graph = to_file(replace(self.graph, metadata={}))
-        return named_apart([(name_in_file(tensor), _fields(tensor)) for tensor in graph.tensors.values()])
+        return named_apart([(name_in_file(tensor), _dumped_fields(tensor)) for tensor in graph.tensors.values()])
 
     def save(self, path: PathLike) -> None:
         if suffix_of(path) == CIRCLE.suffix:
@@ -107,7 +107,7 @@ class _CircleModel:
             save_dump(self.dump, path)
 
 
-def _fields(tensor: Tensor) -> Fields:
+def _dumped_fields(tensor: Tensor) -> Fields:
     fields = {}
     if tensor.is_dense:
         values = tensor.values()

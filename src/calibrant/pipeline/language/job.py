@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from calibrant.backends.torch.checkpoint.model import CheckpointModel, one_torch
 from calibrant.data import Data, describe_reading
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.files import PathLike, check_outputs
-from calibrant.hub import check_output_folder, find_folder
+from calibrant.hub import ModelFolder, check_output_folder, find_folder
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import BudgetOutcome, with_budget, with_remark
 from calibrant.pipeline.job import Job
@@ -53,6 +54,11 @@ def quantize_checkpoint(
     refuse_what_does_not_apply(job)
     if resume and output is None:
         raise CalibrantError("There is nothing to resume from. Pass output= with the path that the earlier run had.")
+    if not isinstance(model, str | os.PathLike | ModelFolder):
+        raise CalibrantError(
+            f"The target {job.target.name} is written from a checkpoint's files, not from a {type(model).__name__}. "
+            "Give the checkpoint's folder or Hub name; `save_pretrained` writes such a folder."
+        )
     files = CheckpointFiles(find_folder(model, checkpoint=True))
     inputs = [*files.folder.files, *job.protected]
     temporary = None if output else tempfile.TemporaryDirectory(prefix="calibrant-", ignore_cleanup_errors=True)

@@ -114,10 +114,29 @@ def execution_graph(compiled: Any) -> list[Kernel]:
     """The steps that a compiled model runs, in their order."""
     kernels = []
     for step in compiled.get_runtime_model().get_ordered_ops():
-        notes = {key: value.astype(str) for key, value in step.get_rt_info().items()}
+        notes = _notes(step)
+        replaces = notes["originalLayersNames"]
+        if notes["layerType"] in _MULTIPLYING and not marks_in(replaces):
+            replaces += _names_after(step)
         input_type = step.input(0).get_element_type().get_type_name() if step.inputs() else ""
-        kernels.append(Kernel(notes["layerType"], notes["primitiveType"], input_type, notes["originalLayersNames"]))
+        kernels.append(Kernel(notes["layerType"], notes["primitiveType"], input_type, replaces))
     return kernels
+
+
+def _notes(step: Any) -> dict[str, str]:
+    return {key: value.astype(str) for key, value in step.get_rt_info().items()}
+
+
+def _names_after(step: Any) -> str:
+    """A layer's name is on the addition of its bias, and is lost if that is merged into the step that follows."""
+    names = ""
+    for reader in step.output(0).get_target_inputs():
+        notes = _notes(reader.get_node())
+        if notes["layerType"] == "Reorder":
+            names += _names_after(reader.get_node())
+        elif notes["layerType"] not in _MULTIPLYING:
+            names += f",{notes['originalLayersNames']}"
+    return names
 
 
 def _mark_outputs(model: ir.Model) -> None:
