@@ -33,6 +33,24 @@ def test_a_model_is_cut_behind_a_contrib_operator():
     assert len(split(prepare(load(behind_contrib())).ir_model, {"y"})) == 3
 
 
+def test_an_input_is_resized_to_a_size_from_an_earlier_segment():
+    model = build(
+        """(float[N,8] x, float[1,1,H,W] mask) => (float[N,8] y, float[1,1,N,N] resized) {
+            shape = Shape(x) rows = Gather(shape, zero)
+            a = MatMul(x, w) b = MatMul(a, w) y = MatMul(b, w)
+            side = Reshape(rows, flat) sizes = Concat <axis = 0> (ones, side, side)
+            resized = Resize(mask, "", "", sizes)
+        }""",
+        w=(8, 8),
+        zero=np.array(0),
+        flat=np.array([-1]),
+        ones=np.array([1, 1]),
+    )
+    assert len(split(prepare(load(model)).ir_model, {"y"})) == 2
+    stats = calibrant.calibrate(model, [{"x": normal(3, 8), "mask": normal(1, 1, 6, 6)}])
+    assert stats["resized"].count == 9
+
+
 def test_tensors_in_a_loop_with_scan_outputs_are_counted_on_every_turn():
     model = build(
         """(float[N,8] x) => (float[N,8] y) {

@@ -15,6 +15,7 @@ from calibrant.network.operators import WEIGHTED
 # Smaller segments hold fewer activations at once, and cost more sessions and calls.
 _LAYERS_PER_SEGMENT = 2
 _WEIGHTS_PER_SEGMENT = 64 << 20
+_RESIZE_SIZES = 3  # the place among its inputs
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Cutter:
         self._made_at = {str(value.name): -1 for value in model.graph.inputs}
         for index, node in enumerate(self.nodes):
             for value in node.outputs:
-                value.shape = None
+                if not _sizes_a_resize(value):
+                    value.shape = None
                 if value.name:
                     self._made_at.setdefault(value.name, index)
 
@@ -81,6 +83,11 @@ def split(model: ir.Model, fetch: Collection[str]) -> list[Segment]:
 def can_fetch(value: ir.Value) -> bool:
     """Whether a value is a tensor of a known type that NumPy has itself."""
     return isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().isbuiltin == 1
+
+
+def _sizes_a_resize(value: ir.Value) -> bool:
+    """ONNX Runtime refuses a Resize if it knows the rank of its input, and not how many sizes it gets."""
+    return any(is_op(node, "Resize") and index == _RESIZE_SIZES for node, index in value.uses())
 
 
 def _even_cuts(nodes: Sequence[ir.Node]) -> Iterator[int]:
