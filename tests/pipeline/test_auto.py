@@ -163,6 +163,16 @@ def test_a_tied_head_is_tuned_for_the_differences_between_logits():
     assert decibels(*(logits - logits.mean(1, keepdims=True) for logits in (want, got))) > 18
 
 
+def test_a_tied_head_does_not_move_its_errors_into_the_quiet_channels_of_its_table():
+    text = """(int64[N] ids, float[N, 64] x) => (float[N, 300] logits, float[N, 64] e) {
+        e = Gather(table, ids) w = Transpose(table) logits = MatMul(x, w) }"""
+    model = build(text, table=(300, 64))
+    mixing = normal(24, 64) * np.repeat(np.float32([30, 1, 0.03]), [2, 58, 4])
+    data = [{"x": feed["x"] @ mixing, "ids": np.arange(256)} for feed in feeds(256, 24)]
+    result = calibrant.quantize(model, data, recipe=Recipe(mixed_precision=False), verify=False)
+    assert decibels(*(session(each).run(["e"], data[0])[0] for each in (model, result))) > 25
+
+
 def test_smoothing_folds_into_a_normalization():
     text = "(float[N, 64] x) => (float[N, 32] y) { n = LayerNormalization(x, g, c) y = Gemm(n, w, b) }"
     model = build(text, g=SIZES, c=3 * SIZES, w=normal(64, 32) / SIZES[:, None], b=(32,))

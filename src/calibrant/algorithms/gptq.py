@@ -91,16 +91,24 @@ def _cholesky_in_place(moments: np.ndarray) -> None:
             moments[:, start:stop, stop:] = 0
 
 
-def factors_of_sample(rows: np.ndarray, groups: int = 1) -> list[MomentFactor]:
-    """The second moments that a small sample supports: those of neighbouring columns only, damped."""
+def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | None = None) -> list[MomentFactor]:
+    """The second moments that a small sample supports: those of neighbouring columns only, damped.
+
+    `noise` is, for each column, the standard deviation of an input that is correlated with no other.
+    """
     by_group = rows.reshape(len(rows), groups, -1).transpose(1, 0, 2)
     width = by_group.shape[2]
     part_width = math.ceil(width / math.ceil(width / _SAMPLE_COLUMNS))
     factors = []
     for start in range(0, width, part_width):
         part = by_group[:, :, start : start + part_width]
-        part = np.divide(part, max(part.max(), -part.min(), 1e-30), order="C")  # so that no square overflows
-        factors.append(MomentFactor.of(damped(part.transpose(0, 2, 1) @ part, len(rows)), start))
+        peak = max(part.max(), -part.min(), 1e-30)
+        part = np.divide(part, peak, order="C")  # so that no square overflows
+        gram = part.transpose(0, 2, 1) @ part
+        if noise is not None:
+            diagonal = np.einsum("gii->gi", gram)
+            diagonal += len(rows) * (noise.reshape(groups, -1)[:, start : start + part_width] / peak) ** 2
+        factors.append(MomentFactor.of(damped(gram, len(rows)), start))
     return factors
 
 

@@ -115,6 +115,7 @@ def layer_contexts(placement: Placement, chosen: Sequence[Chosen], grids: Grids)
             input_grid=grids[quantizer] if quantizer else None,
             per_row=name in per_row,
             shares_weight=placement.shares_weight(placed),
+            is_tied=placed in placement.tied_layers(),
         )
     return contexts
 

@@ -38,6 +38,7 @@ class LayerContext:
     input_grid: Grid | None = None
     per_row: bool = False  # its input has a scale for each row
     shares_weight: bool = False
+    is_tied: bool = False  # an embedding table is to share its codes
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,8 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
     if rows is not None and settings.error_feedback and gains_from_feedback:
         # The bias takes care of the mean error, which leaves the feedback free for the rest.
         centred = rows - rows.mean(axis=0) if corrects_bias else rows
-        codes = round_with_feedback(matrix, grid, factors_of_sample(centred, layer.groups), partner)
+        lookups = _lookups_as_noise(centred, context) if context.is_tied else None
+        codes = round_with_feedback(matrix, grid, factors_of_sample(centred, layer.groups, lookups), partner)
         steps = ["error-feedback rounding"]
     else:
         codes = grid.quantize(matrix)
@@ -142,6 +144,16 @@ def _transformed_rows(placed: PlacedLayer, context: LayerContext, sample: Channe
     if context.input_transform is None:
         return sample.rows()
     return context.input_transform.repeated(placed.layer.taps).apply(sample.rows())
+
+
+def _lookups_as_noise(rows: np.ndarray, context: LayerContext) -> np.ndarray:
+    """An input that makes a tied head's errors count in its table too, as much as in a typical channel.
+
+    Feedback moves errors to the columns whose input is quiet. A lookup reads all columns alike, times their gains.
+    """
+    gain = context.input_transform.gain if context.input_transform else np.ones(rows.shape[1], np.float32)
+    typical_size = np.median(np.abs(rows / gain).mean(axis=0))
+    return typical_size * gain
 
 
 def _safe_from_overflow(target: Target, placed: PlacedLayer, scheme: Scheme) -> tuple[Scheme, np.ndarray | None]:
