@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
 import calibrant
 from benchmarks import datasets, peers, scores
@@ -140,7 +141,11 @@ def qnn_rows(name, scratch):
     for tool, make in {"Calibrant": partial(calibrant_model, "qnn", batch_size=1), "ORT preset": qnn_preset}.items():
         path = scratch / f"{tool}.onnx"
         make(name, data, path)
-        model = on_htp(path)
+        try:
+            model = on_htp(path)
+        except EPFail as error:
+            yield [name, tool, f"does not load: {' '.join(str(error).split())}", "", "", ""]
+            continue
         on_cpu = [part for part in model.get_provider_graph_assignment_info() if "CPU" in part.ep_name]
         sqnr = scores.worst_sqnr(name, reference, outputs(model, batches))
         size = path.stat().st_size / onnx_path(name).stat().st_size
@@ -158,5 +163,5 @@ def run(*arguments):
     for target in [argument for argument in arguments if argument in TABLES] or TABLES:
         title, columns, rows_of = TABLES[target]
         with tempfile.TemporaryDirectory() as scratch:
-            rows = [row for name in names for row in rows_of(name, Path(scratch))]
-        print_table(title, ["model", "tool", *columns], rows)
+            rows = (row for name in names for row in rows_of(name, Path(scratch)))
+            print_table(title, ["model", "tool", *columns], rows)
