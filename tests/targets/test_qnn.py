@@ -19,6 +19,7 @@ CONSTANTS = {
     **{"root": np.float32(2**0.5), "inverse": np.float32(0.5**0.5), "flat": np.array([256, 8])},
     "never": np.float32(9),
     "first": np.array([[0]]),
+    "positions": np.stack([np.arange(16), np.zeros(16, int)], axis=-1).reshape(1, 1, 1, 16, 2),
 }
 REWRITTEN = {
     "gelu": "d = Div(c, root) e = Erf(d) a = Add(e, one) p = Mul(c, a) y = Mul(p, half)",
@@ -31,6 +32,7 @@ REWRITTEN = {
     "clip from below": "y = Clip(c, half)",
     "einsum": 'y = Einsum <equation = "bhid,bhjd->bhji"> (c, x)',
     "gathered mask": "k = Greater(x, never) m = GatherND(k, first) y = Where(m, c, x)",
+    "attention mask": "r = Reshape(x, flat) k = Greater(r, never) m = GatherND(k, positions) y = Where(m, c, x)",
     "layer norm": "y = LayerNormalization(c, row)",
     "lrn": "y = LRN <size = 3, alpha = 0.5> (c)",
     "softsign": "y = Softsign(c)",

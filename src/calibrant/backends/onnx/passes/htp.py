@@ -77,11 +77,26 @@ def _clip(new: Rewriter) -> list[ir.Value] | None:
     return [new.heir("Min", raised, high)]
 
 
-def _gather_booleans(new: Rewriter) -> list[ir.Value]:
-    """Transformers builds attention masks so. Booleans go to the CPU, and integers do not."""
+def _gather_booleans(new: Rewriter) -> list[ir.Value] | None:
+    """Transformers builds attention masks so. Booleans go to the CPU, and integers do not.
+
+    The indices become a plain list, since with their five axes the model does not load.
+    """
+    indices = input_at(new.node, 1)
+    indices_shape = _fixed_shape(indices)
+    output_shape = _fixed_shape(new.node.outputs[0])
+    if indices_shape is None or output_shape is None or new.node.attributes.get_int("batch_dims", 0):
+        return None
     numbers = new.op("Cast", _operand(new), to=ir.DataType.INT32)
-    gathered = new.heir("GatherND", numbers, new.node.inputs[1], **new.attributes("batch_dims"))
+    listed = new.op("Reshape", indices, new.integers([-1, indices_shape[-1]]))
+    gathered = new.op("Reshape", new.heir("GatherND", numbers, listed), new.integers(output_shape))
     return [new.op("Cast", gathered, to=ir.DataType.BOOL)]
+
+
+def _fixed_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return value.shape.numpy()
 
 
 def _layer_norm(new: Rewriter) -> list[ir.Value] | None:
