@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -93,6 +96,20 @@ def test_what_is_left_to_the_cpu_is_predicted_and_observed():
     for kind in kinds:
         assert f"without {kind}," in said
         assert f"{kind} '{kind[0].lower()}_node'" in observed
+
+
+def test_a_program_can_register_the_provider_after_calibrant_used_it(tmp_path):
+    pytest.importorskip("onnxruntime_qnn")
+    onnx.save(after_a_conv("y = Relu(c)"), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", **DATA[0])
+    program = """
+import calibrant, onnxruntime, onnxruntime_qnn as qnn
+print(calibrant.quantize("model.onnx", "data.npz", target="qnn"))
+onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+"""
+    run = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "Qualcomm's HTP" in run.stdout
 
 
 def test_small_outputs_of_a_matmul_are_as_accurate_as_large_ones():

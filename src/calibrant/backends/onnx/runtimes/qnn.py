@@ -26,7 +26,8 @@ from calibrant.measure.runtime import Execution, Runtime
 from calibrant.network.operators import QDQ
 from calibrant.network.weighted import weighted_nodes
 
-_PROVIDER = "QNNExecutionProvider"
+# A process can register a name only once, so the usual one is left for the program that calls Calibrant.
+_PROVIDER = "CalibrantQNNExecutionProvider"
 _SIMULATED_CHIP = "57"  # QNN's number for the Snapdragon 8 Gen 3; with none, compiling fails now and then
 _STANDARD_OUTPUT = 1
 _MULTIPLYING = re.compile("Conv[123]d|FullyConnected|MatMul|Lstm|Gru")
@@ -122,7 +123,6 @@ def _multiplying_kernels(folder: Path) -> Iterator[_Kernel]:
 
 
 def _devices() -> list[Any]:
-    """The provider is a plug-in, which a process can register only once."""
     if _PROVIDER not in ort.get_available_providers():
         ort.register_execution_provider_library(_PROVIDER, import_extra(QnnRunnable.module, "qnn").get_library_path())
     return [device for device in ort.get_ep_devices() if device.ep_name == _PROVIDER]
