@@ -85,7 +85,8 @@ def _gather_booleans(new: Rewriter) -> list[ir.Value] | None:
     indices = input_at(new.node, 1)
     indices_shape = _fixed_shape(indices)
     output_shape = _fixed_shape(new.node.outputs[0])
-    if indices_shape is None or output_shape is None or new.node.attributes.get_int("batch_dims", 0):
+    batch_axes = new.node.attributes.get_int("batch_dims", 0)
+    if indices_shape is None or output_shape is None or batch_axes:
         return None
     numbers = new.op("Cast", _operand(new), to=ir.DataType.INT32)
     listed = new.op("Reshape", indices, new.integers([-1, indices_shape[-1]]))
