@@ -29,7 +29,7 @@ def continue_prompts(model: CheckpointModel, prompts: Sequence[Sequence[int]], n
         do_sample=True, top_k=_LIKELIEST_TOKENS, max_new_tokens=new_tokens, pad_token_id=0, use_cache=True
     )
     texts = []
-    with model.whole(_RESIDENT_BYTES) as module, torch.random.fork_rng(devices=[]):
+    with model.whole(_resident_bytes(model)) as module, torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         module.generation_config = settings
         for some in rounds:
@@ -54,6 +54,12 @@ def _padded_on_the_left(prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor,
     rows = [torch.tensor(prompt) for prompt in prompts]
     tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     return tokens.clamp(min=0), (tokens >= 0).long()
+
+
+def _resident_bytes(model: CheckpointModel) -> int:
+    """None for a large model, where the few blocks that fit would add to the peak and save next to no reading."""
+    all_blocks = sum(parameter.nbytes for block in model.blocks.values() for parameter in block.parameters())
+    return _RESIDENT_BYTES if all_blocks <= 2 * _RESIDENT_BYTES else 0
 
 
 def _cache_bytes_per_token(model: CheckpointModel) -> int:
