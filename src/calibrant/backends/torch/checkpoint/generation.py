@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +38,14 @@ def continue_prompts(model: CheckpointModel, prompts: Sequence[Sequence[int]], n
             tokens, mask = _padded_on_the_left(some)
             generated = module.generate(tokens, attention_mask=mask, logits_processor=[progress])
             texts += [[*prompt, *row[tokens.shape[1] :].tolist()] for prompt, row in zip(some, generated, strict=True)]
+            _return_freed_memory()
     return texts
+
+
+def _return_freed_memory() -> None:
+    """Keys and values were allocated between the blocks' weights, and glibc would keep the gigabytes of holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class _Progress(transformers.LogitsProcessor):
