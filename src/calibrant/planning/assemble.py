@@ -106,6 +106,7 @@ def layer_contexts(placement: Placement, chosen: Sequence[Chosen], grids: Grids)
         if option.transform and group.region:
             output_transforms |= {placed.name: option.transform for placed in group.region.producers}
 
+    tied = placement.tied_layers()
     contexts = {}
     for name, placed in placement.layers.items():
         quantizer = placement.quantizers.feeding(placed.layer.op, placed.layer.input)
@@ -115,7 +116,7 @@ def layer_contexts(placement: Placement, chosen: Sequence[Chosen], grids: Grids)
             input_grid=grids[quantizer] if quantizer else None,
             per_row=name in per_row,
             shares_weight=placement.shares_weight(placed),
-            is_tied=placed in placement.tied_layers(),
+            is_tied=placed in tied,
         )
     return contexts
 

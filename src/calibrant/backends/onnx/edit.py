@@ -87,6 +87,13 @@ def stored_shape(value: ir.Value | None) -> tuple[int, ...]:
     return tuple(stored(value).shape.numpy())
 
 
+def fixed_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape of a value, if all its sizes are known."""
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return value.shape.numpy()
+
+
 def is_large(tensor: ir.TensorProtocol) -> bool:
     """Whether the tensor is worth keeping outside the serialized graph."""
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import Editor, all_nodes, input_at, is_op, is_stored, lazy_tensor, stored
+from calibrant.backends.onnx.edit import Editor, all_nodes, fixed_shape, input_at, is_op, is_stored, lazy_tensor, stored
 from calibrant.backends.onnx.origins import note_origin
 from calibrant.network.operators import CONTROL_FLOW, QDQ, WEIGHTED
 
@@ -95,7 +95,7 @@ def _rearranged(node: ir.Node) -> list[ir.TensorProtocol]:
         sizes = operand.shape.numpy()
         order = node.attributes.get_ints("perm") or range(len(sizes))[::-1]
         return [lazy_tensor(lambda: operand.numpy().transpose(order), [sizes[axis] for axis in order], operand.dtype)]
-    shape = _static_shape(node.outputs[0])
+    shape = fixed_shape(node.outputs[0])
     if node.op_type in _KEEPING_ORDER and shape is not None and node.outputs[0].dtype == ir.DataType.FLOAT:
         return [lazy_tensor(lambda: operand.numpy().astype(np.float32).reshape(shape), shape, ir.DataType.FLOAT)]
     return []
@@ -118,11 +118,7 @@ def _evaluated(model: ir.Model, node: ir.Node) -> list[ir.TensorProtocol]:
 
 
 def _grows_too_much(node: ir.Node, inputs: Collection[ir.TensorProtocol]) -> bool:
-    shape = _static_shape(node.outputs[0])
+    shape = fixed_shape(node.outputs[0])
     if shape is None:
         return node.op_type in _GROWING
     return math.prod(shape) > sum(tensor.size for tensor in inputs) + _MOST_GROWTH
-
-
-def _static_shape(value: ir.Value) -> tuple[int, ...] | None:
-    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None

@@ -6,7 +6,7 @@ Each rule was found on the HTP's simulator, with onnxruntime-qnn 2.7. Shapes mus
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import input_at, is_stored_float, stored, stored_shape
+from calibrant.backends.onnx.edit import fixed_shape, input_at, is_stored_float, stored, stored_shape
 from calibrant.backends.onnx.passes.affine import affine_of_batch_norm
 from calibrant.backends.onnx.passes.einsum import product_as_matmul
 from calibrant.backends.onnx.passes.products import number_in, rank_of
@@ -83,8 +83,8 @@ def _gather_booleans(new: Rewriter) -> list[ir.Value] | None:
     The indices become a plain list, since with their five axes the model does not load.
     """
     indices = input_at(new.node, 1)
-    indices_shape = _fixed_shape(indices)
-    output_shape = _fixed_shape(new.node.outputs[0])
+    indices_shape = fixed_shape(indices)
+    output_shape = fixed_shape(new.node.outputs[0])
     batch_axes = new.node.attributes.get_int("batch_dims", 0)
     if indices_shape is None or output_shape is None or batch_axes:
         return None
@@ -92,12 +92,6 @@ def _gather_booleans(new: Rewriter) -> list[ir.Value] | None:
     listed = new.op("Reshape", indices, new.integers([-1, indices_shape[-1]]))
     gathered = new.op("Reshape", new.heir("GatherND", numbers, listed), new.integers(output_shape))
     return [new.op("Cast", gathered, to=ir.DataType.BOOL)]
-
-
-def _fixed_shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    if value is None or value.shape is None or not value.shape.is_static():
-        return None
-    return value.shape.numpy()
 
 
 def _layer_norm(new: Rewriter) -> list[ir.Value] | None:

@@ -66,7 +66,7 @@ def _padded_on_the_left(prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor,
 
 
 def _resident_bytes(model: CheckpointModel) -> int:
-    """None for a large model, where the few blocks that fit would add to the peak and save next to no reading."""
+    """Zero for a large model, where the few blocks that fit would add to the peak and save next to no reading."""
     all_blocks = sum(parameter.nbytes for block in model.blocks.values() for parameter in block.parameters())
     return _RESIDENT_BYTES if all_blocks <= 2 * _RESIDENT_BYTES else 0
 
