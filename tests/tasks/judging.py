@@ -14,17 +14,17 @@ def network_of(names, producer="Identity"):
 
 
 def images(count, side=64):
-    return {"x": np.zeros((count, 3, side, side), np.float32)}
+    return {"x": np.ones((1, 3, side, side), np.float32) * np.arange(count, dtype=np.float32).reshape(-1, 1, 1, 1)}
 
 
 def judge(want, got=None, *, feed=None, labels=None, task=None, producer="Identity", metadata=None, **sample):
     """`want` and `got` are one batch's outputs, by name. Rows beyond the labels only fill the batch."""
-    feed = feed or {"x": np.zeros((len(next(iter(want.values()))), 2), np.float32)}
+    feed = feed or {"x": np.arange(len(next(iter(want.values()))), dtype=np.float32)}
     count = len(next(iter(feed.values())) if labels is None else labels)
     labels = [None] * count if labels is None else labels
     samples = tuple(Sample(f"sample {index}", label, **sample) for index, label in enumerate(labels))
     batch = Batch(BatchRecord(0, 0, count, "batch 0", False), feed, samples)
-    meter = AccuracyMeter(criteria_for(network_of(want, producer), metadata or {}, task, [(batch, want)]))
+    meter = AccuracyMeter(criteria_for(network_of(want, producer), metadata or {}, task, [(batch, want)], {}))
     meter.add(batch, want, got or want)
     return meter.result()
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calibrant.measure.verdict import Verdict, accuracy_problems
+from calibrant.measure.verdict import Verdict
 from calibrant.tasks import recognise
 from tests.support import decibels, normal
 from tests.tasks.judging import judge, network_of, noisy
@@ -12,7 +12,7 @@ def sqnr(want, got, **options):
 
 
 def warnings_of(accuracy):
-    return " ".join(problem.warning for problem in accuracy_problems(accuracy.outputs, accuracy.scoring))
+    return " ".join(finding.cause for finding in accuracy.findings)
 
 
 @pytest.mark.parametrize("seed", range(5))

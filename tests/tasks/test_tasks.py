@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from calibrant import CalibrantError
-from calibrant.measure.verdict import Verdict, has_too_few_samples
+from calibrant.measure.verdict import Verdict
 from tests.support import normal
 from tests.tasks.judging import images, judge, noisy
 

@@ -27,9 +27,7 @@ def demo(*, output: Output | None = None, report: Path | None = None) -> None:
     say("note", f"Fetching {_MODEL} from Hugging Face.")
     model = companion_file(_MODEL, "onnx/model.onnx")
     sentences = files("calibrant.cli").joinpath("demo_sentences.txt").read_text(encoding="utf-8").splitlines()
-    result = calibrant.quantize(model, calibrant.Data(sentences, tokenizer=_MODEL))
+    result = calibrant.quantize(model, calibrant.Data(sentences, tokenizer=_MODEL), output=output)
     print(result)
-    if output:
-        result.save(output)
     if report:
         result.report(report)

@@ -26,8 +26,8 @@ def compare(
     provider: Annotated[list[str] | None, Parameter(negative=())] = None,
     json: Switch = False,
     reading: Reading = Reading(),
-) -> None:
-    """Measure any tool's quantized model against the float one.
+) -> int:
+    """Measure any tool's quantized model against the float one; exit 1 if it has collapsed.
 
     Parameters
     ----------
@@ -41,7 +41,7 @@ def compare(
         The runtime that the quantized model is meant for.
     task
         What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
-        regression, language-modelling, transcription, generation or generic. By default it is recognised.
+        regression, language-modelling, transcription, generation, speech or generic. By default it is recognised.
     report
         Also write an HTML page that shows where the error comes from.
     report_samples
@@ -65,6 +65,7 @@ def compare(
         print_json(comparison.to_dict())
     else:
         print(comparison)
+    return CHECK_FAILED if comparison.verdict == "collapsed" else SUCCESS
 
 
 def check(quantized_model: Path, /, *, expected: Path, update: Switch = False) -> int:

@@ -21,7 +21,7 @@ class Reading:
     batch_size
         Cut or join the data into batches of this many samples.
     max_batches
-        Read no more batches than this.
+        Use only this many batches, drawn from all of the data.
     labels
         The right answers: a table by file name, COCO JSON, one label a sample, a column of the data, or "folders".
     tokenizer
@@ -31,7 +31,7 @@ class Reading:
     max_length
         Tokens for each text, or each window of a decoder.
     preprocessor
-        For images and audio: a preprocessor_config.json, its folder, or a Hugging Face model name.
+        For images and audio: a preprocessor_config.json, its folder, or a Hugging Face model name; or imagenet.
     mean
         Subtracted from pixels scaled to 0-1, as in 0.485,0.456,0.406.
     std

@@ -91,12 +91,12 @@ def quantize(
         Samples to verify on. By default a few batches of --data are held out.
     task
         What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
-        regression, language-modelling, transcription, generation or generic. By default it is recognised.
+        regression, language-modelling, transcription, generation, speech or generic. By default it is recognised.
     min_sqnr
-        Widen the fewest layers that reach this many dB; exit 1 if that cannot be done.
+        Widen the fewest layers that reach this many dB; exit 1 unless the samples show that they do.
     max_drop
         The most that the task's metric may fall, as in 0.005, or without --labels the agreement with the float model;
-        exit 1 if that cannot be met.
+        exit 1 unless the samples show it.
     max_size
         The most that the model may weigh, as in 92MB; exit 1 if that cannot be met.
     resume
@@ -113,7 +113,7 @@ def quantize(
         Print the result as JSON.
     """
     from calibrant.pipeline.overwriting import protect_inputs
-    from calibrant.pipeline.result import input_files
+    from calibrant.pipeline.result import input_files, place_for, saved_path
     from calibrant.pipeline.routing import choose_target, takes_checkpoints
 
     if save_plan and takes_checkpoints(choose_target(target, model, output)):
@@ -151,16 +151,18 @@ def quantize(
         **running.arguments(),
     )
     check_outputs([report, save_plan], input_files(result))  # now with the model's external data
+    written = saved_path(result)
     if save_plan:
+        save_plan = place_for(save_plan, result.comparison)
         result.plan.save(save_plan)
     if report:
         result.report(report, samples=report_samples)
     if json:
-        print_json(result.to_dict() | {"output": str(output)})
+        print_json(result.to_dict() | {"output": str(written)})
     else:
         print(result)
-    say("wrote", ", ".join(str(path) for path in outputs if path))
-    return CHECK_FAILED if result.budget_met is False else SUCCESS
+    say("wrote", ", ".join(str(path) for path in (written, save_plan, report) if path))
+    return CHECK_FAILED if result.budget_met is False or result.comparison.verdict == "collapsed" else SUCCESS
 
 
 def _check_side_outputs(paths: list[Path | None], output: Path, model: str) -> None:

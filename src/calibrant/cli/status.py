@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 SUCCESS = 0
-CHECK_FAILED = 1  # a check or budget that the user asked for
+CHECK_FAILED = 1  # a collapsed model, or a check or budget that failed or could not be shown
 BAD_INPUT = 2
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

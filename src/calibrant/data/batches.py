@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -13,6 +13,7 @@ import xxhash
 
 from calibrant.data.cutting import Rows, cut_whole_set, in_batches, rows_of
 from calibrant.data.decoder import derived_inputs, derived_names, with_declared_caches
+from calibrant.data.drawing import draw, drawn_positions
 from calibrant.data.item import MAX_BATCH_BYTES
 from calibrant.data.label_values import class_names, plain_label
 from calibrant.data.labels import LabelsInOrder, open_labels
@@ -20,10 +21,13 @@ from calibrant.data.matching import labels_of
 from calibrant.data.model_config import ModelConfig, read_model_config
 from calibrant.data.options import Data, LabelSource, label_source
 from calibrant.data.sample import Sample
-from calibrant.data.sources import can_be_read_again, items
+from calibrant.data.sources import can_be_read_again, has_an_end, items
 from calibrant.data.spec import Feed, InputSpec
 from calibrant.errors import CalibrantError, warn
 from calibrant.stats import BatchRecord
+
+# A loader makes every batch that it is asked for, so `max_batches` draws from at most this many times as many.
+_LOADER_REACH = 64
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,10 @@ class Batch:
     samples: tuple[Sample, ...] = ()  # one for each real entry along the first axis; filler rows come after those
 
 
-def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool] | None = None) -> Iterator[Batch]:
-    """The checked batches, or only those at the positions that are `wanted`."""
+def batches(
+    data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool] | None = None, stop: int | None = None
+) -> Iterator[Batch]:
+    """The checked batches, or only those at the positions that are `wanted`. The reading ends at position `stop`."""
     config = read_model_config(data.model_folder)
     specs = with_declared_caches(specs, config)
     fixed_size = _fixed_batch_size(specs)
@@ -45,19 +51,50 @@ def batches(data: Data, specs: Sequence[InputSpec], wanted: Callable[[int], bool
             f"The model fixes its batch size at {fixed_size}. Leave out the batch size {data.batch_size}."
         )
     labeller = _Labeller(data, specs)
-    groups = in_batches(_parts(data, specs), data.batch_size or fixed_size, join=data.batch_size is not None)
-    batch_count = 0
-    sample_count = 0
-    for position, group in enumerate(islice(groups, data.max_batches)):
-        if wanted is None or wanted(position):
-            record, feed = _load(position, group, specs, fixed_size, config)
-            yield Batch(record, feed, labeller.samples(group, first_index=sample_count))
-        batch_count += 1
-        sample_count += sum(rows.count for rows in group)
-    if batch_count == 0:
-        raise CalibrantError(f"There are no samples in {data}. Give at least one batch, and about a hundred samples.")
-    if batch_count != data.max_batches:
+
+    def all_groups() -> Iterator[_Group]:
+        sample_count = 0
+        for rows in in_batches(_parts(data, specs), data.batch_size or fixed_size, join=data.batch_size is not None):
+            yield _Group(rows, sample_count)
+            sample_count += sum(part.count for part in rows)
+        if sample_count == 0:
+            raise CalibrantError(
+                f"There are no samples in {data}. Give at least one batch, and about a hundred samples."
+            )
         labeller.check_count(sample_count)
+
+    for position, group in enumerate(islice(_within_max_batches(all_groups, data), stop)):
+        if wanted is None or wanted(position):
+            record, feed = _load(position, group.rows, specs, fixed_size, config)
+            yield Batch(record, feed, labeller.samples(group.rows, group.first_index))
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The rows of one batch, still unread."""
+
+    rows: Sequence[Rows]
+    first_index: int  # of its first sample, among all of the data's
+
+
+def _within_max_batches(all_groups: Callable[[], Iterator[_Group]], data: Data) -> Iterable[_Group]:
+    """Drawn from all of the data. A stream, which may be endless, gives its first ones."""
+    most = data.max_batches
+    if most is None:
+        return all_groups()
+    if can_be_read_again(data):  # counted first, since an unread group can hold a file open
+        chosen = drawn_positions(most, among=sum(1 for _ in all_groups()))
+        return (group for position, group in enumerate(islice(all_groups(), max(chosen) + 1)) if position in chosen)
+    if not has_an_end(data):
+        return islice(all_groups(), most)
+    groups = all_groups()
+    drawn = draw(islice(groups, _LOADER_REACH * most), most)
+    if next(groups, None):
+        warn(
+            f"The {most} batches are drawn from only the first {_LOADER_REACH * most} of the loader. If it is sorted, "
+            "let it shuffle."
+        )
+    return drawn
 
 
 def _fixed_batch_size(specs: Sequence[InputSpec]) -> int | None:

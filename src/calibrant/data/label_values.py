@@ -20,6 +20,10 @@ _NEARLY_A_NUMBER = re.compile(r"[\d\s.,+-]+")
 _LABELS_INSPECTED = 10_000
 
 
+class AmbiguousLabels(CalibrantError):
+    """They are refused also where the data only carries them, since either reading could be wrong."""
+
+
 def find_key(keys: Iterable[Any], wanted: Iterable[str]) -> Any:
     """The key that is the earliest of `wanted`, whatever its letter case and surrounding spaces, or None."""
     by_plain_name: dict[str, Any] = {}
@@ -71,7 +75,7 @@ def class_names_in_cells(cells: Iterable[Any]) -> tuple[str, ...]:
     first = list(islice(unread, _LABELS_INSPECTED))
     texts = [cell for cell in first if isinstance(label_in_cell(cell, ()), str)]
     if not texts:
-        _warn_of_grouped_digits(first)
+        _refuse_grouped_digits(first)
         return ()
     if sum(1 for cell in first if _NEARLY_A_NUMBER.fullmatch(str(cell))) > len(first) / 2:
         warn(
@@ -81,13 +85,13 @@ def class_names_in_cells(cells: Iterable[Any]) -> tuple[str, ...]:
     return class_names(cell.strip() or None for cell in chain(first, unread) if isinstance(cell, str))
 
 
-def _warn_of_grouped_digits(cells: Sequence[Any]) -> None:
+def _refuse_grouped_digits(cells: Sequence[Any]) -> None:
     """Much of the world writes 1200 as 1.200. One other label such as 0.125 or 1.5 shows that the point is decimal."""
     dotted = [cell.strip() for cell in cells if isinstance(cell, str) and "." in cell]
     if dotted and all(map(_GROUPED_DIGITS.fullmatch, dotted)):
-        warn(
-            f"The label {dotted[0]!r} is read as {float(dotted[0]):g}, though its point may separate thousands. "
-            f"If it does, write the labels as in {dotted[0].replace('.', '')}."
+        raise AmbiguousLabels(
+            f"The point in the label {dotted[0]!r} may be decimal, or may separate thousands. Write the labels as in "
+            f"{dotted[0].replace('.', '')}, or with another number of decimals as in {dotted[0]}0."
         )
 
 

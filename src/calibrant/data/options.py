@@ -13,6 +13,7 @@ from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
 
 CLASS_FOLDERS = "folders"
+IMAGENET_NAME = "imagenet"  # as a preprocessor: a centre crop, and ImageNet's normalization
 _LABEL_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".npy")
 
 
@@ -23,7 +24,7 @@ class Data:
     Args:
         source: A file, a folder, one array or a dict of them, or an iterable of batches, texts or paths.
         batch_size: Cut or join the data into batches of this many samples.
-        max_batches: Read no more batches than this.
+        max_batches: Use only this many batches, drawn from all of the data. A generator gives its first ones.
         labels: The right answers, for the task's metric. One of: a table or COCO file that names the data's files; the
             name of a column or key in the data; "folders", for one subfolder a class; a sequence, .npy file or text
             file with one label a sample; a mapping from file name to label. By default, those that the data carries.
@@ -31,11 +32,12 @@ class Data:
         text_column: The column or key that holds the text, or two of them for a pair of texts, as in "A,B".
         max_length: The most tokens in a text, or the tokens in each window of a decoder. By default up to 512.
         preprocessor: For images and audio: a preprocessor_config.json, its folder, or a Hugging Face model name.
+            "imagenet" is a centre crop and ImageNet's normalization.
         mean: Subtracted from pixels scaled to 0-1; one number, or one for each channel.
         std: Divides the pixels after that; one number, or one for each channel.
         image_size: One side of a square, or (height, width), where the model leaves the size open.
         bgr: Give the model the blue channel first.
-        sample_rate: For audio: the samples a second that the model takes, where no config says so.
+        sample_rate: For audio: the samples a second that the model takes, where neither it nor a config says so.
         model_folder: The folder of the model's configs, which say how to prepare images and audio and how to fill in a
             cache. Where the model is given as a folder or by name, this and the tokenizer come from it.
     """
@@ -124,7 +126,7 @@ def with_absolute_paths(data: Data) -> Data:
         changes["source"] = Path(data.source).absolute()
     for option in ("tokenizer", "preprocessor", "model_folder"):
         value = getattr(data, option)
-        if _is_path(value) and Path(value).exists():
+        if _is_path(value) and Path(value).exists() and (option, value) != ("preprocessor", IMAGENET_NAME):
             changes[option] = Path(value).absolute()
     if label_source(data) in (LabelSource.FILE, LabelSource.FOLDERS) and data.labels != CLASS_FOLDERS:
         changes["labels"] = Path(data.labels).absolute()

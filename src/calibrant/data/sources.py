@@ -1,7 +1,8 @@
 """Tells what kind of source the data is, and yields its items."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import chain, groupby, tee
 from pathlib import Path
@@ -22,7 +23,16 @@ from calibrant.data.unused_options import warn_of_unused_options
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.files import existing_file
 
-__all__ = ["can_be_read_again", "forked", "items", "listing_of", "natural_order"]
+__all__ = ["Converted", "can_be_read_again", "forked", "has_an_end", "items", "listing_of", "natural_order"]
+
+
+class Converted(ABC):
+    """A source that gives the items of other data in another form."""
+
+    data: Data
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Item]: ...
 
 
 def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
@@ -48,7 +58,21 @@ def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
 
 def can_be_read_again(data: Data) -> bool:
     """Whether one more pass is sure to end and to give the same. A loader may shuffle, and a generator runs out."""
-    return data.is_path or isinstance(data.source, np.ndarray | Mapping | list | tuple)
+    source = data.source
+    if isinstance(source, Converted):
+        return can_be_read_again(source.data)
+    return data.is_path or isinstance(source, np.ndarray | Mapping | list | tuple) or hasattr(source, "detach")
+
+
+def has_an_end(data: Data) -> bool:
+    """Whether the source tells its length, as a data set or its loader does."""
+    source = data.source
+    if isinstance(source, Converted):
+        return has_an_end(source.data)
+    try:
+        return isinstance(source, Sized) and len(source) >= 0
+    except TypeError:  # a loader over a stream
+        return False
 
 
 def forked(data: Data) -> tuple[Data, Data]:

@@ -1,9 +1,10 @@
 """`InputSpec`: what a model wants for one input, and the check of an array against it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from calibrant.data.declared import Declared
 from calibrant.errors import CalibrantError
 
 Feed = dict[str, np.ndarray]
@@ -17,6 +18,7 @@ class InputSpec:
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None  # an int is fixed; None as a whole is an unknown rank
     is_cache: bool = False  # declared by a config to be part of a decoder's cache, whatever its name
+    declared: Declared = field(default_factory=Declared)
 
     def fixed(self, axis: int) -> int | None:
         """The size of this axis, if the model fixes it."""

@@ -19,7 +19,7 @@ class PassedOver:
 
 @dataclass(frozen=True)
 class ReadingSummary:
-    """What a source's files are. `max_batches` may end the reading before the last of them."""
+    """What a source's files are. With `max_batches`, only some of them are used."""
 
     source: str
     kind: str  # "array", "audio", "image" or "text"

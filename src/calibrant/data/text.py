@@ -9,7 +9,7 @@ from calibrant.data import records
 from calibrant.data.chat_template import render_chat
 from calibrant.data.chats import Chat, chat_in, names_a_chat
 from calibrant.data.item import Item
-from calibrant.data.label_values import class_names_in_cells, find_key, label_in_cell, label_key
+from calibrant.data.label_values import AmbiguousLabels, class_names_in_cells, find_key, label_in_cell, label_key
 from calibrant.data.lines import read_lines
 from calibrant.data.matching import required_names
 from calibrant.data.options import Data, LabelSource, label_source
@@ -50,8 +50,8 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
         return
     try:
         classes = class_names_in_cells(_label_cells(for_text_to_text(_records(files, data), data), data))
-    except CalibrantError:
-        if data.labels is not None:
+    except CalibrantError as error:
+        if data.labels is not None or isinstance(error, AmbiguousLabels):
             raise
         classes = ()  # the faulty record is reported if the reading gets that far
     yield from read_texts(_records(files, data), data, specs, classes)

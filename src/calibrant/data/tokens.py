@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from calibrant.data.decoder import cache_names, fixed_past_length
+from calibrant.data.drawing import draw
 from calibrant.data.item import Item
 from calibrant.data.model_config import ModelConfig, read_model_config
-from calibrant.data.options import Data
+from calibrant.data.options import Data, LabelSource, label_source
 from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
 from calibrant.data.tokenizer import Tokenizer
@@ -21,6 +22,8 @@ from calibrant.errors import CalibrantError
 
 _TEXTS_PER_BATCH = 8  # more mean fewer model calls, but more padding
 _MAX_LENGTH = 512  # as many positions as BERT has
+_CHARACTERS_OF_A_TOKEN = 8  # twice the usual number, so that a passage is sure to fill a window
+_FEWEST_PASSAGES = 256  # a shorter text is tokenized whole, and its windows have no seams
 
 # As transformers, the original BERT and TensorFlow Hub name them. Converters add prefixes and endings such as ":0".
 _IDS = re.compile(r"input_ids|input_word_ids")
@@ -60,6 +63,7 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
     """Padded batches of texts, or a decoder's windows and chats."""
     length = inputs.ids.fixed(1) or data.max_length or _usual_length(tokenizer, inputs.config)
     batch_size = inputs.ids.fixed(0) or data.batch_size
+    most_batches = data.max_batches if _can_be_thinned(data) else None
     if inputs.is_decoder:
         if data.labels is not None:
             raise CalibrantError(
@@ -69,13 +73,17 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
         batch_size = batch_size or 1
         is_fixed = inputs.ids.fixed(1) is not None
         packs_chats = inputs.mask is None and (is_fixed or batch_size > 1)
+        if most_batches:
+            samples = _drawn_passages(samples, most_batches * batch_size, length)
         rows = Windows(tokenizer, length, str(data), packs_chats).rows(samples, is_fixed)
         unit = "windows"
     else:
         tokenizer.truncate_to(length)
+        batch_size = batch_size or _TEXTS_PER_BATCH
+        if most_batches:
+            samples = draw(samples, most_batches * batch_size)
         rows = (_encoded(sample, tokenizer) for sample in samples)
         unit = "texts"
-        batch_size = batch_size or _TEXTS_PER_BATCH
 
     pad_id = tokenizer.pad_id if inputs.config.pad_id is None else inputs.config.pad_id
     done = 0
@@ -83,6 +91,34 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
         origin = f"{data}, {'chats' if batch[0].sample.is_chat else unit} {done + 1}-{done + len(batch)}"
         yield Item(origin, _arrays(batch, inputs, pad_id), [row.sample for row in batch], is_labelled=True)
         done += len(batch)
+
+
+def _can_be_thinned(data: Data) -> bool:
+    """Whether `max_batches` can be drawn before tokenizing, which spares most of the time that a large corpus takes.
+
+    Labels from elsewhere may go by the place of a text among all.
+    """
+    has_all_texts = data.is_path or isinstance(data.source, list | tuple)
+    return has_all_texts and label_source(data) in (LabelSource.CARRIED, LabelSource.COLUMN)
+
+
+def _drawn_passages(samples: Iterable[Sample], windows: int, length: int) -> Iterator[Sample]:
+    """Runs of neighbouring texts from all over the data, enough for this many windows of this length."""
+
+    def passages() -> Iterator[list[Sample]]:
+        passage: list[Sample] = []
+        characters = 0
+        for sample in samples:
+            passage.append(sample)
+            characters += len(sample.text or "")
+            if characters >= length * _CHARACTERS_OF_A_TOKEN:
+                yield passage
+                passage = []
+                characters = 0
+        if passage:
+            yield passage
+
+    return chain.from_iterable(draw(passages(), max(windows, _FEWEST_PASSAGES)))
 
 
 def _usual_length(tokenizer: Tokenizer, config: ModelConfig) -> int:

@@ -33,9 +33,8 @@ def model_card(source: ModelFolder, evidence: str) -> str:
     return (
         f"---\n{front_matter}\n---\n\n"
         f"# {name_quote} {name} {name_quote}, quantized\n\n"
-        f"Quantized by Calibrant {__version__}. The float model's licence and limits apply.\n\n"
-        "## Against the float model\n\n"
         f"{fence}text\n{lines}\n{fence}\n\n"
+        f"Quantized by Calibrant {__version__}. The float model's licence and limits apply. "
         "The figures hold for the data and the machine of that run. `calibrant compare` measures them on yours.\n"
     )
 

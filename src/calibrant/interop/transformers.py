@@ -47,7 +47,7 @@ class CalibrantQuantizer(ExportQuantizer):
         self.results: list[Result] = []  # shared with the copy that the exporter makes for each graph
 
     def quantize(self, model: ir.Model, sample_inputs: dict[str, Any], export_format: ExportFormat) -> ir.Model:
-        """Called by the exporter. It raises if a budget was set and not met.
+        """Called by the exporter. It raises if the model has collapsed, or if a budget was set and not met.
 
         Args:
             model: The float graph. It is left unchanged.
@@ -66,7 +66,11 @@ class CalibrantQuantizer(ExportQuantizer):
         result = quantize(model, feeds(self.calibration_dataset), **options)
         self.results.append(result)
         if result.budget_met is False:
-            raise CalibrantError("The budget was not met. Loosen it, or take the closest model from `results[-1]`.")
+            raise CalibrantError(
+                "The budget was not met. Loosen it or give more samples, or take the closest model from `results[-1]`."
+            )
+        if result.comparison.verdict == "collapsed":
+            raise CalibrantError("The model has collapsed. Give min_sqnr, or take it from `results[-1]`.")
         written = output_of(result).stored
         assert isinstance(written, LoadedModel)
         return written.model.clone()

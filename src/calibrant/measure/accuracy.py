@@ -2,46 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from calibrant.data import Batch, Sample
+from calibrant.measure.lists import Matched, OrderedLists, find_lists, match, tensors_for_lists
 from calibrant.measure.metrics import OutputComparison, worst_sqnr
-from calibrant.measure.outputs import OutputError, OutputRule, output_rule
+from calibrant.measure.outputs import OutputError, OutputEvidence, OutputRule, as_array, output_rule
 from calibrant.measure.scoring import Scoring, TaskScore, score
-from calibrant.measure.verdict import Verdict, accuracy_problems, worst_verdict
+from calibrant.measure.verdict import Finding, Verdict, findings_about, worst_verdict
+from calibrant.network.branches import tensors_for_branches
 from calibrant.network.graph import Network
 from calibrant.tasks import Task, recognise
 from calibrant.tasks.generic import Generic, SampleError
 from calibrant.tasks.labels import LabelMismatch
-from calibrant.tasks.task import Outputs
+from calibrant.tasks.sampling import Sampling
+from calibrant.tasks.signature import batch_rows, describe_output, is_cache
+from calibrant.tasks.task import Outputs, second_run_of
+
+_NOISY_DB = 6.0  # an error no further than this beyond that between two float runs may be nothing but their noise
 
 
 @dataclass(frozen=True, eq=False)
 class Accuracy:
-    outputs: Sequence[OutputComparison]
+    evidence: Sequence[OutputEvidence]
     scoring: Scoring
 
     @property
+    def outputs(self) -> list[OutputComparison]:
+        return [each.figures for each in self.evidence]
+
+    @property
     def sqnr_db(self) -> float | None:
-        """That of the worst part of the worst output. None, which meets no budget, if it could not be measured."""
-        return worst_sqnr(self.outputs)
+        """That of the worst part of the worst output; None if it could not be measured."""
+        sqnr = worst_sqnr(self.outputs)
+        return sqnr.value if sqnr else None
 
     @property
     def task(self) -> TaskScore:
         return self.scoring.score
 
-    @property
-    def drop(self) -> float | None:
-        """What `max_drop` bounds. None, which meets no budget, if it could not be measured."""
-        return self.scoring.drop
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """All that keeps the verdict from being "close"."""
+        return findings_about(self.evidence, self.scoring)
 
     @property
     def verdict(self) -> Verdict:
-        return worst_verdict(accuracy_problems(self.outputs, self.scoring))
+        return worst_verdict(self.findings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,45 +63,103 @@ class Criteria:
 
     task: Task
     rules: Sequence[OutputRule]
+    lists: Sequence[OrderedLists] = ()
+
+
+def tensors_for_criteria(network: Network) -> set[str]:
+    """The activations that show how the outputs are put together. Most models need none."""
+    outputs = [name for name in network.outputs if not is_cache(name)]
+    return tensors_for_lists(network).union(*(tensors_for_branches(network, name) for name in outputs))
 
 
 def criteria_for(
-    network: Network, metadata: Mapping[str, str], task: str | None, examples: Sequence[tuple[Batch, Outputs]]
+    network: Network,
+    metadata: Mapping[str, str],
+    task: str | None,
+    examples: Sequence[tuple[Batch, Outputs]],
+    inner: Mapping[str, np.ndarray],
 ) -> Criteria:
-    """From the float model's outputs for the first few batches. `task` is the one that the user named."""
+    """Work out how a model is judged.
+
+    Args:
+        network: The float model.
+        metadata: What its exporter noted.
+        task: The one that the user named.
+        examples: Its outputs for the first few batches.
+        inner: The values of `tensors_for_criteria` for the first of those.
+    """
     first, outputs = examples[0]
-    recognised = recognise(network, metadata, outputs, first.feed, task, first.samples)
-    rules = [
-        output_rule(network, recognised, name, [(outputs[name], batch.feed) for batch, outputs in examples])
-        for name in network.outputs
-    ]
-    return Criteria(recognised, rules)
+    answers = {name: value for name, value in outputs.items() if name not in map(second_run_of, outputs)}
+    recognised = recognise(network, metadata, answers, first.feed, task, first.samples, inner)
+    lists = find_lists(network, [each for _, each in examples], first.feed, inner)
+    list_axes = {name: place.axis for each in lists for name, place in each.places.items()}
+    rules = []
+    for name in network.outputs:
+        output = describe_output(network, name, as_array(outputs[name]), inner)
+        values = [(each[name], batch.feed) for batch, each in examples]
+        rules.append(output_rule(output, recognised, values, list_axes.get(name)))
+    return Criteria(recognised, rules, lists)
 
 
 class AccuracyMeter:
     """Keeps a small record of each sample, and none of the outputs."""
 
-    def __init__(self, criteria: Criteria) -> None:
+    def __init__(self, criteria: Criteria, labels_required: bool = False) -> None:
         self._task = criteria.task
+        self._lists = criteria.lists
+        self._labels_required = labels_required
         self._errors = {rule.name: OutputError(rule) for rule in criteria.rules}
+        self._own_errors = {rule.name: OutputError(rule) for rule in criteria.rules}  # between two float runs
+        self._is_random = False
         self._samples: list[Sample] = []
-        self._sample_errors: list[SampleError] = []
+        self._identities: list[tuple[int, ...]] = []
+        self._batch_numbers: list[int] = []
         self._records: list[Any] = []
         self._label_problem = ""
 
     def add(self, batch: Batch, want: Outputs, got: Outputs) -> None:
         samples = _samples_of(batch)
+        self._batch_numbers += [len(self._samples)] * len(samples)
         self._samples += samples
-        errors = [error.add(want[name], got[name], batch.feed, len(samples)) for name, error in self._errors.items()]
-        self._sample_errors += _by_sample(errors)
+        self._identities += _identities(batch, len(samples))
+        got = self._add_errors(self._errors, batch, want, got)
+        if all(second_run_of(name) in want for name in self._errors):
+            self._is_random = True
+            self._add_errors(self._own_errors, batch, want, {name: want[second_run_of(name)] for name in self._errors})
         if not self._task.can_compare(want, got, batch.feed):
-            self._task = Generic()  # which counts outputs of another shape as lost
+            self._task = Generic()
         self._records += self._compare(batch, want, got, samples)
 
     def result(self) -> Accuracy:
-        records = self._sample_errors if isinstance(self._task, Generic) else self._records
-        outputs = [error.result() for error in self._errors.values()]
-        return Accuracy(outputs, score(self._task, records, self._samples, self._label_problem))
+        sampling = Sampling(self._identities, self._batch_numbers)
+        evidence = [self._evidence(name, sampling) for name in self._errors]
+        records = self._records
+        if isinstance(self._task, Generic):
+            records = _by_sample([error.by_sample() for error in self._errors.values()])
+        scoring = score(self._task, records, self._samples, sampling, self._label_problem)
+        return Accuracy(evidence, replace(scoring, labels_required=self._labels_required))
+
+    def _add_errors(self, errors: Mapping[str, OutputError], batch: Batch, want: Outputs, got: Outputs) -> Outputs:
+        """Returns `got` as the task is to see it: with picked tokens in the float model's order."""
+        for_task = dict(got)
+        matched: dict[str, Matched] = {}
+        for lists in self._lists:
+            pairs = match(lists, want, got)
+            matched |= pairs
+            if lists.passes_layers:
+                for_task |= {name: pair.got for name, pair in pairs.items()}
+        for name, error in errors.items():
+            before, after, weights = matched.get(name) or (want[name], got[name], None)
+            error.add(before, after, batch.feed, len(_samples_of(batch)), weights)
+        return for_task
+
+    def _evidence(self, name: str, sampling: Sampling) -> OutputEvidence:
+        evidence = self._errors[name].result(sampling)
+        if name in self._task.outputs and not self._task.is_judged_by_values:
+            return OutputEvidence(OutputComparison(name, undefined_share=evidence.figures.undefined_share))
+        if not self._is_random:
+            return evidence
+        return replace(evidence, is_noisy=_explains(self._own_errors[name].result(sampling), evidence))
 
     def _compare(self, batch: Batch, want: Outputs, got: Outputs, samples: Sequence[Sample]) -> Sequence[Any]:
         if not self._label_problem:
@@ -99,9 +170,32 @@ class AccuracyMeter:
         return self._task.compare(want, got, batch.feed, [replace(sample, label=None) for sample in samples])
 
 
+def _explains(own: OutputEvidence, measured: OutputEvidence) -> bool:
+    """Whether the difference between two runs of the float model is about as large as the one that was measured."""
+    if own.figures.mismatched_batches:
+        return True
+    if own.equal and measured.equal:
+        return 1 - own.equal.value > (1 - measured.equal.value) / 2
+    before = own.figures.sqnr_db
+    after = measured.figures.sqnr_db
+    return before is not None and after is not None and before < after + _NOISY_DB
+
+
 def _samples_of(batch: Batch) -> Sequence[Sample]:
     record = batch.record
     return batch.samples or [Sample(f"{record.origin}, row {row}") for row in range(record.samples)]
+
+
+def _identities(batch: Batch, samples: int) -> Iterator[tuple[int, ...]]:
+    """For each sample, digests of its inputs."""
+    rows = batch_rows(batch.feed)
+    for row in range(samples):
+        arrays = (array[row] if array.shape[:1] == (rows,) else array for array in batch.feed.values())
+        yield tuple(xxhash.xxh3_64_intdigest(_content(np.asarray(array))) for array in arrays)
+
+
+def _content(array: np.ndarray) -> bytes:
+    return repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
 
 
 def _by_sample(errors: Sequence[SampleError]) -> list[SampleError]:
@@ -110,4 +204,5 @@ def _by_sample(errors: Sequence[SampleError]) -> list[SampleError]:
     noise = np.hstack([error.noise for error in errors])
     entries = np.hstack([error.entries for error in errors])
     unequal = np.hstack([error.unequal for error in errors])
-    return [SampleError(*sums) for sums in zip(signal, noise, entries, unequal, strict=True)]
+    has_another_shape = np.any([error.has_another_shape for error in errors], axis=0)
+    return [SampleError(*sums) for sums in zip(signal, noise, entries, unequal, has_another_shape, strict=True)]

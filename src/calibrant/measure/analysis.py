@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from calibrant.measure.metrics import Error
+from calibrant.network.graph import Network
 from calibrant.numerics import Grid
 from calibrant.stats import ActivationStats
 
@@ -55,3 +56,4 @@ class Analysis:
     steps: list[Step]  # in the order of the model
     tensors: list[QuantizedTensor]
     samples: int
+    network: Network | None = None  # the float model

@@ -5,16 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from calibrant.errors import printable
 from calibrant.files import PathLike
-from calibrant.measure.figures import Figures, details_of
+from calibrant.measure.figures import Figures, details_of, verdict_of
 from calibrant.measure.metrics import worst_sqnr
 from calibrant.measure.notices import warnings_of
 from calibrant.measure.report import compact_view, write_report
 from calibrant.measure.scoring import TaskScore
-from calibrant.measure.summary import details_as_dict, summary_rows
-
-_WIDEST_LABEL = 32
+from calibrant.measure.summary import as_text, details_as_dict, summary_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +34,11 @@ class Comparison(Figures):
     """
 
     @property
+    def verdict(self) -> str:
+        """One of "close", "inconclusive" (too few samples to tell), "not measured", "different" and "collapsed"."""
+        return verdict_of(self).value
+
+    @property
     def task(self) -> TaskScore | None:
         """The result in the task's own terms; None if the accuracy was not measured."""
         scoring = details_of(self).scoring
@@ -45,7 +47,8 @@ class Comparison(Figures):
     @property
     def sqnr_db(self) -> float | None:
         """That of the worst part of the worst output; None if it could not be measured."""
-        return worst_sqnr(self.outputs)
+        sqnr = worst_sqnr(self.outputs)
+        return sqnr.value if sqnr else None
 
     @property
     def speedup(self) -> float | None:
@@ -61,23 +64,23 @@ class Comparison(Figures):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as --json prints them."""
-        task = None
-        if self.task:
-            task = asdict(self.task) | {"interval": self.task.interval and list(self.task.interval)}
+        sqnr = worst_sqnr(self.outputs)
         return {
+            "verdict": self.verdict,
             "model": self.model,
             "target": self.target,
             "float_bytes": self.float_bytes,
             "quantized_bytes": self.quantized_bytes,
             "data": str(self.data),
             "samples": self.samples,
-            "task": task,
-            "outputs": [asdict(output) for output in self.outputs],
+            "task": _plain(self.task) if self.task else None,
+            "outputs": [_plain(output) for output in self.outputs],
             "float_latency_ms": self.float_latency_ms,
             "quantized_latency_ms": self.quantized_latency_ms,
             "fusion": self.fusion,
             "kernels": [asdict(kernel) for kernel in self.kernels],
             "sqnr_db": self.sqnr_db,
+            "sqnr_interval": list(sqnr.interval) if sqnr and sqnr.interval else None,
             "speedup": self.speedup,
             "warnings": self.warnings,
             **details_as_dict(self),
@@ -93,11 +96,14 @@ class Comparison(Figures):
         write_report(path, self, None, samples)
 
     def __str__(self) -> str:
-        rows = [(printable(label), printable(text)) for label, text in summary_rows(self)]
-        width = min(max(len(label) for label, _ in rows), _WIDEST_LABEL)
-        return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
+        return as_text(summary_rows(self))
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
         return compact_view(self)
+
+
+def _plain(figures: Any) -> dict[str, Any]:
+    """With lists for the intervals, as JSON gives them back."""
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(figures).items()}

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TypeVar
 
+from calibrant.measure.accuracy import Accuracy
 from calibrant.measure.analysis import Analysis
 from calibrant.measure.kernels import NodeKernel, WeightAccount
 from calibrant.measure.metrics import OutputComparison
 from calibrant.measure.runtime import Runtime
 from calibrant.measure.scoring import Scoring
 from calibrant.measure.timing import Latency, Work
-from calibrant.measure.verdict import Verdict, accuracy_problems, worst_verdict
+from calibrant.measure.verdict import Finding, Verdict, worst_verdict
 
 NOT_MEASURED = "not measured"
 
@@ -31,6 +32,8 @@ class SampleRole(StrEnum):
 class BudgetOutcome:
     goal: str  # such as "30 dB"
     met: bool
+    undecided: bool = False  # it is not met, and the samples do not show it to be broken either
+    bounds_accuracy: bool = False
     float_score: float | None = None  # by the user's own metric
     quantized_score: float | None = None
 
@@ -39,16 +42,21 @@ class BudgetOutcome:
 class Details:
     """What lies behind the public figures."""
 
-    scoring: Scoring | None = None
+    accuracy: Accuracy | None = None
+    findings: Sequence[Finding] = ()  # those that the job adds to the accuracy's own
     latencies: Sequence[Latency] = ()
     weights: WeightAccount | None = None
     budget: BudgetOutcome | None = None
-    random_node: str | None = None  # one that draws random numbers without a seed
     runtime: Runtime | None = None  # what the quantized model was verified on
     runtime_warnings: Sequence[str] = ()  # what that runtime showed, such as operators that it leaves to the CPU
-    remarks: Sequence[str] = ()  # what the job has to add. They quote none of the user's data
+    facts: Sequence[tuple[str, str]] = ()  # the job's own rows for the table. They quote none of the user's data
+    was_given: bool = False  # the quantized model came from the user, to be compared
     remedy: str = ""  # for a loss of accuracy, where the usual flags do not apply
     analyse: Callable[[], Analysis] | None = None  # runs both models again, so it is left until a report needs it
+
+    @property
+    def scoring(self) -> Scoring | None:
+        return self.accuracy.scoring if self.accuracy else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,19 +90,36 @@ def with_budget(figures: AnyFigures, outcome: BudgetOutcome) -> AnyFigures:
     return with_details(figures, replace(figures._details, budget=outcome))
 
 
-def with_remark(figures: AnyFigures, remark: str) -> AnyFigures:
-    return with_details(figures, replace(figures._details, remarks=(*figures._details.remarks, remark)))
+def with_fact(figures: AnyFigures, label: str, text: str) -> AnyFigures:
+    return with_details(figures, replace(figures._details, facts=(*figures._details.facts, (label, text))))
 
 
-def drop_of(figures: Figures) -> float | None:
-    """What `max_drop` bounds. None, which meets no budget, if it was not measured."""
-    scoring = figures._details.scoring
-    return scoring.drop if scoring else None
+def with_findings(figures: AnyFigures, *findings: Finding) -> AnyFigures:
+    return with_details(figures, replace(figures._details, findings=(*figures._details.findings, *findings)))
+
+
+def with_role(figures: AnyFigures, role: SampleRole, mostly_seen: bool) -> AnyFigures:
+    """`mostly_seen` says that most of the samples were also calibrated on, so that they cannot show a model good."""
+    figures = replace(figures, data=role.value)
+    if not mostly_seen:
+        return figures
+    cause = "the samples that it was verified on also set its ranges, so they are too few to tell about others"
+    remedy = "Give about a hundred different samples, or others with --eval-data."
+    return with_findings(figures, Finding(Verdict.INCONCLUSIVE, cause, remedy, is_about_all=True))
+
+
+def findings_of(figures: Figures) -> list[Finding]:
+    """All that keeps the verdict from being "close", the gravest first."""
+    details = figures._details
+    if details.accuracy is None:
+        remedy = "Verify it before you ship it: calibrant compare FLOAT QUANTIZED --data SAMPLES."
+        return [Finding(Verdict.UNMEASURED, "it was not run on any samples", remedy)]
+    findings = [*details.findings, *details.accuracy.findings]
+    return sorted(findings, key=lambda finding: -list(Verdict).index(finding.verdict))
 
 
 def verdict_of(figures: Figures) -> Verdict:
-    """On the accuracy alone."""
-    return worst_verdict(accuracy_problems(figures.outputs, figures._details.scoring))
+    return worst_verdict(findings_of(figures))
 
 
 def analysis_of(figures: Figures) -> Analysis:

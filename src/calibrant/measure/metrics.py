@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant.tasks.sampling import Estimate, Interval, lowest
+
 BEST_SQNR = 200.0  # dB; stands for no error, since JSON has no infinity
 CHUNK = 1 << 21  # values that are widened to float64 at once
+ENDLESS = 1e200  # the noise of a NaN; finite, so that it can be multiplied by 0
 _MASK = 1e30
 
 
@@ -25,9 +28,14 @@ class OutputComparison:
     float_perplexity: float | None = None
     quantized_perplexity: float | None = None
     mismatched_batches: int = 0  # their shapes differ, so they count in no figure
-    worst_part: str = ""  # such as "columns 4 to 84", where its parts differ greatly in size
+    worst_part: str = ""  # such as "columns 4 to 84", where it has several
     telling_samples: float | None = None  # about how many samples hold the signal of its sparsest part
     undefined_share: float = 0.0  # of the float model's own values that are NaN, and so count in no figure
+    # The 95% bounds on the figures above.
+    sqnr_interval: Interval | None = None
+    top1_interval: Interval | None = None  # for integers and text; the task has that of a classifier's logits
+    kl_interval: Interval | None = None
+    perplexity_interval: Interval | None = None  # of the quantized model's, given the float model's
 
     @property
     def perplexity_ratio(self) -> float | None:
@@ -36,14 +44,18 @@ class OutputComparison:
         return None
 
 
-def worst_sqnr(outputs: Sequence[OutputComparison]) -> float | None:
+def worst_sqnr(outputs: Sequence[OutputComparison]) -> Estimate | None:
     """That of the worst output. None if no output has one, or if one had nothing but NaN to be compared with."""
     if any(output.undefined_share == 1 for output in outputs):
         return None
-    figures = [output.sqnr_db for output in outputs if output.sqnr_db is not None]
+    figures = [Estimate(output.sqnr_db, output.sqnr_interval) for output in outputs if output.sqnr_db is not None]
     if any(output.mismatched_batches for output in outputs):
-        figures.append(-BEST_SQNR)
-    return min(figures, default=None)
+        figures.append(Estimate(-BEST_SQNR, (-BEST_SQNR, -BEST_SQNR)))
+    return lowest(figures) if figures else None
+
+
+def in_decibels(noise_over_signal: float) -> float:
+    return decibels(1.0, noise_over_signal)
 
 
 def decibels(signal: float, noise: float) -> float:

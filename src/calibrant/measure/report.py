@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import platform
-import shlex
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -18,22 +16,23 @@ import jinja2
 from calibrant.errors import printable
 from calibrant.files import PathLike, write_text
 from calibrant.measure import wording
-from calibrant.measure.analysis import Step
+from calibrant.measure.advice import next_step
+from calibrant.measure.analysis import Analysis
 from calibrant.measure.charts import depth_chart, histogram_chart
+from calibrant.measure.exclusions import Exclusion, helpful_exclusions
 from calibrant.measure.figures import Figures, analysis_of, details_of, latencies_of, verdict_of
 from calibrant.measure.kernels import NodeKernel
 from calibrant.measure.metrics import BEST_SQNR, worst_sqnr
-from calibrant.measure.notices import is_slower, remarks_of, warnings_of
+from calibrant.measure.notices import remarks_of, warnings_of
 from calibrant.measure.pictures import Picture, picture_of
 from calibrant.measure.scoring import Scoring, WorstSample
-from calibrant.measure.summary import describe_budget, describe_weights, summary_rows
-from calibrant.measure.verdict import Verdict, has_too_few_samples
+from calibrant.measure.summary import describe_budget, describe_verdict, describe_weights, summary_rows
+from calibrant.measure.verdict import Verdict
 from calibrant.planning.plan import Plan
 from calibrant.tasks.detection import Detection
 from calibrant.tasks.texts import differing_runs
 from calibrant.version import __version__
 
-_WORST_LAYERS = 6
 _MOST_TENSORS = 3000
 
 
@@ -43,20 +42,15 @@ class Headline:
     text: str
 
 
-@dataclass(frozen=True)
-class Remedy:
-    advice: str
-    paste: Sequence[str]  # flags and rules
-
-
 _HEADLINES = {
+    Verdict.INCONCLUSIVE: Headline("unknown", "Inconclusive: too few samples to tell"),
     Verdict.UNMEASURED: Headline("unknown", "Accuracy was not measured"),
     Verdict.DIFFERENT: Headline("doubtful", "Noticeably different from float"),
     Verdict.COLLAPSED: Headline("bad", "Accuracy collapsed"),
 }
 
 
-def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: bool) -> None:
+def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: bool, loading: str = "") -> None:
     """Without `samples`, the page holds no name, text, label or photo of the user's data."""
     details = details_of(figures)
     analysis = analysis_of(figures)
@@ -68,7 +62,9 @@ def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: b
         headline=_headline(figures),
         scoring=details.scoring,
         runtime=details.runtime,
-        sqnr_db=worst_sqnr(figures.outputs),
+        next_step=next_step(figures, loading),
+        facts=details.facts,
+        sqnr=worst_sqnr(figures.outputs),
         latencies=latencies_of(figures),
         weights=details.weights,
         budget=details.budget,
@@ -78,7 +74,7 @@ def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: b
         analysis=analysis,
         depth=depth_chart(analysis.steps),
         masked=masked,
-        worst_layers=[(step, _remedy(step, masked)) for step in _worst_steps(analysis.steps, masked)],
+        exclusions=_exclusions(figures, analysis, masked),
         kernels=_grouped(figures.kernels),
         tensors=[(tensor, histogram_chart(tensor)) for tensor in tensors],
         plan=plan,
@@ -88,9 +84,9 @@ def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: b
     write_text(path, page)
 
 
-def compact_view(figures: Figures) -> str:
+def compact_view(figures: Figures, loading: str = "") -> str:
     """The printed table, for a notebook."""
-    return _template("compact.html").render(rows=summary_rows(figures), warnings=warnings_of(figures))
+    return _template("compact.html").render(rows=summary_rows(figures, loading=loading), warnings=warnings_of(figures))
 
 
 @cache
@@ -113,25 +109,36 @@ def _template(name: str) -> jinja2.Template:
         weights=describe_weights,
         marked=_with_changes_marked,
         name=printable,
+        bounds=_bounds,
         db=lambda db: "exact" if db >= BEST_SQNR else f"{db:.1f}",
     )
     return environment.get_template(name)
 
 
+def _bounds(interval: tuple[float, float] | None, form: str) -> str:
+    return f"{form % interval[0]} to {form % interval[1]}" if interval else "unknown"
+
+
 def _headline(figures: Figures) -> Headline:
     verdict = verdict_of(figures)
-    details = details_of(figures)
     if verdict is Verdict.UNMEASURED and figures.outputs:
         return Headline("unknown", "Accuracy was not fully measured")
     if verdict is not Verdict.CLOSE:
         return _HEADLINES[verdict]
-    if details.budget and not details.budget.met:
-        return Headline("doubtful", "Close to float, but outside the budget")
-    if is_slower(figures):
-        return Headline("doubtful", "Close to float, but slower")
-    if details.scoring and has_too_few_samples(details.scoring):
-        return Headline("unknown", "Close to float, on too few samples to be sure")
-    return Headline("good", "Close to float")
+    text = describe_verdict(figures).capitalize()
+    return Headline("doubtful" if "but" in text else "good", text)
+
+
+def _exclusions(figures: Figures, analysis: Analysis, masked: Sequence[str]) -> list[Exclusion]:
+    """None for a model that needs no more accuracy."""
+    budget = details_of(figures).budget
+    lacks_accuracy = budget is not None and budget.bounds_accuracy and not (budget.met or budget.undecided)
+    if analysis.network is None or not (
+        lacks_accuracy or verdict_of(figures) in (Verdict.DIFFERENT, Verdict.COLLAPSED)
+    ):
+        return []
+    sqnr = worst_sqnr(figures.outputs)
+    return helpful_exclusions(analysis.steps, masked, analysis.network, sqnr.value if sqnr else BEST_SQNR)
 
 
 def _worst_samples(scoring: Scoring) -> list[tuple[WorstSample, Picture | None]]:
@@ -148,23 +155,6 @@ def _with_changes_marked(texts: tuple[str, str]) -> list[list[tuple[str, bool]]]
         changed = {index for run in runs for index in range(run[side].start, run[side].stop)}
         marked.append([(word, index in changed) for index, word in enumerate(its_words)])
     return marked
-
-
-def _worst_steps(steps: Sequence[Step], masked: Collection[str]) -> list[Step]:
-    """Those that read a quantized mask come first, and then those with the largest error of their own."""
-    ranked = sorted(steps, key=lambda step: (set(masked).isdisjoint(step.reads), step.own.sqnr_db))
-    return [step for step in ranked[:_WORST_LAYERS] if step.own.sqnr_db < BEST_SQNR]
-
-
-def _remedy(step: Step, masked: Collection[str]) -> Remedy:
-    if step.weighted:
-        pattern = "".join(char if char.isprintable() else "?" for char in glob.escape(step.node))
-        rule = json.dumps({"match": pattern, "activations": "none"})
-        return Remedy("Leave it in float, or quantize only its weights:", [f"--exclude {shlex.quote(pattern)}", rule])
-    advice = f"Leave {step.op} in float:"
-    if any(name in masked for name in step.reads):
-        advice = f"It reads mask values, which leave no steps for the real ones. {advice}"
-    return Remedy(advice, [f"--exclude {shlex.quote(step.op)}"])
 
 
 def _grouped(kernels: Sequence[NodeKernel]) -> list[list[NodeKernel]]:

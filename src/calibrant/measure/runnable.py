@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
+
+import numpy as np
 
 from calibrant.data import Batch, Feed
 from calibrant.measure.kernels import Audit
@@ -38,6 +40,9 @@ class Runnable(Protocol):
 
     def start(self) -> Run:
         """Load it into the runtime."""
+
+    def tensors(self, batch: Batch, names: Collection[str]) -> Mapping[str, np.ndarray]:
+        """Run it once, and give these activations of its main graph, as far as they can be had."""
 
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
         """What runs on integers. `reasons` say why nodes were left in float; a batch lets multiply-adds be counted."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,10 @@ import numpy as np
 from calibrant.data import Sample
 from calibrant.tasks import Task
 from calibrant.tasks.labels import LabelMismatch
-from calibrant.tasks.statistic import Interval, Statistic, bootstrap, spanning, wilson
+from calibrant.tasks.sampling import Estimate, Interval, Sampling, narrowed, wilson
 from calibrant.tasks.task import Agreement, Change, Metric
 
 _WORST_KEPT = 6
-_UNSEEN = 3  # what was not seen in n trials may still happen in 3 of n, at 95% (the "rule of three")
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,6 @@ class TaskScore:
     interval: Interval | None
 
 
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: Interval | None  # None from a single sample
-
-
 @dataclass(frozen=True, eq=False)
 class WorstSample:
     sample: Sample
@@ -61,108 +54,88 @@ class Scoring:
 
     task: Task
     score: TaskScore
-    agreement_name: str
-    agreement: Estimate | None
-    other_agreements: Mapping[str, Estimate]
-    note: str
-    metric_drop: Estimate | None  # with labels: the fall of the metric, or the rise of an error
-    labelled: int  # the samples that the metric comes from
-    is_error: bool
-    is_at_chance: bool  # the float model does no better than guessing, so the labels may be wrong
-    label_problem: str  # why labels that were given are not used
+    distinct: int  # the samples that are no repetitions
+    agreement: Agreement
     worst: Sequence[WorstSample]
+    labelled: int  # the samples that have a label
+    label_problem: str = ""  # why the labels are not used
+    labels_required: bool = False  # the user named them
+    metric_drop: Estimate | None = None  # with labels: the fall of the metric, or the rise of an error
+    is_error: bool = False
+    is_at_chance: bool = False  # the float model does no better than guessing, so the labels may be wrong
 
     @property
-    def drop(self) -> float | None:
+    def drop(self) -> Estimate | None:
         """What `max_drop` bounds: the drop of the metric, or without labels 1 - the agreement."""
-        if self.metric_drop:
-            return self.metric_drop.value
-        return 1 - self.agreement.value if self.agreement else None
+        if self.metric_drop or self.labels_required:
+            return self.metric_drop
+        return self.agreement.kept and self.agreement.kept.mapped(lambda kept: 1 - kept)
 
 
-def score(task: Task, records: Sequence[Any], samples: Sequence[Sample], label_problem: str = "") -> Scoring:
+def score(
+    task: Task, records: Sequence[Any], samples: Sequence[Sample], sampling: Sampling, label_problem: str = ""
+) -> Scoring:
     """`label_problem` is one that was met while the records were made."""
-    count = len(samples)
-    agreement = task.agreement(records)
-    kept = _share(agreement.statistic, count, agreement.trials)
+    agreement = task.agreement(records, sampling)
+    result = TaskScore(task.name, agreement.name, len(samples), None, None, None, None)
+    if agreement.kept:
+        result = replace(result, agreement=agreement.kept.value, interval=agreement.kept.interval)
     labelled = [index for index, sample in enumerate(samples) if sample.label is not None]
-    metric = None
-    if labelled and not label_problem:
-        try:
-            metric = _metric(task, [records[index] for index in labelled], [samples[index] for index in labelled])
-        except LabelMismatch as error:
-            label_problem = str(error)
+    worst = _worst(task.changes(records), samples)
+    scoring = Scoring(task, result, sampling.distinct, agreement, worst, len(labelled), label_problem)
+    if label_problem or not labelled:
+        return scoring
+    sampling = sampling.subset(labelled)
+    try:
+        metric = task.metric([records[index] for index in labelled], [samples[index] for index in labelled], sampling)
+        return _with_metric(scoring, metric, sampling)
+    except LabelMismatch as error:
+        return replace(scoring, label_problem=str(error))
 
-    result = TaskScore(task.name, agreement.name, count, None, None, None, None)
-    if kept:
-        result = replace(result, agreement=kept.value, interval=kept.interval)
-    drop = None
-    is_at_chance = False
-    if metric:
-        once = np.ones(len(labelled))
-        drop = _drop(metric, len(labelled))
-        before = metric.of_float(once)
-        after = metric.of_quantized(once)
-        result = replace(result, metric=metric.name, float=before, quantized=after, interval=drop.interval)
-        is_at_chance = metric.chance is not None and _is_at_chance(before, metric.chance, len(labelled))
-    return Scoring(
-        task=task,
-        score=result,
-        agreement_name=agreement.name,
-        agreement=kept,
-        other_agreements=_other_shares(agreement, count),
-        note=agreement.note,
+
+def _with_metric(scoring: Scoring, metric: Metric, sampling: Sampling) -> Scoring:
+    once = np.ones(len(sampling))
+    before = metric.of_float(once)
+    drop = _drop(metric, sampling)
+    if drop is None or not math.isfinite(before):
+        raise LabelMismatch("they leave nothing to score")
+    after = metric.of_quantized(once)
+    return replace(
+        scoring,
+        score=replace(scoring.score, metric=metric.name, float=before, quantized=after, interval=drop.interval),
         metric_drop=drop,
-        labelled=len(labelled),
-        is_error=bool(metric and metric.is_error),
-        is_at_chance=is_at_chance,
-        label_problem=label_problem,
-        worst=_worst(task.changes(records), samples),
+        is_error=metric.is_error,
+        is_at_chance=_is_at_chance(metric, before, len(sampling)),
     )
 
 
-def _metric(task: Task, records: Sequence[Any], samples: Sequence[Sample]) -> Metric:
-    metric = task.metric(records, samples)
-    if not math.isfinite(metric.of_float(np.ones(len(samples)))):
-        raise LabelMismatch("they leave nothing to score")
-    return metric
-
-
-def _share(statistic: Statistic, samples: int, trials: int | None) -> Estimate | None:
-    value = statistic(np.ones(samples))
-    if math.isnan(value):
-        return None
-    interval = bootstrap(statistic, samples) or (0.0, 1.0)
-    if trials:  # resampling gives no width where all samples fare alike
-        interval = spanning(interval, wilson(value, trials))
-    return Estimate(value, spanning(interval, (value, value)))
-
-
-def _other_shares(agreement: Agreement, samples: int) -> dict[str, Estimate]:
-    shares = {name: _share(statistic, samples, None) for name, statistic in agreement.others.items()}
-    return {name: share for name, share in shares.items() if share}
-
-
-def _drop(metric: Metric, samples: int) -> Estimate:
-    """Both models are scored on the same resamples, so only their differences widen the interval."""
+def _drop(metric: Metric, sampling: Sampling) -> Estimate | None:
+    """Both models are scored on the same samples, so only their differences widen the interval."""
 
     def statistic(counts: np.ndarray) -> float:
         before = metric.of_float(counts)
         after = metric.of_quantized(counts)
         return after - before if metric.is_error else before - after
 
-    value = statistic(np.ones(samples))
-    interval = bootstrap(statistic, samples)
-    if interval is None:
-        return Estimate(value, None)
-    reach = min(_UNSEEN / metric.trials, 1.0) if metric.trials else 0.0
-    return Estimate(value, spanning(interval, (value - reach, value + reach)))
+    drop = sampling.estimate(statistic)
+    if drop is None or drop.interval is None or (metric.is_error and not metric.trials):
+        return drop
+    # A share may lose a trial that was not seen, even where all that were seen fare alike.
+    trials = sampling.trials(metric.trials or len(sampling))
+    finest_loss = wilson(0.0, trials)[1] if metric.trials else 1 / (trials + 1)
+    drop = replace(drop.widened_to(drop.value - finest_loss, drop.value + finest_loss), finest_loss=finest_loss)
+    expected = metric.expected_drop and metric.expected_drop.widened_to(-1 / (trials + 1), 0.0)
+    return narrowed(drop, expected, trials)
 
 
-def _is_at_chance(float_score: float, chance: float, samples: int) -> bool:
+def _is_at_chance(metric: Metric, float_score: float, samples: int) -> bool:
     """Whether guessing could well give the score. With few samples it could give any, so then it must be as low."""
-    margin = 2 * math.sqrt(chance * (1 - chance) / samples)
-    return float_score <= chance + min(margin, 0.1)
+    if metric.chance is None:
+        return False
+    if metric.is_error:
+        return float_score > metric.chance * (1 + 2 / math.sqrt(samples))
+    margin = 2 * math.sqrt(metric.chance * (1 - metric.chance) / samples)
+    return float_score <= metric.chance + min(margin, 0.1)
 
 
 def _worst(changes: Sequence[Change], samples: Sequence[Sample]) -> list[WorstSample]:

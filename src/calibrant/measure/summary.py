@@ -7,20 +7,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from calibrant.errors import printable
+from calibrant.measure.advice import next_step
 from calibrant.measure.figures import (
     NOT_MEASURED,
     BudgetOutcome,
     Figures,
     details_of,
-    drop_of,
+    findings_of,
     latencies_of,
     verdict_of,
 )
 from calibrant.measure.kernels import WeightAccount
 from calibrant.measure.metrics import BEST_SQNR, OutputComparison
-from calibrant.measure.notices import remarks_of
+from calibrant.measure.notices import is_hardly_smaller, is_slower, remarks_of
 from calibrant.measure.scoring import WorstSample
 from calibrant.measure.timing import Work
+from calibrant.measure.verdict import Verdict
 from calibrant.measure.wording import (
     describe_agreement,
     describe_latency,
@@ -32,14 +35,28 @@ from calibrant.measure.wording import (
 
 _MOST_LISTED = 6  # outputs, or reasons
 _MOST_SAMPLES = 3
+_WIDEST_LABEL = 32
 _LATENCY_LABELS = {Work.BATCH: "latency", Work.PROMPT: "latency, prompt", Work.TOKEN: "latency, each token"}
 
 Row = tuple[str, str]
 
 
-def summary_rows(figures: Figures) -> list[Row]:
-    """Each is a label and its text."""
-    rows = list(_accuracy_rows(figures))
+def as_text(rows: Sequence[Row]) -> str:
+    rows = [(printable(label), printable(text)) for label, text in rows]
+    width = min(max(len(label) for label, _ in rows), _WIDEST_LABEL)
+    return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
+
+
+def summary_rows(figures: Figures, read: Sequence[str] = (), loading: str = "") -> list[Row]:
+    """Each is a label and its text. The verdict comes first, and what to do next comes last.
+
+    Args:
+        figures: What was measured.
+        read: A sentence on each source of data.
+        loading: A sentence on how the model is loaded.
+    """
+    rows = [("verdict", describe_verdict(figures)), *(("data", sentence) for sentence in read)]
+    rows += _accuracy_rows(figures)
     runtime = details_of(figures).runtime
     if runtime:
         rows.append(("runtime", str(runtime)))
@@ -52,8 +69,24 @@ def summary_rows(figures: Figures) -> list[Row]:
     rows += timed or [("latency", NOT_MEASURED)]
     rows += _kernel_rows(figures)
     rows += _weight_rows(figures)
+    rows += details_of(figures).facts
     rows += [("note", remark) for remark in remarks_of(figures)]
-    return rows
+    return [*rows, ("next", next_step(figures, loading))]
+
+
+def describe_verdict(figures: Figures) -> str:
+    """It begins with the verdict's own word."""
+    verdict = verdict_of(figures)
+    if verdict is not Verdict.CLOSE:
+        return f"{verdict}: {findings_of(figures)[0].cause}"
+    budget = details_of(figures).budget
+    drawbacks = {
+        "outside the budget": budget is not None and not budget.met,
+        "hardly smaller": is_hardly_smaller(figures),
+        "slower": is_slower(figures),
+    }
+    buts = " and ".join(drawback for drawback, holds in drawbacks.items() if holds)
+    return f"close to float, but {buts}" if buts else "close to float"
 
 
 def details_as_dict(figures: Figures) -> dict[str, Any]:
@@ -62,10 +95,10 @@ def details_as_dict(figures: Figures) -> dict[str, Any]:
     worst = details.scoring.worst if details.scoring else ()
     weights = asdict(details.weights) if details.weights else None
     runtime = details.runtime
+    drop = details.scoring.drop if details.scoring else None
     return {
         "runtime": runtime and {"name": runtime.name, "execution": runtime.execution.value, "advice": runtime.advice},
-        "verdict": verdict_of(figures).value,
-        "drop": drop_of(figures),
+        "drop": drop.value if drop else None,
         "worst_samples": [_sample_as_dict(each) for each in worst],
         "latencies": [
             asdict(latency) | {"work": latency.work.value, "speedup": latency.speedup, "noisy": latency.is_noisy}
@@ -73,7 +106,12 @@ def details_as_dict(figures: Figures) -> dict[str, Any]:
         ],
         "weights": weights,
         "budget": asdict(details.budget) if details.budget else None,
-        "remarks": remarks_of(figures),
+        "remarks": [*remarks_of(figures), *(text for _, text in details.facts)],
+        "findings": [
+            {"verdict": finding.verdict.value, "cause": finding.cause, "samples_needed": finding.samples_needed}
+            for finding in findings_of(figures)
+        ],
+        "next": next_step(figures),
     }
 
 
@@ -85,7 +123,7 @@ def _sample_as_dict(worst: WorstSample) -> dict[str, str]:
 
 
 def describe_budget(budget: BudgetOutcome) -> str:
-    text = f"{budget.goal}: {'met' if budget.met else 'NOT MET'}"
+    text = f"{budget.goal}: {'met' if budget.met else 'NOT SHOWN' if budget.undecided else 'NOT MET'}"
     if budget.float_score is not None and budget.quantized_score is not None:
         text += f"; by your metric, float scores {budget.float_score:.6g} and this model {budget.quantized_score:.6g}"
     return text
@@ -100,7 +138,6 @@ def describe_weights(weights: WeightAccount) -> str:
 
 def _accuracy_rows(figures: Figures) -> Iterator[Row]:
     if not figures.outputs:
-        yield "accuracy", NOT_MEASURED
         return
     scoring = details_of(figures).scoring
     basis = f"on {figures.samples} {figures.data} samples"

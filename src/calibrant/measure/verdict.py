@@ -1,179 +1,300 @@
-"""Judges the accuracy that was measured. Warnings, --json and the report all take their verdict from here."""
+"""Judges the accuracy that was measured. The terminal, --json, the report and the card take their verdict from here.
+
+"Close" is earned. Each figure is a loss with a limit, and it passes only if its whole 95% interval is within that
+limit. Every other outcome is a `Finding`, and so is whatever could not be measured. The worst finding is the verdict.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from calibrant.measure.metrics import BEST_SQNR, OutputComparison
-from calibrant.measure.scoring import Estimate, Scoring
-from calibrant.measure.wording import describe_agreement, describe_metric
+from calibrant.measure.metrics import BEST_SQNR, in_decibels
+from calibrant.measure.outputs import OutputEvidence
+from calibrant.measure.parts import Part
+from calibrant.measure.scoring import Scoring
+from calibrant.measure.wording import describe_estimate, describe_metric, describe_share, describe_sqnr, metric_value
 from calibrant.tasks.language import LanguageModelling
+from calibrant.tasks.sampling import Estimate
 from calibrant.tasks.signature import is_cache
-
-# Stricter ones warn sooner, and more often in vain.
-_COLLAPSED_DB = 10.0  # an error of a third
-_NOTICEABLE_DB = 20.0  # of a tenth
-_COLLAPSED_PERPLEXITY_RATIO = 1.5
-_NOTICEABLE_PERPLEXITY_RATIO = 1.05
-_COLLAPSED_EQUAL_SHARE = 0.5
-_NOTICEABLE_EQUAL_SHARE = 0.9
-_COLLAPSED_METRIC_SHARE = 0.5  # of the float model's metric, that is lost
-_NOTICEABLE_METRIC_SHARE = 0.03
-
-_FEWEST_SAMPLES = 8  # with fewer, resampling says little
-_WIDEST_INTERVAL = 0.2  # of the agreement; a wider one spans both a good model and a poor one
+from calibrant.tasks.texts import LOGITS, TextTask
 
 
 class Verdict(StrEnum):
     """From the best to the worst."""
 
     CLOSE = "close"
+    INCONCLUSIVE = "inconclusive"
     UNMEASURED = "not measured"
     DIFFERENT = "different"
     COLLAPSED = "collapsed"
 
 
 @dataclass(frozen=True)
-class Problem:
+class Finding:
+    """Something that lowers the verdict."""
+
     verdict: Verdict
-    warning: str = ""  # empty if the figures say enough
-    needs_remedy: bool = False  # it is a loss of accuracy, and the warning does not say what to do about it
+    cause: str  # a clause that quotes none of the user's data
+    remedy: str = ""  # a sentence, where more samples or more bits are not the remedy
+    samples_needed: int | None = None  # about how many would settle it, in all
+    is_about_all: bool = False  # it is a doubt about the samples themselves, and not about one figure
+
+    @property
+    def voids_a_budget(self) -> bool:
+        """Whether no budget on accuracy can count as met beside it."""
+        return self.is_about_all or self.verdict is Verdict.UNMEASURED
 
 
-def worst_verdict(problems: Sequence[Problem]) -> Verdict:
-    return max((problem.verdict for problem in problems), key=list(Verdict).index, default=Verdict.CLOSE)
+@dataclass(frozen=True)
+class Limits:
+    """A loss above the first is noticeable, and above the second a collapse."""
+
+    noticeable: float
+    collapsed: float = math.inf
+
+    def times(self, factor: float) -> Limits:
+        return Limits(factor * self.noticeable, factor * self.collapsed)
 
 
-def has_too_few_samples(scoring: Scoring) -> bool:
-    """Whether the figures could be quite different on other samples of the same kind."""
-    if scoring.score.samples < _FEWEST_SAMPLES:
-        return True
-    low, high = _bounds(scoring.agreement) if scoring.agreement else (0.0, 0.0)
-    return high - low > _WIDEST_INTERVAL and high >= scoring.task.noticeable_below
+# Stricter limits warn sooner, and more often in vain.
+_NOISE = Limits(0.01, 0.1)  # over the signal: 20 dB and 10 dB
+# The same for values that a task's agreement vouches for, and against only what varies between samples.
+_GROSS_NOISE = Limits(0.1)
+_CACHE_NOISE = Limits(0.3)  # what a smaller error in a decoder's cache does shows in its logits
+_UNEQUAL = Limits(0.1, 0.5)
+_RUINED_SAMPLES = Limits(0.1)
+_METRIC = Limits(0.03, 0.5)  # the share of the float model's metric that is lost
+# A good 4-bit model of 135 million weights, which is as hard as they come, has 0.08 nats and 10% more perplexity.
+_DIVERGENCE = Limits(0.15, 0.5)
+_LOG_PERPLEXITY = Limits(math.log(1.15), math.log(1.5))
+_UNLIKE_TEXT = 2.0  # times those limits, on a kind of text that was not calibrated on
+_SAME_TEXTS_DIVERGENCE = 0.02  # nats along the float model's text, within which generated texts are as good
+
+_FEWEST_SAMPLES = 8  # with fewer, resampling says little
+_FEWEST_TEXTS = 4  # for a language model, where each holds hundreds of answers
+_SATURATED = 1e-3  # of a probability's signal; if less varies, the samples all have one answer
+_MORE_SAMPLES = (1.5, 100.0)  # the least and the most times as many that are asked for, to narrow an interval
 
 
-def accuracy_problems(outputs: Sequence[OutputComparison], scoring: Scoring | None) -> list[Problem]:
-    if not outputs:
-        return [Problem(Verdict.UNMEASURED)]
-    problems = list(_task_problems(scoring)) if scoring else []
-    for output in outputs:
-        problems += _gaps(output)
-        if scoring and isinstance(scoring.task, LanguageModelling) and is_cache(output.name):
-            continue  # what their error does shows in the logits
-        is_judged = scoring is not None and output.name in scoring.task.outputs
-        problems += _output_problems(output, scoring if is_judged else None)
-        if scoring and not is_judged:
-            problems += _rare_signal(output, scoring.score.samples)
-    return problems
+def worst_verdict(findings: Sequence[Finding]) -> Verdict:
+    return max((finding.verdict for finding in findings), key=list(Verdict).index, default=Verdict.CLOSE)
 
 
-def _collapsed(cause: str) -> Problem:
-    return Problem(Verdict.COLLAPSED, f"ACCURACY COLLAPSED: {cause}. Do not ship this model.", needs_remedy=True)
+def findings_about(evidence: Sequence[OutputEvidence], scoring: Scoring) -> list[Finding]:
+    noisy = {output.name for output in evidence if output.is_noisy}
+    findings = [*_sample_findings(scoring), *_label_findings(scoring)]
+    of_task = list(_task_findings(scoring, evidence))
+    findings += _beside_noise(of_task, scoring.task.outputs[0]) if noisy & set(scoring.task.outputs) else of_task
+    for output in evidence:
+        of_output = list(_output_findings(output, scoring))
+        findings += _beside_noise(of_output, output.name) if output.is_noisy else of_output
+    return findings
 
 
-def _different(cause: str) -> Problem:
-    return Problem(Verdict.DIFFERENT, f"NOTICEABLY DIFFERENT FROM FLOAT: {cause}.", needs_remedy=True)
+def findings_on_unlike_text(logits: OutputEvidence) -> list[Finding]:
+    """A little of another kind of text can show a language model to be broken, and is too little to show more."""
+    return _shown(_language_findings(logits, samples=1, leeway=_UNLIKE_TEXT))
 
 
-def _bounds(share: Estimate) -> tuple[float, float]:
-    return share.interval or (0.0, 1.0)
-
-
-def _task_problems(scoring: Scoring) -> Iterator[Problem]:
-    """At most one: by the metric if that shows a loss, and else by the agreement."""
-    task = scoring.task
-    if scoring.agreement is None:
-        cause = scoring.note or "the float model's answers give nothing to compare"
-        warning = f"The {task.name} was not measured: {cause}. Give more samples, of the kind that the model is for."
-        yield Problem(Verdict.UNMEASURED, warning)
+def judge(loss: Estimate, limits: Limits, cause: str, samples: int) -> Iterator[Finding]:
+    """Nothing if the loss is shown to be within its limit. One unlucky sample raises no alarm."""
+    low, high = loss.interval or (loss.value, loss.value)
+    if high <= limits.noticeable:
         return
-    by_metric = _metric_verdict(scoring)
-    shares = (scoring.agreement, *scoring.other_agreements.values())
-    by_agreement = [Problem(_agreement_verdict(share, scoring)) for share in shares]
-    verdict = worst_verdict([Problem(by_metric), *by_agreement])
-    evidence = describe_metric(scoring) if by_metric is verdict else describe_agreement(scoring)
-    cause = f"in {', '.join(map(repr, task.outputs))}, {evidence}"
-    if verdict is Verdict.COLLAPSED:
-        yield _collapsed(cause)
-    elif verdict is Verdict.DIFFERENT:
-        yield _different(cause)
+    if loss.value > limits.collapsed and low > limits.noticeable:
+        yield Finding(Verdict.COLLAPSED, cause)
+    elif loss.value > limits.noticeable and low > limits.noticeable / 2:
+        yield Finding(Verdict.DIFFERENT, cause)
+    else:
+        yield Finding(Verdict.INCONCLUSIVE, cause, samples_needed=samples_needed(loss, limits.noticeable, samples))
 
 
-def _agreement_verdict(share: Estimate, scoring: Scoring) -> Verdict:
-    """A low share counts only if its interval also rules out a good one, so that one unlucky sample raises no alarm."""
+def samples_needed(loss: Estimate, limit: float, samples: int) -> int:
+    """About how many would take the upper bound of a loss below a limit, if the loss is well within it.
+
+    An interval narrows with the root of their number, and the finest loss that can be shown with their number itself.
+    """
+    if loss.interval is None or limit <= 0:
+        return max(_FEWEST_SAMPLES, 4 * samples)
+    high = loss.interval[1]
+    value = min(loss.value, 0.8 * limit)
+    if high <= 1.01 * loss.finest_loss:
+        narrowing = 1.0
+    elif value > 0 and loss.interval[0] > 0:
+        narrowing = math.log(high / loss.value) / math.log(limit / value)
+    else:
+        narrowing = (high - loss.value) / (limit - value)
+    least, most = _MORE_SAMPLES
+    needed = samples * max(min(narrowing**2, most), least * loss.finest_loss / limit, least)
+    digit = 10 ** max(math.floor(math.log10(needed)) - 1, 1)
+    return math.ceil(needed / digit) * digit
+
+
+def lacks_samples(scoring: Scoring) -> bool:
+    return scoring.distinct < (_FEWEST_TEXTS if isinstance(scoring.task, LanguageModelling) else _FEWEST_SAMPLES)
+
+
+def _shown(findings: Iterator[Finding]) -> list[Finding]:
+    """For a check that can only show harm, because other evidence shows its absence."""
+    return [finding for finding in findings if finding.verdict is not Verdict.INCONCLUSIVE]
+
+
+def _beside_noise(findings: Sequence[Finding], name: str) -> list[Finding]:
+    if not findings:
+        return []
+    cause = f"the float model draws random numbers, and its own runs differ about as much in output {name!r}"
+    return [
+        Finding(Verdict.UNMEASURED, cause, "Export the model with its noise as an input, or give that a scale of 0.")
+    ]
+
+
+def _sample_findings(scoring: Scoring) -> Iterator[Finding]:
+    if lacks_samples(scoring):
+        kind = "distinct " * (scoring.distinct < scoring.score.samples)
+        counted = f"only 1 {kind}sample is" if scoring.distinct == 1 else f"{scoring.distinct} {kind}samples are"
+        yield Finding(Verdict.INCONCLUSIVE, f"{counted} too few to tell", samples_needed=30, is_about_all=True)
+
+
+def _label_findings(scoring: Scoring) -> Iterator[Finding]:
+    score = scoring.score
+    if scoring.is_at_chance:
+        yield Finding(
+            Verdict.UNMEASURED,
+            f"the float model's own {score.metric} is {metric_value(score.float, scoring)}, about what guessing gives "
+            "or worse, so the labels or the preprocessing are wrong",
+            "Check that the labels have the model's own class numbers or units, and check the preprocessing.",
+        )
+    elif scoring.labels_required and not scoring.labelled:
+        yield Finding(
+            Verdict.UNMEASURED,
+            "labels were given, but none of the samples that were verified on has one",
+            "Give --eval-data whose samples have labels, and recordings that fit the model's window.",
+        )
+
+
+def _task_findings(scoring: Scoring, evidence: Sequence[OutputEvidence]) -> Iterator[Finding]:
     task = scoring.task
-    high = _bounds(share)[1]
-    if share.value < task.collapsed_below and high < task.noticeable_below:
-        return Verdict.COLLAPSED
-    if share.value < task.noticeable_below and high < (1 + task.noticeable_below) / 2:
-        return Verdict.DIFFERENT
-    return Verdict.CLOSE
+    agreement = scoring.agreement
+    if agreement.kept is None:
+        cause = agreement.note or "the float model's answers give nothing to compare"
+        remedy = "Give more samples, of the kind that the model is for."
+        yield Finding(Verdict.UNMEASURED, f"the {task.name} was not measured: {cause}", remedy)
+        return
+    if not task.noticeable_below:
+        return
+    where = f"in {', '.join(map(repr, task.outputs))}"
+    limits = Limits(1 - task.noticeable_below, 1 - task.collapsed_below)
+    for name, share in {agreement.name: agreement.kept, **agreement.others}.items():
+        cause = f"{where}, {name}: {describe_share(share)}"
+        findings = judge(share.mapped(lambda kept: 1 - kept), limits, cause, scoring.distinct)
+        is_vouched_for = share.value >= task.noticeable_below and _writes_alike(scoring, evidence)
+        yield from _shown(findings) if is_vouched_for else findings
 
-
-def _metric_verdict(scoring: Scoring) -> Verdict:
     drop = scoring.metric_drop
-    if drop is None or drop.interval is None or drop.interval[0] <= 0 or scoring.is_at_chance:
-        return Verdict.CLOSE
-    before = abs(scoring.score.float or 0)
-    if drop.value > _COLLAPSED_METRIC_SHARE * before and not scoring.is_error:
-        return Verdict.COLLAPSED
-    return Verdict.DIFFERENT if drop.value > _NOTICEABLE_METRIC_SHARE * before else Verdict.CLOSE
+    if drop and drop.interval and drop.interval[0] > 0 and not scoring.is_at_chance:
+        share_lost = drop.value / (abs(scoring.score.float or 0) or math.ulp(0))
+        if share_lost > _METRIC.noticeable:
+            has_collapsed = share_lost > _METRIC.collapsed and not scoring.is_error
+            verdict = Verdict.COLLAPSED if has_collapsed else Verdict.DIFFERENT
+            yield Finding(verdict, f"{where}, {describe_metric(scoring)}")
 
 
-def _gaps(output: OutputComparison) -> Iterator[Problem]:
-    """What could not be compared."""
-    if output.mismatched_batches:
-        warning = f"Output {output.name!r} has another shape than float's in {output.mismatched_batches} batches."
-        yield Problem(Verdict.DIFFERENT, warning)
-    if output.undefined_share:
-        warning = (
-            f"The float model itself gives NaN in {100 * output.undefined_share:.3g}% of output {output.name!r}, "
-            "so those values were not measured. Check the data and its preprocessing."
-        )
-        yield Problem(Verdict.UNMEASURED, warning)
+def _writes_alike(scoring: Scoring, evidence: Sequence[OutputEvidence]) -> bool:
+    """One close call changes a whole text, so a few texts say little. Their logits tell how rare such calls are."""
+    logits = next((output.distributions for output in evidence if output.name == LOGITS), None)
+    if not isinstance(scoring.task, TextTask) or logits is None or logits.divergence.interval is None:
+        return False
+    return logits.divergence.interval[1] <= _SAME_TEXTS_DIVERGENCE
 
 
-def _rare_signal(output: OutputComparison, samples: int) -> Iterator[Problem]:
-    """Where an output is mostly silent, its SQNR comes from far fewer samples than were run."""
-    telling = output.telling_samples
-    if telling is not None and telling < min(_FEWEST_SAMPLES, samples / 2) and output.sqnr_db != BEST_SQNR:
-        warning = (
-            f"Output {output.name!r} has rare peaks, which lie in only about {telling:.0f} of the {samples} samples. "
-            "That is too few to tell how well they are kept. Give more data to verify on."
-        )
-        yield Problem(Verdict.CLOSE, warning)
-
-
-def _output_problems(output: OutputComparison, scoring: Scoring | None) -> Iterator[Problem]:
-    """`scoring` is that of the task, if this output is one that it decodes."""
+def _output_findings(output: OutputEvidence, scoring: Scoring) -> Iterator[Finding]:
+    figures = output.figures
+    task = scoring.task
     name = f"output {output.name!r}"
-    if output.perplexity_ratio is not None:  # a shift of all logits changes the SQNR, but no prediction
-        cause = f"{name} went from a perplexity of {output.float_perplexity:.4g} to {output.quantized_perplexity:.4g}"
-        if output.perplexity_ratio > _COLLAPSED_PERPLEXITY_RATIO:
-            yield _collapsed(cause)
-        elif output.perplexity_ratio > _NOTICEABLE_PERPLEXITY_RATIO:
-            yield Problem(Verdict.DIFFERENT)
-    elif output.sqnr_db is not None:
-        cause = f"{name} has an SQNR of only {output.sqnr_db:.1f} dB"
-        if output.worst_part:
-            cause += f" in {output.worst_part}"
-        assured = _assured_agreement(scoring) if output.sqnr_db > -BEST_SQNR else 0.0
-        if output.sqnr_db < _COLLAPSED_DB:
-            yield _different(cause) if scoring and assured > scoring.task.collapsed_below else _collapsed(cause)
-        elif output.sqnr_db < _NOTICEABLE_DB and not (scoring and assured > scoring.task.noticeable_below - 0.1):
-            yield Problem(Verdict.DIFFERENT)
-    elif output.top1_agreement is not None and scoring is None:
-        cause = f"{name} agrees with float in only {output.top1_agreement:.0%}"
-        if output.top1_agreement < _COLLAPSED_EQUAL_SHARE:
-            yield _collapsed(cause)
-        elif output.top1_agreement < _NOTICEABLE_EQUAL_SHARE:
-            yield _different(cause)
+    if figures.mismatched_batches:
+        cause = f"{name} has another shape than float's in {figures.mismatched_batches} batches"
+        yield Finding(Verdict.DIFFERENT, cause)
+    if figures.undefined_share:
+        cause = f"the float model itself gives NaN in {100 * figures.undefined_share:.3g}% of {name}"
+        yield Finding(Verdict.UNMEASURED, cause, "Check the data and its preprocessing.")
+    if output.equal and output.name not in task.outputs:
+        cause = f"{name} agrees with float in {describe_share(output.equal)}"
+        findings = judge(output.equal.mapped(lambda equal: 1 - equal), _UNEQUAL, cause, scoring.distinct)
+        # Beside the scores that they are chosen by, labels flip as often as the task's agreement shows.
+        is_vouched_for = task.overrules_sqnr and task.outputs and output.equal.value >= 1 - _UNEQUAL.noticeable
+        yield from _shown(findings) if is_vouched_for else findings
+    yield from _language_findings(output, scoring.distinct)
+    for part in output.parts:
+        yield from _part_findings(part, output, scoring)
 
 
-def _assured_agreement(scoring: Scoring | None) -> float:
-    """The agreement that the samples vouch for, where it says more than the SQNR does; otherwise 0."""
-    if scoring is None or scoring.agreement is None or not scoring.task.overrules_sqnr:
-        return 0.0
-    return _bounds(scoring.agreement)[0] if scoring.score.samples >= _FEWEST_SAMPLES else 0.0
+def _language_findings(output: OutputEvidence, samples: int, leeway: float = 1.0) -> Iterator[Finding]:
+    found = output.distributions
+    if found is None or found.log_perplexity_rise is None:
+        return
+    name = f"output {output.name!r}"
+    rise = found.log_perplexity_rise
+    change = describe_estimate(rise.mapped(lambda log: math.expm1(min(log, 20))), "{:+.1%}".format)
+    yield from judge(rise, _LOG_PERPLEXITY.times(leeway), f"the perplexity of {name} changes by {change}", samples)
+    divergence = describe_estimate(found.divergence, "{:.2g}".format)
+    yield from judge(
+        found.divergence, _DIVERGENCE.times(leeway), f"{name} has a KL divergence of {divergence}", samples
+    )
+
+
+def _part_findings(part: Part, output: OutputEvidence, scoring: Scoring) -> Iterator[Finding]:
+    task = scoring.task
+    samples = scoring.distinct
+    subject = f"output {output.name!r}" + (f", in {part.name}," if part.name else "")
+    cause = f"{subject} has an SQNR of {describe_sqnr(part.error.mapped(in_decibels))}"
+    is_vouched_for = part.is_decoded and task.overrules_sqnr
+    if in_decibels(part.error.value) <= -BEST_SQNR and part.telling_samples:
+        yield Finding(Verdict.COLLAPSED, f"{subject} holds NaN or infinity")
+    elif is_vouched_for and output.is_list:
+        return  # the agreement has compared its items
+    elif is_cache(output.name) and isinstance(task, LanguageModelling):
+        yield from _shown(judge(part.error, _CACHE_NOISE, cause, samples))
+    elif part.is_idle and part.error.value > (_GROSS_NOISE if is_vouched_for else _NOISE).noticeable:
+        remedy = "Give samples that it responds to."
+        yield Finding(Verdict.INCONCLUSIVE, f"{subject} stays near 0 in all samples, too few of which use it", remedy)
+    elif is_vouched_for and scoring.agreement.is_telling:
+        limits = _GROSS_NOISE if _keeps_most(scoring) else replace(_GROSS_NOISE, collapsed=_NOISE.collapsed)
+        yield from _shown(judge(part.error, limits, cause, samples))
+    elif findings := list(judge(part.error, _NOISE, cause, samples)):
+        yield from findings
+    else:
+        yield from _hidden_findings(part, subject, output.is_list, samples)
+    if part.lost_column is not None:
+        yield Finding(Verdict.DIFFERENT, f"column {part.lost_column} of output {output.name!r} is lost")
+
+
+def _keeps_most(scoring: Scoring) -> bool:
+    """Whether the task's own figures rule out a collapse."""
+    kept = scoring.agreement.kept
+    if kept is None or kept.interval is None or lacks_samples(scoring):
+        return False
+    return kept.interval[0] > scoring.task.collapsed_below
+
+
+def _hidden_findings(part: Part, subject: str, is_list: bool, samples: int) -> Iterator[Finding]:
+    """What a good SQNR can hide: a signal that is the same for all samples, quiet samples, and rare peaks."""
+    if part.varying_share and not is_list:
+        share = part.varying_share
+        against_variation = part.error.mapped(lambda error: error / share)
+        sqnr = describe_sqnr(against_variation.mapped(in_decibels))
+        cause = f"{subject} has an SQNR of {sqnr} against what varies between samples"
+        for finding in judge(against_variation, _GROSS_NOISE, cause, samples):
+            if part.is_probability and share < _SATURATED:
+                cause = f"{subject} gives all samples the same answer, and too few others to tell"
+                finding = Finding(Verdict.INCONCLUSIVE, cause, "Give samples that get different answers.")
+            yield finding
+    if part.ruined and part.ruined.value > _RUINED_SAMPLES.noticeable:
+        cause = f"{subject} is below 10 dB in {describe_share(part.ruined)} of the samples"
+        yield from judge(part.ruined, _RUINED_SAMPLES, cause, samples)
+    telling = part.telling_samples
+    if telling and part.error.value and telling < min(_FEWEST_SAMPLES / 2, samples / 4):
+        cause = f"{subject} has rare peaks, in only about {telling:.0f} of the {samples} samples, too few to tell"
+        yield Finding(Verdict.INCONCLUSIVE, cause, samples_needed=round(_FEWEST_SAMPLES * samples / telling / 10) * 10)

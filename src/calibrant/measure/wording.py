@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from calibrant.measure.metrics import BEST_SQNR, OutputComparison
-from calibrant.measure.scoring import Estimate, Scoring
+from calibrant.measure.scoring import Scoring
 from calibrant.measure.timing import Latency
+from calibrant.tasks.sampling import Estimate
 
 
 def megabytes(size: int) -> str:
@@ -24,19 +27,29 @@ def percent(share: float) -> str:
     return f"{share:.1%}"
 
 
+def describe_estimate(estimate: Estimate, shown: Callable[[float], str], unit: str = "") -> str:
+    text = shown(estimate.value) + unit
+    if estimate.interval is None:
+        return text
+    low, high = map(shown, estimate.interval)
+    return f"{text} (95% interval {low} to {high})"
+
+
 def describe_share(share: Estimate) -> str:
-    if share.interval is None:
-        return percent(share.value)
-    low, high = share.interval
-    return f"{percent(share.value)} (95% interval {percent(low)} to {percent(high)})"
+    return describe_estimate(share, percent)
+
+
+def describe_sqnr(sqnr: Estimate) -> str:
+    return describe_estimate(sqnr, "{:.1f}".format, " dB")
 
 
 def describe_agreement(scoring: Scoring) -> str:
-    share = describe_share(scoring.agreement) if scoring.agreement else "not measured"
-    parts = [f"{scoring.agreement_name}: {share}"]
-    parts += [f"{name}: {percent(other.value)}" for name, other in scoring.other_agreements.items()]
-    if scoring.note:
-        parts.append(scoring.note)
+    agreement = scoring.agreement
+    share = describe_share(agreement.kept) if agreement.kept else "not measured"
+    parts = [f"{agreement.name}: {share}"]
+    parts += [f"{name}: {describe_share(other)}" for name, other in agreement.others.items()]
+    if agreement.note:
+        parts.append(agreement.note)
     return "; ".join(parts)
 
 
@@ -74,18 +87,19 @@ def describe_output(output: OutputComparison) -> str:
     parts = []
     if output.sqnr_db is not None and output.sqnr_db >= BEST_SQNR:
         parts.append("identical")
-    elif output.worst_part:
-        parts.append(f"SQNR {output.sqnr_db:.1f} dB in {output.worst_part}, its worst part")
     elif output.sqnr_db is not None:
-        parts.append(f"SQNR {output.sqnr_db:.1f} dB, cosine {output.cosine:.5f}")
-    if output.top1_agreement is not None:
-        measure = "equal in" if output.sqnr_db is None else "top-1 agreement"
-        parts.append(f"{measure} {output.top1_agreement:.1%}")
-    if output.kl_divergence is not None:
-        parts.append(f"KL {output.kl_divergence:.2g}")
-    if output.float_perplexity:
-        parts.append(f"perplexity {output.float_perplexity:.2f} -> {output.quantized_perplexity:.2f}")
-    return ", ".join(parts) or "not comparable"
+        where = f" in {output.worst_part}, its worst part" if output.worst_part else ""
+        parts.append(f"SQNR {describe_sqnr(Estimate(output.sqnr_db, output.sqnr_interval))}{where}")
+    elif output.top1_agreement is not None:
+        parts.append(f"equal in {describe_share(Estimate(output.top1_agreement, output.top1_interval))}")
+    if output.kl_divergence:
+        parts.append(f"KL {describe_estimate(Estimate(output.kl_divergence, output.kl_interval), '{:.2g}'.format)}")
+    if output.float_perplexity and output.quantized_perplexity:
+        after = describe_estimate(Estimate(output.quantized_perplexity, output.perplexity_interval), "{:.2f}".format)
+        parts.append(f"perplexity {output.float_perplexity:.2f} -> {after}")
+    if output.mismatched_batches:
+        parts.append(f"of another shape in {output.mismatched_batches} batches, which were not compared")
+    return "; ".join(parts) or "not compared by its values"
 
 
 def describe_speedup(latency: Latency) -> str:

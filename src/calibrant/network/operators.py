@@ -5,6 +5,11 @@ RECURRENT = ("LSTM", "GRU", "RNN")
 CONTROL_FLOW = ("If", "Loop", "Scan")
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 
+# They pick entries by value, so a small error can change which come out, and in what order.
+DETECTION_POSTPROCESS = "litert.TFLite_Detection_PostProcess"
+RANKING_SELECTORS = ("TopK", "NonMaxSuppression", DETECTION_POSTPROCESS)  # the best come first
+SELECTORS = (*RANKING_SELECTORS, "NonZero", "Unique")
+
 # They read a tensor's shape, and none of its values.
 SHAPE_QUERIES = ("Shape", "Size")
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, cast
 
 from calibrant.backends.model import Model, Observer, Tracer
 from calibrant.data import Batch, Data, batches, with_absolute_paths
+from calibrant.data.drawing import Draw, drawn_positions
 from calibrant.errors import CalibrantError
 from calibrant.parallel import default_threads, parallel_map
 from calibrant.pipeline.checkpoint import Checkpoint
@@ -61,16 +62,45 @@ def collect(
     checkpoint = checkpoint or Checkpoint()
     collector = checkpoint.start(network.fingerprint, rows)
     done = {record.position: record.digest for record in collector.statistics().batches}
-    work = _Work(model, data, checkpoint, splitter or Splitter(), shard, done, prober)
+    work = _Work(model, data, checkpoint, splitter or Splitter(), shard, done, _Probes(prober) if prober else None)
 
     with connected(compute.executor) as executor, model.observer(needs) as observer:
         if executor is None:
             _observe_here(observer, work.stream(), collector, checkpoint, compute.workers or default_threads())
         else:
             _observe_there(executor, observer, work, collector, compute.workers or worker_count(executor))
-        if prober:
-            _probe(prober, work.probed, cast(Tracer, observer), collector)
+        if work.probes:
+            work.probes.read(cast(Tracer, observer), collector)
     return collector.statistics()
+
+
+class _Probes:
+    """The batches that sensitivity is estimated on: a draw from all of the data, of which a shard has its own part."""
+
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
+        self._drawn: Draw[Batch] = Draw()
+        self._length = 0  # of all the data, in batches
+
+    def count(self, position: int) -> None:
+        """Note that the data has this position, in whichever shard."""
+        self._length = position + 1
+
+    def wants(self, position: int) -> bool:
+        return self._drawn.wants(position)
+
+    def offer(self, batch: Batch) -> None:
+        if self.wants(batch.record.position):
+            self._drawn.offer(batch.record.position, self._prober.sample_of(batch), 1 / self._prober.count)
+
+    def read(self, tracer: Tracer, collector: Collector) -> None:
+        def probe(batch: Batch) -> None:
+            for key, reading in self._prober.readings(batch, tracer.trace).items():
+                collector.add_sensitivity(batch.record, key, reading)
+
+        chosen = drawn_positions(self._prober.count, among=self._length)
+        own = [batch for batch in self._drawn.items if batch.record.position in chosen]
+        parallel_map(probe, own, "Estimating sensitivity")
 
 
 @dataclass(frozen=True)
@@ -83,8 +113,7 @@ class _Work:
     splitter: Splitter
     shard: tuple[int, int]
     done: dict[int, int]  # the digests of the batches that an earlier run counted, by position
-    prober: Prober | None
-    probed: list[Batch] = field(default_factory=list)  # the batches read so far that the prober wants
+    probes: _Probes | None
 
     def stream(self) -> Iterator[Batch]:
         return self._read(self._is_in_shard)
@@ -102,7 +131,8 @@ class _Work:
             if not self._is_in_shard(position):
                 return False
             positions.add(position)
-            return self.splitter.must_see(position) or position in self.done or self._is_probed(position)
+            is_probed = self.probes is not None and self.probes.wants(position)
+            return self.splitter.must_see(position) or position in self.done or is_probed
 
         for _ in self._read(is_needed_here):
             pass
@@ -117,24 +147,18 @@ class _Work:
         return position % count == index - 1
 
     def _read(self, wanted: Callable[[int], bool]) -> Iterator[Batch]:
-        for_calibration = self.splitter.sift(batches(self.data, self.model.inputs, wanted))
+        def is_wanted(position: int) -> bool:
+            if self.probes:
+                self.probes.count(position)
+            return wanted(position)
+
+        for_calibration = self.splitter.sift(batches(self.data, self.model.inputs, is_wanted))
         return self.checkpoint.remaining(map(self._noted, for_calibration), self.done)
 
     def _noted(self, batch: Batch) -> Batch:
-        if self.prober and self._is_probed(batch.record.position):
-            self.probed.append(self.prober.sample_of(batch))
+        if self.probes:
+            self.probes.offer(batch)
         return batch
-
-    def _is_probed(self, position: int) -> bool:
-        return self.prober is not None and self.prober.wants(position)
-
-
-def _probe(prober: Prober, batches: Sequence[Batch], tracer: Tracer, collector: Collector) -> None:
-    def probe(batch: Batch) -> None:
-        for key, reading in prober.readings(batch, tracer.trace).items():
-            collector.add_sensitivity(batch.record, key, reading)
-
-    parallel_map(probe, batches, "Estimating sensitivity")
 
 
 def _observe_there(executor: Any, observer: Observer, work: _Work, collector: Collector, workers: int) -> None:

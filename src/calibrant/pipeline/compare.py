@@ -8,7 +8,7 @@ from calibrant.data import Data, batches
 from calibrant.errors import CalibrantError, warn
 from calibrant.hub import find_folder, names_folder
 from calibrant.measure.comparison import Comparison
-from calibrant.measure.figures import SampleRole
+from calibrant.measure.figures import SampleRole, details_of, with_details
 from calibrant.pipeline.adapting import with_fixed_sizes
 from calibrant.pipeline.backend import backend_of, check_target
 from calibrant.pipeline.opening import Source, open_model
@@ -40,8 +40,8 @@ def compare(
         batch_size: Cut or join the data into batches of this many samples.
         providers: ONNX Runtime's execution providers. By default the CPU's.
         task: What the outputs mean: "classification", "token-classification", "segmentation", "detection",
-            "embedding", "ranking", "regression", "language-modelling", "transcription", "generation" or "generic".
-            By default it is recognised.
+            "embedding", "ranking", "regression", "language-modelling", "transcription", "generation", "speech" or
+            "generic". By default it is recognised.
         labels: The right answers, for the task's metric, in any form that `Data` takes.
     """
     runtime = as_target(target)
@@ -58,6 +58,7 @@ def compare(
         comparison = compare_checkpoint(float_model, path, given)
     else:
         comparison = _compare_graphs(float_model, quantized_model, given, runtime, providers, task)
+    comparison = with_details(comparison, replace(details_of(comparison), was_given=True))
     for message in comparison.warnings:
         warn(message)
     return comparison

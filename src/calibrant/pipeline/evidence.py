@@ -1,7 +1,6 @@
 """The batches that a result is verified on, and what they were to the model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
@@ -9,12 +8,12 @@ import numpy as np
 from calibrant.backends.model import Stored
 from calibrant.data import Batch, Data, batches
 from calibrant.measure.comparison import Comparison
-from calibrant.measure.figures import SampleRole
+from calibrant.measure.figures import SampleRole, with_role
 from calibrant.pipeline.split import Split
 from calibrant.pipeline.verification import Verifier
 from calibrant.stats import Statistics
 
-_LISTED_BATCHES = 32  # more make a search surer, and slower
+_LISTED_BATCHES = 32  # of the user's evaluation data; more make a search surer, and slower
 
 
 class Evidence:
@@ -38,6 +37,8 @@ class Evidence:
     def listed(self) -> list[Batch]:
         """The first of the batches, for a search to steer on. They are then no longer reported as held out."""
         self._has_steered = True
+        if self._evaluation is None:
+            return list(self._kept)
         self._listed += islice(self._unread, _LISTED_BATCHES - len(self._listed))
         return self._listed
 
@@ -47,13 +48,14 @@ class Evidence:
             self._listed += islice(self._unread, 1)
         if not self._listed:
             return verifier.audit(quantized, reasons)
-        digests: set[int] = set()
+        digests: list[int] = []
         may_stop = self._evaluation is None  # the user asked for no particular samples
         comparison = verifier.compare(quantized, self._all(digests), SampleRole.GIVEN, reasons, may_stop)
-        return replace(comparison, data=self._role(digests).value)
+        seen = sum(digest in self._calibrated for digest in digests)
+        return with_role(comparison, self._role(seen), mostly_seen=seen > len(digests) / 2)
 
-    def _all(self, digests: set[int]) -> Iterator[Batch]:
-        """Adds each batch's digest to the set. Of a stream, only the listed batches can be read a second time."""
+    def _all(self, digests: list[int]) -> Iterator[Batch]:
+        """Adds each batch's digest to the list. Of a stream, only the listed batches can be read a second time."""
         stream: Iterable[Batch]
         if self._evaluation is None:
             stream = self._kept
@@ -63,11 +65,11 @@ class Evidence:
             self._listed += islice(self._unread, _LISTED_BATCHES - len(self._listed))
             stream = chain(self._listed, self._unread)
         for batch in stream:
-            digests.add(batch.record.digest)
+            digests.append(batch.record.digest)
             yield batch
 
-    def _role(self, digests: set[int]) -> SampleRole:
-        if digests & self._calibrated:
+    def _role(self, calibrated_batches: int) -> SampleRole:
+        if calibrated_batches:
             return SampleRole.CALIBRATION
         if self._has_steered:
             return SampleRole.TUNING

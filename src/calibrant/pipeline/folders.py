@@ -133,7 +133,7 @@ class FolderOutput:
 def as_folder(result: Result, folder: ModelFolder) -> Result:
     """The result of quantizing a folder's one graph, which then saves as a folder."""
     output = FolderOutput(folder, {Role.MODEL: output_of(result)}, str(result.comparison))
-    return with_output(result, output, folder.files)
+    return with_output(result, output, folder)
 
 
 def check_folder_output(path: PathLike, folder: ModelFolder) -> None:

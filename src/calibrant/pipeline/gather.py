@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from calibrant.backends.model import Prepared
-from calibrant.data import Data, batches
+from calibrant.data import Data
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.pipeline.backend import as_given
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.collect import Compute, collect
 from calibrant.pipeline.data_checks import warn_about_data
-from calibrant.pipeline.split import Split, Splitter
-from calibrant.pipeline.walk import WalkBatches, walk
+from calibrant.pipeline.split import Split, Splitter, skimmed_batches
+from calibrant.pipeline.walk import walk, walk_share
 from calibrant.planning.needs import layers_to_walk, needs_of
 from calibrant.planning.placement import Placement
 from calibrant.planning.planner import Planner
@@ -53,14 +53,15 @@ def gather(
     may_be_walked = [placed.layer for placed in walked]
     if budget.max_bytes is not None:
         may_be_walked = [placed.layer for placed in placement.layers.values() if placed.layer.is_linear]
-    splitter = Splitter(keep, hold_out, WalkBatches(model.network, may_be_walked) if may_be_walked else None)
+    share = walk_share(model.network, may_be_walked) if may_be_walked else None
+    splitter = Splitter(keep, hold_out, share, for_budget=budget.needs_samples)
     needs = needs_of(placement, walked)
     if data and stats is None and (needs.tensors or budget):
         has_choices = budget or any(quantizer.settings.is_auto for quantizer in placement.quantizers)
         prober = prober_for(model, needs.tensors) if has_choices else None
         stats = collect(model, data, needs, compute, splitter=splitter, prober=prober)
-    elif data:
-        splitter.skim(batches(data, model.inputs))
+    elif data and (keep or share):
+        splitter.skim(skimmed_batches(data, model.inputs, splitter.must_see))
     split = splitter.split()
 
     if stats is not None:

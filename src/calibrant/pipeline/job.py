@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from calibrant.backends.model import Adaptable, Prepared, Providers
 from calibrant.backends.onnx.parts.stored import Parts
 from calibrant.data import Data, batches, describe_reading
+from calibrant.data.sources import can_be_read_again
 from calibrant.errors import warn
 from calibrant.measure.comparison import Comparison
-from calibrant.measure.figures import BudgetOutcome, drop_of, with_budget
+from calibrant.measure.figures import BudgetOutcome, details_of, findings_of, with_budget, with_findings
+from calibrant.measure.verdict import Finding, Verdict, samples_needed
 from calibrant.pipeline.adapting import adaptation_for
 from calibrant.pipeline.backend import backend_of, check_target
-from calibrant.pipeline.budget import Budget
+from calibrant.pipeline.budget import Budget, Demand
 from calibrant.pipeline.collect import Compute
 from calibrant.pipeline.evidence import Evidence
 from calibrant.pipeline.folders import as_folder
@@ -24,7 +26,7 @@ from calibrant.pipeline.opening import Source, check_plan, check_statistics, ope
 from calibrant.pipeline.parts import as_parts_folder, check_parts_job
 from calibrant.pipeline.result import OneFile, Result
 from calibrant.pipeline.search import Candidate, Search
-from calibrant.pipeline.split import Split, Splitter
+from calibrant.pipeline.split import Split, Splitter, skimmed_batches
 from calibrant.pipeline.verification import Verifier
 from calibrant.planning.encoding import with_all_codes
 from calibrant.planning.plan import Plan, schemes_in
@@ -61,8 +63,8 @@ class Job:
         data = source.data
         evaluation = source.evaluation
         splitter = Splitter(keep=self.verify)
-        if data and not evaluation:
-            splitter.skim(batches(data, prepared.inputs))
+        if data and self.verify and not evaluation:
+            splitter.skim(skimmed_batches(data, prepared.inputs, splitter.must_see))
         written = prepared.write(with_all_codes(plan, prepared.network, self.target), self.target)
         candidate = Candidate(plan, written)
         evidence = Evidence(splitter.split(), evaluation, prepared.loaded, None, True)
@@ -99,8 +101,8 @@ class Job:
         can_steer = self.budget.min_sqnr is not None or not _has_labels(evaluation) or _has_labels(data)
         split = gathered.split if can_steer else replace(gathered.split, tuning=())
         search = Search(prepared, gathered.planner, verifier, self.budget)
-        candidate, comparison, outcome = self._meet_budget(search, split, verifier, evidence)
-        return self._result(opened, candidate, gathered.stats, with_budget(comparison, outcome), outcome.met)
+        candidate, comparison = self._meet_budget(search, split, verifier, evidence)
+        return self._result(opened, candidate, gathered.stats, comparison)
 
     @property
     def _is_measured(self) -> bool:
@@ -119,6 +121,12 @@ class Job:
             self.task or source.task,
             labels_required=_has_labels(evaluation or data),
         )
+        verified_on = source.evaluation or source.data
+        is_read_late = source.evaluation is not None or verifier.labels_required
+        if self._is_measured and is_read_late and verified_on and can_be_read_again(verified_on):
+            verifier.check_labels(
+                next(batches(verified_on, source.stored.specs))
+            )  # bad input is refused before the work
         return _Opened(source, prepare_for(source.stored, self.providers, fingerprint), verifier)
 
     def _adapted(self, opened: _Opened) -> _Opened:
@@ -133,25 +141,35 @@ class Job:
 
     def _meet_budget(
         self, search: Search, split: Split, verifier: Verifier, evidence: Evidence
-    ) -> tuple[Candidate, Comparison, BudgetOutcome]:
+    ) -> tuple[Candidate, Comparison]:
         """The tuning samples steer. Those that are reported on join in only if they disagree, which is then said."""
         rung = search.lowest_passing(split.tuning) if split.tuning or self.budget.metric else 0
         while True:
             candidate = search.candidate(rung)
             comparison = self._measure(candidate, verifier, evidence, self.budget.needs_samples)
-            outcome = self._outcome(search, rung, comparison)
-            if outcome.met or search.is_last(rung):
-                return candidate, comparison, outcome
+            if search.is_last(rung) or not search.wants_more_bits(rung, details_of(comparison).accuracy):
+                return candidate, self._with_outcome(comparison, search, rung)
             rung = search.lowest_passing(evidence.listed(), least=rung + 1)
 
-    def _outcome(self, search: Search, rung: int, comparison: Comparison) -> BudgetOutcome:
+    def _with_outcome(self, comparison: Comparison, search: Search, rung: int) -> Comparison:
+        """A budget that is neither met nor broken lowers the verdict."""
         budget = self.budget
-        fits = budget.max_bytes is None or comparison.quantized_bytes <= budget.max_bytes
-        if budget.metric is None:
-            return BudgetOutcome(str(budget), fits and budget.allows(comparison.sqnr_db, drop_of(comparison)))
-        before = search.float_score
-        after = search.score(rung)
-        return BudgetOutcome(str(budget), fits and budget.allows(comparison.sqnr_db, before - after), before, after)
+        accuracy = details_of(comparison).accuracy
+        demands = budget.demands(accuracy) if accuracy else []
+        is_broken = (
+            (budget.max_bytes is not None and comparison.quantized_bytes > budget.max_bytes)
+            or not search.meets_own_metric(rung)
+            or any(demand.is_broken for demand in demands)
+        )
+        lacks_evidence = budget.needs_samples and any(finding.voids_a_budget for finding in findings_of(comparison))
+        open_demands = [demand for demand in demands if not demand.is_met]
+        is_undecided = not is_broken and bool(lacks_evidence or open_demands)
+        outcome = BudgetOutcome(str(budget), not (is_broken or is_undecided), is_undecided, budget.bounds_accuracy)
+        if budget.metric:
+            outcome = replace(outcome, float_score=search.float_score, quantized_score=search.score(rung))
+        if is_undecided:
+            comparison = with_findings(comparison, *(_doubt(each, budget, comparison) for each in open_demands))
+        return with_budget(comparison, outcome)
 
     def _measure(
         self, candidate: Candidate, verifier: Verifier, evidence: Evidence, always: bool = False
@@ -167,9 +185,10 @@ class Job:
         candidate: Candidate,
         stats: Statistics | None,
         comparison: Comparison,
-        budget_met: bool | None = None,
     ) -> Result:
-        for message in self._warnings(candidate, budget_met):
+        outcome = details_of(comparison).budget
+        budget_met = outcome.met if outcome else None
+        for message in self._warnings(candidate, outcome):
             warn(message)
         for message in comparison.warnings:
             warn(message)
@@ -182,7 +201,7 @@ class Job:
             return as_parts_folder(result, candidate.model)
         return as_folder(result, source.folder) if source.folder else result
 
-    def _warnings(self, candidate: Candidate, budget_met: bool | None) -> Iterator[str]:
+    def _warnings(self, candidate: Candidate, outcome: BudgetOutcome | None) -> Iterator[str]:
         plan = candidate.plan
         if not schemes_in(plan):
             reasons = "".join(f" {layer.name}: {layer.reason}." for layer in plan.layers[:3])
@@ -192,8 +211,20 @@ class Job:
         if self.target.saturates and plan.recipe.get("reduce_range") is False:
             yield "With full-range int8 weights this model gives wrong results on x86 CPUs without VNNI."
         yield from backend_of(candidate.model).broken_rules(candidate.model, self.target)
-        if budget_met is False:
+        if outcome and not (outcome.met or outcome.undecided):
             yield f"BUDGET NOT MET: no mix of precisions was found that reaches {self.budget}. This is the closest."
+
+
+def _doubt(demand: Demand, budget: Budget, comparison: Comparison) -> Finding:
+    """Why a demand that is not broken is not met either."""
+    if demand.loss is None:
+        cause = f"the budget of {budget} is not met, since its figure could not be measured"
+        return Finding(Verdict.UNMEASURED, cause)
+    cause = f"{comparison.samples} samples are too few to show the budget of {budget}: {demand.shown}"
+    if not demand.limit:
+        return Finding(Verdict.INCONCLUSIVE, cause, "No samples can show a drop of 0. Give a larger --max-drop.")
+    needed = samples_needed(demand.loss, demand.limit, comparison.samples)
+    return Finding(Verdict.INCONCLUSIVE, cause, samples_needed=needed)
 
 
 def _has_labels(data: Data | None) -> bool:

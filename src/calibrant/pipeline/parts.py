@@ -9,7 +9,7 @@ from calibrant.backends.onnx.parts.stored import Parts, load_parts
 from calibrant.data.tokenizer import Tokenizer
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
-from calibrant.measure.figures import with_remark
+from calibrant.measure.figures import with_fact
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.folders import FolderOutput, OpenedFolder
 from calibrant.pipeline.result import OneFile, Result, with_output
@@ -58,7 +58,7 @@ def as_parts_folder(result: Result, quantized: Parts) -> Result:
     source = quantized.folder
     if unused := [file.name for role, file in source.graphs.items() if role not in quantized.graphs]:
         note = f"The merged decoder does the work of {' and '.join(unused)}, so only it was quantized and is saved."
-        result = replace(result, comparison=with_remark(result.comparison, note))
+        result = replace(result, comparison=with_fact(result.comparison, "files", note))
     graphs = {role: OneFile(graph) for role, graph in quantized.graphs.items()}
     output = PartsOutput(quantized, FolderOutput(source, graphs, str(result.comparison)))
-    return with_output(result, output, source.files)
+    return with_output(result, output, source)

@@ -17,7 +17,7 @@ from calibrant.pipeline.collect import Compute
 from calibrant.pipeline.job import Job
 from calibrant.pipeline.opening import open_statistics
 from calibrant.pipeline.overwriting import input_paths, protect_inputs
-from calibrant.pipeline.result import Result
+from calibrant.pipeline.result import Result, saved_to
 from calibrant.pipeline.routing import (
     check_model_output,
     choose_target,
@@ -157,9 +157,7 @@ def quantize(
         result = job.replay(model, replayed, calibration, evaluation)
     else:
         result = job.run(model, calibration, evaluation, statistics)
-    if output is not None:
-        result.save(output)
-    return result
+    return result if output is None else saved_to(result, result.save(output))
 
 
 def _data(data: Any, eval_data: Any, batch_size: int | None, labels: Any) -> tuple[Data | None, Data | None]:

@@ -12,6 +12,8 @@ from typing import Any
 from calibrant.backends.model import Prepared, Stored
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
+from calibrant.measure.accuracy import Accuracy
+from calibrant.measure.verdict import lacks_samples
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.verification import Verifier
 from calibrant.planning.chooser import Choice, ladder, shrunk_to
@@ -45,7 +47,7 @@ class Search:
         return self._candidate(self._rungs[rung])
 
     def lowest_passing(self, batches: Sequence[Batch], least: int = 0) -> int:
-        """The first rung from `least` on that meets the budget on these batches; the last one if none does."""
+        """The first rung from `least` on that needs no more bits, by these batches; the last one if all do."""
         budget = self._budget
         if not budget.bounds_accuracy:
             return 0
@@ -57,17 +59,29 @@ class Search:
 
         def passes(rung: int) -> bool:
             accuracy = reference.accuracy(self.candidate(rung).model) if reference else None
-            sqnr_db = accuracy.sqnr_db if accuracy else None
-            if budget.min_sqnr is not None and sqnr_db is None:
+            if budget.min_sqnr is not None and accuracy and accuracy.sqnr_db is None:
                 raise CalibrantError(
                     "No output of this model has an SQNR, so that budget cannot be checked. Give --max-drop instead."
                 )
-            drop = accuracy.drop if accuracy else None
-            if budget.metric:
-                drop = self.float_score - self.score(rung)
-            return budget.allows(sqnr_db, drop)
+            return not self.wants_more_bits(rung, accuracy)
 
         return first_passing(passes, least, len(self._rungs) - 1)
+
+    def wants_more_bits(self, rung: int, accuracy: Accuracy | None) -> bool:
+        """Whether a higher rung is worth trying. `accuracy` is this one's, if the budget needs samples."""
+        if not self.meets_own_metric(rung):
+            return True
+        if accuracy is None or any(output.is_noisy for output in accuracy.evidence):
+            return False
+        demands = self._budget.demands(accuracy)
+        if lacks_samples(accuracy.scoring):
+            return any(demand.is_broken for demand in demands)
+        return any(demand.wants_more_bits for demand in demands)
+
+    def meets_own_metric(self, rung: int) -> bool:
+        """True also if the user gave none. Its scores come without samples, and so without an interval."""
+        budget = self._budget
+        return budget.metric is None or self.float_score - self.score(rung) <= (budget.max_drop or 0) + 1e-12
 
     def is_last(self, rung: int) -> bool:
         return rung == len(self._rungs) - 1

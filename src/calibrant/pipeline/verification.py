@@ -7,6 +7,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -16,22 +17,24 @@ from typing import Any
 import numpy as np
 
 from calibrant.backends.model import Backend, Providers, Stored
-from calibrant.data import Batch
+from calibrant.data import Batch, Feed
 from calibrant.errors import CalibrantError
-from calibrant.measure.accuracy import Accuracy, AccuracyMeter, Criteria, criteria_for
+from calibrant.measure.accuracy import Accuracy, AccuracyMeter, Criteria, criteria_for, tensors_for_criteria
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import Details, details_of, with_details
 from calibrant.measure.latency import measure_latencies
 from calibrant.measure.runnable import Run, Runnable
 from calibrant.measure.runtime import Execution
+from calibrant.measure.verdict import Finding, Verdict
 from calibrant.network.graph import Network
 from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.spill import Activations, Store
 from calibrant.planning.target import Target
 from calibrant.progress import track
 from calibrant.tasks import Task, task_name
+from calibrant.tasks.labels import LabelMismatch
 from calibrant.tasks.language import LanguageModelling
-from calibrant.tasks.task import Outputs
+from calibrant.tasks.task import Outputs, second_run_of
 
 _ANALYSED_BATCHES = 4  # for the report's error of each layer
 # The criteria are set from the float outputs of this many samples, or bytes. More are surer, and take more memory.
@@ -62,6 +65,17 @@ class Verifier:
 
     def float_session(self) -> Any:
         return self._backend.session(self.source, None, self.providers)
+
+    def check_labels(self, first: Batch) -> None:
+        """Refuse before the work labels that the user named, if one batch shows that they do not fit."""
+        samples = [sample for sample in first.samples if sample.label is not None]
+        if not (self.labels_required and samples):
+            return
+        criteria, _ = self._answer([first], self.module or self._float.start())
+        try:
+            criteria.task.check_labels(samples)
+        except LabelMismatch as error:
+            raise _unfit_labels(str(error), criteria.task.name) from None
 
     def reference(self, batches: Iterable[Batch]) -> Reference:
         """Run the float model once on these batches, to judge any number of quantized ones against."""
@@ -113,12 +127,12 @@ class Verifier:
             comparison = replace(comparison, float_latency_ms=times.float_ms, quantized_latency_ms=times.quantized_ms)
         source = self.source
         backend = self._backend
+        network = self._float.network
         details = replace(
             details_of(audited),
-            scoring=accuracy.scoring,
+            accuracy=accuracy,
             latencies=latencies,
-            random_node=_random_node(self._float.network),
-            analyse=lambda: backend.analyse(source, quantized, first),
+            analyse=lambda: replace(backend.analyse(source, quantized, first), network=network),
         )
         return with_details(comparison, details)
 
@@ -128,9 +142,9 @@ class Verifier:
         audit = runnable.kernels(reasons, batch)
         comparison = replace(self.unmeasured(quantized), fusion=audit.fusion, kernels=audit.kernels)
         runtime = audit.runtime or runnable.runtime
-        return with_details(
-            comparison, Details(weights=audit.weights, runtime=runtime, runtime_warnings=audit.warnings)
-        )
+        findings = [Finding(Verdict.UNMEASURED, cause, "Check that with your own data.") for cause in audit.not_run]
+        details = Details(findings=findings, weights=audit.weights, runtime=runtime, runtime_warnings=audit.warnings)
+        return with_details(comparison, details)
 
     @property
     def _backend(self) -> Backend[Any]:
@@ -145,6 +159,9 @@ class Verifier:
 
     def _answer(self, batches: Iterable[Batch], run: Run) -> tuple[Criteria, Iterator[Answered]]:
         """The criteria, from the first few batches, and the float outputs of all, as they are asked for."""
+        network = self._float.network
+        if _draws_random_numbers(network):
+            run = _twice(run)
         answered = ((batch, run(batch.feed, batch.record.origin)) for batch in batches)
         examples: list[Answered] = []
         samples = 0
@@ -157,11 +174,15 @@ class Verifier:
                 break
         if not examples:
             raise CalibrantError("There are no samples to verify on. Give --data or --eval-data.")
-        criteria = criteria_for(self._float.network, self._float.metadata, self.task, examples)
+        inner: Mapping[str, np.ndarray] = {}
+        if names := tensors_for_criteria(network):
+            with suppress(CalibrantError):  # the values of the outputs alone then tell their parts
+                inner = self._float.tensors(examples[0][0], names)
+        criteria = criteria_for(network, self._float.metadata, self.task, examples, inner)
         return criteria, chain(iter(examples), answered)
 
     def _accuracy(self, name: str, run: Run, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
-        meter = AccuracyMeter(criteria)
+        meter = AccuracyMeter(criteria, self.labels_required)
         for batch, want in answered:
             got = run(criteria.task.guided(batch.feed, want), batch.record.origin)
             missing = [rule.name for rule in criteria.rules if rule.name not in got]
@@ -170,10 +191,7 @@ class Verifier:
             meter.add(batch, want, got)
         accuracy = meter.result()
         if self.labels_required and accuracy.scoring.label_problem:
-            raise CalibrantError(
-                f"The labels do not fit: {accuracy.scoring.label_problem}. "
-                f"The task was taken to be {accuracy.task.name}. Mend the labels, or leave them out."
-            )
+            raise _unfit_labels(accuracy.scoring.label_problem, accuracy.task.name)
         return accuracy
 
 
@@ -219,9 +237,23 @@ def _noting(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
         yield batch
 
 
-def _random_node(network: Network) -> str | None:
-    """One that draws random numbers without a seed."""
-    for op in network.ops:
-        if op.kind.startswith(("Random", "Bernoulli", "Multinomial")) and "seed" not in op.attributes:
-            return op.name
-    return None
+def _unfit_labels(problem: str, task: str) -> CalibrantError:
+    return CalibrantError(
+        f"The labels do not fit: {problem}. The task was taken to be {task}. Mend the labels, or leave them out."
+    )
+
+
+def _draws_random_numbers(network: Network) -> bool:
+    """With a seed, both models draw the same ones."""
+    random = [op for op in network.ops if op.kind.startswith(("Random", "Bernoulli", "Multinomial"))]
+    return any("seed" not in op.attributes for op in random)
+
+
+def _twice(run: Run) -> Run:
+    """Also gives the outputs of a second run, which show the model's own noise."""
+
+    def run_twice(feed: Feed, origin: str) -> Outputs:
+        first = run(feed, origin)
+        return {**first, **{second_run_of(name): value for name, value in run(feed, origin).items()}}
+
+    return run_twice

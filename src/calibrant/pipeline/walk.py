@@ -100,33 +100,20 @@ def rows_to_walk(columns: int) -> int:
     return max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns)
 
 
-class WalkBatches:
-    """Takes batches until there are as many as are worth walking with."""
+def walk_share(network: Network, layers: Sequence[Layer]) -> Callable[[Batch], float]:
+    """Tells what share a batch gives of the rows that are worth walking with."""
+    widest = max(layers, key=lambda layer: layer.columns)
+    return lambda batch: _rows(batch, network.shapes.get(widest.input)) / rows_to_walk(widest.columns)
 
-    def __init__(self, network: Network, layers: Sequence[Layer]) -> None:
-        widest = max(layers, key=lambda layer: layer.columns)
-        self._input_shape = network.shapes.get(widest.input)
-        self._missing_rows = rows_to_walk(widest.columns)
-        self.batches: list[Batch] = []
 
-    @property
-    def wants_more(self) -> bool:
-        return self._missing_rows > 0
-
-    def offer(self, batch: Batch) -> None:
-        if self.wants_more:
-            self.batches.append(batch)
-            self._missing_rows -= self._rows(batch)
-
-    def _rows(self, batch: Batch) -> int:
-        """Roughly, the rows that a batch gives the widest layer."""
-        first = batch.feed.get("input_ids", next(iter(batch.feed.values())))
-        if first.dtype.kind in "iu" and first.ndim == 2:
-            return first.size  # tokens
-        shape = self._input_shape
-        if shape is not None and None not in shape[1:-1]:
-            return batch.record.samples * math.prod(size or 1 for size in shape[1:-1])
-        return math.prod(first.shape[:-1])
+def _rows(batch: Batch, input_shape: tuple[int | None, ...] | None) -> int:
+    """Roughly, the rows that a batch gives a layer whose input has this shape."""
+    first = batch.feed.get("input_ids", next(iter(batch.feed.values())))
+    if first.dtype.kind in "iu" and first.ndim == 2:
+        return first.size  # tokens
+    if input_shape is not None and None not in input_shape[1:-1]:
+        return batch.record.samples * math.prod(size or 1 for size in input_shape[1:-1])
+    return math.prod(first.shape[:-1])
 
 
 def _run_block(block: Block, newly_rounded: Mapping[str, np.ndarray], streams: Sequence[Stream]) -> None:

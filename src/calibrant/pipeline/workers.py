@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from calibrant.backends.model import Observer
@@ -40,8 +40,7 @@ class Shard:
     positions: frozenset[int]
 
     def __iter__(self) -> Iterator[Batch]:
-        up_to_last = replace(self.data, max_batches=max(self.positions) + 1)
-        return batches(up_to_last, self.specs, lambda position: position in self.positions)
+        return batches(self.data, self.specs, self.positions.__contains__, stop=max(self.positions) + 1)
 
 
 class Task:

@@ -30,7 +30,7 @@ class Request:
 
 def match_rules(network: Network, layers: Sequence[Layer], rules: RuleSet) -> dict[str, Request]:
     """The request for each operator, by name. A rule that matches nothing is a mistake, and is refused."""
-    aliases = {op.name: _aliases(network, op) for op in network.ops}
+    aliases = {op.name: aliases_of(network, op) for op in network.ops}
     for layer in layers:
         aliases[layer.name] += [layer.output, network.after_activation(layer.output)]
     matching = {op.name: rules.matching(op.kind, aliases[op.name]) for op in network.ops}
@@ -62,7 +62,7 @@ def _request(defaults: Settings, matching: Sequence[Rule]) -> Request:
     return Request(settings, rule, reason)
 
 
-def _aliases(network: Network, op: Op) -> list[str]:
+def aliases_of(network: Network, op: Op) -> list[str]:
     """The names that a rule can call an operator by."""
     names = [op.name, *op.outputs]
     if op.kind in (*WEIGHTED, "Gather"):

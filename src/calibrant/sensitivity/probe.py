@@ -20,9 +20,9 @@ from calibrant.stats import View
 Trace = Callable[[Feed, str], Mapping[str, np.ndarray]]
 """Runs the float model, and gives every tensor of its main graph."""
 
-# The batches at the first positions are probed. More make a steadier estimate, at about four runs of a sample each.
-_POSITIONS = 16
-_POSITIONS_OF_A_LARGE_MODEL = 6
+# More probed batches make a steadier estimate, at about four runs of a sample each.
+_BATCHES = 16
+_BATCHES_OF_A_LARGE_MODEL = 6
 _LARGE_MODEL = 40_000_000  # weights
 
 # All of a probe's activations are in memory at once, so it is kept to about one photo or one paragraph.
@@ -47,10 +47,10 @@ class Prober:
         for layer in self._layers.values():
             self._axes[layer.output] = layer.view.axis if layer.view else None
 
-    def wants(self, position: int) -> bool:
-        """It goes by position alone, so that shards together probe the same batches as one run."""
-        is_large = self._network.weight_count > _LARGE_MODEL
-        return position < (_POSITIONS_OF_A_LARGE_MODEL if is_large else _POSITIONS)
+    @property
+    def count(self) -> int:
+        """The number of batches to probe."""
+        return _BATCHES_OF_A_LARGE_MODEL if self._network.weight_count > _LARGE_MODEL else _BATCHES
 
     def sample_of(self, batch: Batch) -> Batch:
         """The part of a batch that is probed."""

@@ -27,7 +27,7 @@ def output_seeds(
 ) -> dict[str, np.ndarray]:
     """By tensor. `values` are the activations that `feed` gave."""
     outputs = {name: values[name] for name in network.outputs if name in values}
-    task = recognise(network, metadata, outputs, feed) if outputs else None
+    task = recognise(network, metadata, outputs, feed, inner=values) if outputs else None
     weights = task.error_weights(outputs, feed) if task else {}
     vocabulary_sizes = _vocabulary_sizes(network)
     seeds = {}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant.tasks.boxes import Detections, matched
-from calibrant.tasks.statistic import Statistic
+from calibrant.tasks.sampling import Statistic
 
 _OVERLAPS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)

@@ -63,18 +63,27 @@ def suppress(found: Detections, most_overlap: float) -> Detections:
 
 
 def matched(found: Detections, truth: Detections, least_overlaps: np.ndarray) -> np.ndarray:
-    """Whether each found box has a true one, for each threshold, as (thresholds, found).
+    """Whether each found box has a true one, for each threshold, as (thresholds, found)."""
+    table = class_overlaps(found, truth)
+    return np.array([partners(table, least) >= 0 for least in least_overlaps], bool).reshape(len(least_overlaps), -1)
+
+
+def class_overlaps(found: Detections, truth: Detections) -> np.ndarray:
+    """The overlap of each found box with each true one, or -1 if their classes differ."""
+    return np.where(found.classes[:, None] == truth.classes, overlaps(found.corners, truth.corners), -1.0)
+
+
+def partners(table: np.ndarray, least_overlap: float) -> np.ndarray:
+    """From `class_overlaps`, the index of each found box's true one, or -1.
 
     The surest box goes first, and takes the free true box of its class that it overlaps most, as in COCO's evaluation.
     """
-    hits = np.zeros((len(least_overlaps), len(found)), bool)
-    table = np.where(found.classes[:, None] == truth.classes, overlaps(found.corners, truth.corners), -1.0)
-    for row, least in enumerate(least_overlaps):
-        free = np.ones(len(truth), bool)
-        for index in np.flatnonzero((table >= least).any(axis=1)):
-            candidates = np.where(free, table[index], -1.0)
-            best = candidates.argmax()
-            if candidates[best] >= least:
-                hits[row, index] = True
-                free[best] = False
-    return hits
+    indices = np.full(len(table), -1)
+    free = np.ones(table.shape[1], bool)
+    for index in np.flatnonzero((table >= least_overlap).any(axis=1)):
+        candidates = np.where(free, table[index], -1.0)
+        best = candidates.argmax()
+        if candidates[best] >= least_overlap:
+            indices[index] = best
+            free[best] = False
+    return indices

@@ -9,6 +9,8 @@ import numpy as np
 
 from calibrant.data import Feed, Sample
 from calibrant.tasks.labels import class_indices, is_class
+from calibrant.tasks.margins import Contenders, expected_drop, expected_flips
+from calibrant.tasks.sampling import Sampling, ratio
 from calibrant.tasks.scores import (
     NO_CLASS,
     are_probabilities,
@@ -18,7 +20,6 @@ from calibrant.tasks.scores import (
     sigmoid,
 )
 from calibrant.tasks.signature import Output, Signature, image_input
-from calibrant.tasks.statistic import ratio
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 _WELL_KNOWN_COUNTS = (10, 1000, 1001)  # the classes of MNIST and CIFAR-10, and of ImageNet without and with background
@@ -33,6 +34,15 @@ class Choice:
 
 
 @dataclass(frozen=True, eq=False)
+class Classified:
+    """One sample's class by the float model, and by the quantized one."""
+
+    before: Choice
+    after: Choice
+    contenders: Contenders | None = None  # None if the model gives only the class
+
+
+@dataclass(frozen=True, eq=False)
 class Classification(Task):
     name = "classification"
 
@@ -40,40 +50,61 @@ class Classification(Task):
     class_names: tuple[str, ...] = ()
     gives_probabilities: bool = False
 
-    def compare(
-        self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]
-    ) -> list[tuple[Choice, Choice]]:
-        return list(zip(self._choices(want), self._choices(got), strict=True))[: len(samples)]
+    def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Classified]:
+        pairs = list(zip(self._choices(want), self._choices(got), strict=True))[: len(samples)]
+        if self.count is None:
+            return [Classified(before, after) for before, after in pairs]
+        contenders = Contenders.of(self._scores(want), self._scores(got), self.gives_probabilities)
+        return [Classified(before, after, contenders.row(row)) for row, (before, after) in enumerate(pairs)]
 
-    def agreement(self, records: Sequence[tuple[Choice, Choice]]) -> Agreement:
-        answered = [before.index != NO_CLASS for before, _ in records]
-        kept = [NO_CLASS != before.index == after.index for before, after in records]
-        return Agreement("top-1 agreement", ratio(kept, answered), trials=sum(answered))
+    def agreement(self, records: Sequence[Classified], sampling: Sampling) -> Agreement:
+        answered = [int(record.before.index != NO_CLASS) for record in records]
+        kept = [NO_CLASS != record.before.index == record.after.index for record in records]
+        contenders = _contenders(records)
+        expected = expected_flips(contenders, answered, sampling) if contenders else None
+        is_telling = len({record.before.index for record in records}) > 1
+        return Agreement("top-1 agreement", sampling.share(kept, answered, expected), is_telling=is_telling)
 
-    def metric(self, records: Sequence[tuple[Choice, Choice]], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Classified], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         labels = class_indices(samples, self.count, self.class_names)
-        float_classes = np.array([before.index for before, _ in records])
-        quantized_classes = np.array([after.index for _, after in records])
+        float_classes = np.array([record.before.index for record in records])
+        quantized_classes = np.array([record.after.index for record in records])
         # Some ImageNet models put a background class first. The float model shows whether the labels count it.
         if self.count == 1001 and np.sum(float_classes == labels + 1) > np.sum(float_classes == labels):
             labels = labels + 1
+        contenders = _contenders(records)
         return Metric(
             "top-1 accuracy",
             ratio(float_classes == labels),
             ratio(quantized_classes == labels),
             trials=len(records),
             chance=1 / self.count if self.count else None,
+            expected_drop=expected_drop(contenders, labels.tolist(), sampling) if contenders else None,
         )
 
-    def changes(self, records: Sequence[tuple[Choice, Choice]]) -> list[Change]:
+    def check_labels(self, samples: Sequence[Sample]) -> None:
+        if all(sample.classes or not isinstance(sample.label, str) for sample in samples):  # else more names may come
+            class_indices(samples, self.count, self.class_names)
+
+    def changes(self, records: Sequence[Classified]) -> list[Change]:
         changes = []
-        for before, after in records:
+        for record in records:
+            before = record.before
+            after = record.after
             if before.index != after.index:
                 loss = 1 + (before.confidence or 0)  # a sure answer that changed is worse than a close call
             else:
                 loss = abs((before.confidence or 0) - (after.confidence or 0))
             changes.append(Change(loss, f"{self._describe(before)} -> {self._describe(after)}"))
         return changes
+
+    def _scores(self, outputs: Outputs) -> np.ndarray:
+        """As (samples, classes). A single score is that of class 1."""
+        array = outputs[self.outputs[0]]
+        scores = array.reshape(len(array), -1)
+        if scores.shape[1] > 1:
+            return scores
+        return np.hstack([1 - scores if self.gives_probabilities else np.zeros_like(scores), scores])
 
     def _choices(self, outputs: Outputs) -> list[Choice]:
         array = outputs[self.outputs[0]]
@@ -94,6 +125,10 @@ class Classification(Task):
         is_named = 0 <= choice.index < len(self.class_names)
         name = self.class_names[choice.index] if is_named else f"class {choice.index}"
         return name if choice.confidence is None else f"{name} ({choice.confidence:.0%})"
+
+
+def _contenders(records: Sequence[Classified]) -> list[Contenders]:
+    return [record.contenders for record in records if record.contenders]
 
 
 def find(signature: Signature, named: bool) -> Classification | None:

@@ -3,6 +3,9 @@
 The agreement is the share of the float model's boxes that are kept. Where the quantized model has more boxes, it is the
 share of those instead, so that invented boxes count against it too; one that the float model only just missed is not
 invented. The metric is COCO's mean average precision.
+
+Most lost boxes have only crossed the threshold, and forty photos hold few of those. So the interval comes from the same
+counts, averaged over thresholds around the real one, to which every box that scores near it adds evidence.
 """
 
 from __future__ import annotations
@@ -10,24 +13,37 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from calibrant.data import Boxes, Feed, Sample
 from calibrant.tasks.average_precision import mean_average_precision
-from calibrant.tasks.boxes import Detections, matched
-from calibrant.tasks.detectors import LARGEST_SHARE, Detector, Joined, find_detector
+from calibrant.tasks.boxes import Detections, class_overlaps, partners
+from calibrant.tasks.detector_forms import LARGEST_SHARE, find_detector
+from calibrant.tasks.detectors import Detector, Joined
 from calibrant.tasks.labels import LabelMismatch, indices_by_name, wrong_kind
 from calibrant.tasks.parts import Layout
+from calibrant.tasks.sampling import Sampling
+from calibrant.tasks.scores import sigmoid
 from calibrant.tasks.signature import Signature, batch_rows, image_input
-from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
+from calibrant.tasks.task import Agreement, Change, Columns, Metric, Outputs, Task
 
-_MATCH = np.array([0.5])  # the overlap from which two boxes are the same object
+_MATCH = 0.5  # the overlap from which two boxes are the same object
 _NEAR_MISS = 0.1  # below the threshold; a wider margin forgives more gained boxes
+_BLUR = 1.5  # the thresholds that are averaged over lie this far to each side, in logits
 # Average precision also ranks unsure boxes. These two are the usual bounds for COCO.
 _LOWEST_SCORE = 0.001
 _MOST_RANKED = 100
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})  # those of its 91 that are used
+
+
+class Counts(NamedTuple):
+    """The boxes of one image above a threshold."""
+
+    matches: float
+    by_float: float
+    by_quantized: float  # without those that the float model has too, just below the threshold
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +51,9 @@ class Detected:
     """One image. Corners are shares of the image file's width and height."""
 
     found: tuple[Detections, Detections]  # by the float model, and by the quantized one
-    matches: int
-    near_misses: int  # gained boxes that the float model has too, just below the threshold
+    counts: Counts
+    blurred: Counts  # their means over the thresholds
+    overlap: float  # summed over the matches
     ranked: tuple[Detections, Detections]  # with labels, the unsure ones too
 
 
@@ -58,36 +75,38 @@ class Detection(Task):
     def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Detected]:
         threshold = self.detector.threshold
         is_labelled = any(isinstance(sample.label, Boxes) for sample in samples)
-        above = _LOWEST_SCORE if is_labelled else threshold - _NEAR_MISS
+        # Some room below the lowest of the thresholds, so that a box there still finds its partner.
+        faintest = float(sigmoid(_logit(threshold) - _BLUR - 0.5))
+        above = _LOWEST_SCORE if is_labelled else faintest
         decoded = [self.detector.decode(outputs, batch_rows(feed), above) for outputs in (want, got)]
         records = []
         for sample, *candidates in zip(samples, *decoded, strict=False):
             before, after = (self._on_image(each, sample, feed) for each in candidates)
-            found = before.take(before.scores > threshold), after.take(after.scores > threshold)
+            found = _above(before, threshold), _above(after, threshold)
             ranked = before.take(slice(_MOST_RANKED)), after.take(slice(_MOST_RANKED))
-            matches = int(matched(found[1], found[0], _MATCH).sum())
-            nearly_found = before.take(before.scores > threshold - _NEAR_MISS)
-            near_misses = max(int(matched(found[1], nearly_found, _MATCH).sum()) - matches, 0)
-            records.append(Detected(found, matches, near_misses, ranked))
+            counts, overlap = _counts(before, found[1], threshold)
+            blurred = _blurred_counts(_above(before, faintest), _above(after, faintest), threshold)
+            records.append(Detected(found, counts, blurred, overlap, ranked))
         return records
 
-    def agreement(self, records: Sequence[Detected]) -> Agreement:
-        table = np.array([(record.matches, record.near_misses, *map(len, record.found)) for record in records])
+    def agreement(self, records: Sequence[Detected], sampling: Sampling) -> Agreement:
+        matches, boxes = _matches_and_boxes([record.counts for record in records])
+        likely_matches, likely_boxes = _matches_and_boxes([record.blurred for record in records])
+        expected = sampling.loss(likely_boxes - likely_matches, likely_boxes, has_tail=False) if boxes.any() else None
+        others = {}
+        if matches.any() and self.detector.has_boxes:
+            lost = np.maximum(matches - [record.overlap for record in records], 0)
+            others["their overlap"] = sampling.loss(lost, matches, has_tail=False).mapped(lambda gap: max(1 - gap, 0))
+        before, after = np.sum([tuple(map(len, record.found)) for record in records], axis=0)
+        things = "boxes" if self.detector.has_boxes else "anchors"
+        note = (
+            f"float finds {before} {things} above {self.detector.threshold:g} and the quantized model {after}; "
+            f"{matches.sum():.0f} match"
+        )
+        return Agreement("detections kept", sampling.share(matches, boxes, expected), note, others)
 
-        def statistic(counts: np.ndarray) -> float:
-            matches, near_misses, before, after = counts @ table
-            boxes = max(before, after - near_misses)
-            return float(matches / boxes) if boxes else math.nan
-
-        matches, near_misses, before, after = table.sum(axis=0).tolist()
-        threshold = self.detector.threshold
-        note = f"float finds {before} boxes above {threshold:g} and the quantized model {after}; {matches} match"
-        return Agreement("detections kept", statistic, max(before, after - near_misses), note)
-
-    def metric(self, records: Sequence[Detected], samples: Sequence[Sample]) -> Metric:
-        for sample in samples:
-            if not isinstance(sample.label, Boxes):
-                raise wrong_kind(sample, "boxes, as in a COCO file")
+    def metric(self, records: Sequence[Detected], samples: Sequence[Sample], sampling: Sampling) -> Metric:
+        self.check_labels(samples)
         before = [record.ranked[0] for record in records]
         after = [record.ranked[1] for record in records]
         # Where several numberings of the classes are possible, the float model shows which is its own.
@@ -95,23 +114,36 @@ class Detection(Task):
         truth = max(truths, key=lambda truth: mean_average_precision(before, truth)(np.ones(len(records))))
         return Metric("mAP", mean_average_precision(before, truth), mean_average_precision(after, truth), chance=0.01)
 
+    def check_labels(self, samples: Sequence[Sample]) -> None:
+        if not self.detector.has_boxes:
+            raise LabelMismatch("the model's boxes are offsets from anchors that are not in its file")
+        for sample in samples:
+            if not isinstance(sample.label, Boxes):
+                raise wrong_kind(sample, "boxes, as in a COCO file")
+
     def changes(self, records: Sequence[Detected]) -> list[Change]:
         changes = []
         for record in records:
             before, after = map(len, record.found)
-            lost = before - record.matches
-            gained = after - record.matches
-            changes.append(Change(lost + gained, f"{lost} of {before} boxes lost, {gained} gained", record.found))
+            lost = before - int(record.counts.matches)
+            gained = after - int(record.counts.matches)
+            if self.detector.has_boxes:
+                changes.append(Change(lost + gained, f"{lost} of {before} boxes lost, {gained} gained", record.found))
+            else:
+                changes.append(Change(lost + gained, f"{lost} of {before} anchors lost, {gained} gained"))
         return changes
+
+    def columns(self, name: str, shape: tuple[int, ...]) -> Columns | None:
+        return self.detector.columns(name, shape) if name in self.outputs else None
 
     def error_weights(self, outputs: Outputs, feed: Feed) -> dict[str, np.ndarray]:
         """Only likely candidates count, and their boxes apart from their scores, whatever their sizes."""
         weights = super().error_weights(outputs, feed)
         if isinstance(self.detector, Joined):
             (name,) = self.outputs
-            axis = 1 if self.detector.candidates_last else 2
-            is_score = np.arange(outputs[name].shape[axis]) >= 4
-            layout = Layout(axis=axis, part_of=is_score.astype(int), offsets=np.zeros(len(is_score)))
+            columns = self.detector.columns(name, outputs[name].shape)
+            part_of = (np.arange(len(columns.kinds)) >= 4).astype(int) + ~columns.decoded
+            layout = Layout(axis=columns.axis, part_of=part_of, offsets=np.zeros(len(part_of)))
             weights[name] = layout.weights(self.signal(name, outputs))
         return weights
 
@@ -146,6 +178,47 @@ class Detection(Task):
         return fitting
 
 
+def _above(found: Detections, threshold: float) -> Detections:
+    return found.take(found.scores > threshold)
+
+
+def _logit(scores: np.ndarray | float) -> np.ndarray:
+    inside = np.clip(np.asarray(scores, np.float64), 1e-9, 1 - 1e-9)
+    return np.log(inside / (1 - inside))
+
+
+def _counts(candidates: Detections, after: Detections, threshold: float) -> tuple[Counts, float]:
+    """From all of the float model's candidates and the boxes that the quantized one finds. Also the sum of overlaps."""
+    before = _above(candidates, threshold)
+    table = class_overlaps(after, before)
+    partner = partners(table, _MATCH)
+    matches = int(np.sum(partner >= 0))
+    nearly = partners(class_overlaps(after, _above(candidates, threshold - _NEAR_MISS)), _MATCH)
+    near_misses = max(int(np.sum(nearly >= 0)) - matches, 0)
+    overlap = float(table[partner >= 0, partner[partner >= 0]].sum())
+    return Counts(matches, len(before), len(after) - near_misses), overlap
+
+
+def _blurred_counts(before: Detections, after: Detections, threshold: float) -> Counts:
+    """Each box counts by the share of the thresholds that it is above."""
+
+    def share_above(scores: np.ndarray, centre: float = threshold) -> np.ndarray:
+        return np.clip(0.5 + (_logit(scores) - _logit(centre)) / (2 * _BLUR), 0, 1)
+
+    partner = partners(class_overlaps(after, before), _MATCH)
+    partner_scores = np.append(before.scores, 0.0)[partner]
+    found = share_above(after.scores)
+    matches = np.minimum(found, share_above(partner_scores))
+    near_misses = np.minimum(found, share_above(partner_scores, threshold - _NEAR_MISS)) - matches
+    return Counts(matches.sum(), share_above(before.scores).sum(), (found - near_misses).sum())
+
+
+def _matches_and_boxes(counts: Sequence[Counts]) -> tuple[np.ndarray, np.ndarray]:
+    """For each image. The boxes are those of the model that finds more in all."""
+    matches, by_float, by_quantized = np.array(counts, np.float64).T
+    return matches, np.maximum(by_float if by_float.sum() >= by_quantized.sum() else by_quantized, matches)
+
+
 def _truth(samples: Sequence[Sample], numbering: dict[int, int]) -> list[Detections]:
     truth = []
     for sample in samples:
@@ -163,5 +236,5 @@ def find(signature: Signature, named: bool) -> Detection | None:
         return None
     examples = {output.name: output.example for output in signature.outputs}
     candidates = detector.decode(examples, batch_rows(signature.feed), above=-math.inf)[0].corners
-    in_pixels = not candidates.size or bool(candidates.max() > LARGEST_SHARE)
+    in_pixels = detector.has_boxes and (not candidates.size or bool(candidates.max() > LARGEST_SHARE))
     return Detection(detector.outputs, signature.class_names, in_pixels, detector=detector)

@@ -14,8 +14,8 @@ import numpy as np
 
 from calibrant.data import Feed, Sample
 from calibrant.tasks.labels import LabelMismatch, class_of
+from calibrant.tasks.sampling import Sampling, lowest, ratio
 from calibrant.tasks.signature import Signature, real_tokens
-from calibrant.tasks.statistic import ratio
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 _MOST_NEIGHBOURS = 10
@@ -37,23 +37,21 @@ class Embedding(Task):
     def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Pair]:
         return list(zip(self._vectors(want, feed), self._vectors(got, feed), strict=True))[: len(samples)]
 
-    def agreement(self, records: Sequence[Pair]) -> Agreement:
+    def agreement(self, records: Sequence[Pair], sampling: Sampling) -> Agreement:
         before, after = _stacked(records)
         answered = before.any(axis=1)
-        cosine = ratio(_cosines(before, after), answered)
+        if not answered.any():
+            return Agreement("cosine", None)
+        cosine = sampling.loss((1 - _cosines(before, after)) * answered, answered).mapped(lambda lost: max(1 - lost, 0))
         count = min(len(records) // _SAMPLES_PER_NEIGHBOUR, _MOST_NEIGHBOURS)
         if not count:
             return Agreement("cosine", cosine)
-        shared = _neighbours(before, count)[:, :, None] == _neighbours(after, count)[:, None, :]
-        kept = ratio(shared.any(axis=2).mean(axis=1) * answered, answered)
-        return Agreement(
-            "nearest neighbours kept",
-            lambda counts: min(kept(counts), cosine(counts)),
-            trials=count * len(records),
-            note=f"of the {count} nearest; mean cosine {cosine(np.ones(len(records))):.5f}",
-        )
+        kept = sampling.share(_neighbours_kept(before, after, count) * answered, count * answered)
+        assert kept
+        note = f"of the {count} nearest; mean cosine {cosine.value:.5f}"
+        return Agreement("nearest neighbours kept", lowest([kept, cosine]), note)
 
-    def metric(self, records: Sequence[Pair], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Pair], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         labels = np.array([str(class_of(sample)) for sample in samples])
         if len(set(labels)) in (1, len(labels)):
             raise LabelMismatch("nearest neighbours need several classes, and samples that share one")
@@ -81,6 +79,13 @@ def _stacked(records: Sequence[Pair]) -> Pair:
 
 def _cosines(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return np.clip(np.sum(before * after, axis=1, dtype=np.float64), 0, 1)
+
+
+def _neighbours_kept(before: np.ndarray, after: np.ndarray, count: int) -> np.ndarray:
+    """How many of each sample's nearest are still so. Copies of a vector stand for each other."""
+    _, vector_of = np.unique(before, axis=0, return_inverse=True)
+    old, new = (vector_of.ravel()[_neighbours(vectors, count)] for vectors in (before, after))
+    return (old[:, :, None] == new[:, None, :]).any(axis=2).sum(axis=1)
 
 
 def _neighbours(vectors: np.ndarray, count: int) -> np.ndarray:

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant.data import Sample
+from calibrant.tasks.sampling import Sampling, Statistic
 from calibrant.tasks.signature import Signature
-from calibrant.tasks.statistic import Statistic
 from calibrant.tasks.task import Agreement, Metric
 from calibrant.tasks.texts import TextTask, Written, count_unchanged, generates, reference_texts
 
@@ -33,12 +33,12 @@ class Generation(TextTask):
     noticeable_below = 0.75
     collapsed_below = 0.4
 
-    def agreement(self, records: Sequence[Written]) -> Agreement:
+    def agreement(self, records: Sequence[Written], sampling: Sampling) -> Agreement:
         references = [written.by_float for written in records]
         kept = chrf(references, [written.by_quantized for written in records])
-        return Agreement("chrF against float's text", kept, _word_count(references), count_unchanged(records))
+        return Agreement("chrF against float's text", sampling.score(kept), count_unchanged(records))
 
-    def metric(self, records: Sequence[Written], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Written], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         references = reference_texts(samples)
         return Metric(
             "chrF",

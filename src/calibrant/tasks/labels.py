@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -9,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from calibrant.data import Sample
-from calibrant.errors import CalibrantError
+from calibrant.errors import CalibrantError, some_names
+
+# What transformers and Ultralytics call the classes of a model that nobody has named.
+_PLACEHOLDER = re.compile(r"(label|class)?_?\d+", re.IGNORECASE)
 
 
 class LabelMismatch(CalibrantError):
@@ -83,9 +87,12 @@ def _indices_of_names(texts: Sequence[str], count: int | None, names: Sequence[s
         return by_name
     if all(text.isdecimal() for text in texts):
         return {text: int(text) for text in texts}
-    if by_name:
+    if by_name or not all(map(_PLACEHOLDER.fullmatch, names)):
         unknown = next(text for text in texts if text not in by_name)
-        raise LabelMismatch(f"the model names its classes, and {unknown[:60]!r} is none of them")
+        raise LabelMismatch(
+            f"the model names its classes ({some_names(names, 5)}), and {unknown[:60]!r} is none of them. "
+            "Give its names, or class numbers"
+        )
     # Training tools number class folders in sorted order. That can only be repeated with all of them at hand.
     if count is None or len(texts) == count or (len(texts), count) == (1000, 1001):
         return {text: index for index, text in enumerate(texts)}

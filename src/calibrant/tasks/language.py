@@ -10,9 +10,9 @@ import numpy as np
 
 from calibrant.data import Feed, Sample
 from calibrant.tasks.maps import label_map
+from calibrant.tasks.sampling import Sampling, Statistic, ratio
 from calibrant.tasks.scores import NO_CLASS, are_probabilities, chosen_classes, log_probabilities
 from calibrant.tasks.signature import Output, Signature, real_tokens
-from calibrant.tasks.statistic import Statistic, ratio
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 _CHUNK = 1 << 21  # scores that are worked on at once, since a vocabulary is large
@@ -33,9 +33,9 @@ class Predicted:
 @dataclass(frozen=True, eq=False)
 class LanguageModelling(Task):
     name = "language-modelling"
-    # The likeliest token is often a close call, so a good model changes it far more often than a classifier its class.
-    noticeable_below = 0.6
-    collapsed_below = 0.3
+    # The likeliest token is often a close call, so the verdict goes by the KL divergence and the perplexity instead.
+    noticeable_below = 0.0
+    collapsed_below = 0.0
 
     def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Predicted]:
         float_scores = want[self.outputs[0]]
@@ -65,11 +65,11 @@ class LanguageModelling(Task):
     def can_compare(self, want: Outputs, got: Outputs, feed: Feed) -> bool:
         return super().can_compare(want, got, feed) and want[self.outputs[0]].shape[:2] == feed["input_ids"].shape
 
-    def agreement(self, records: Sequence[Predicted]) -> Agreement:
+    def agreement(self, records: Sequence[Predicted], sampling: Sampling) -> Agreement:
         tokens = [record.tokens for record in records]
-        return Agreement("next-token agreement", ratio([record.kept for record in records], tokens), sum(tokens))
+        return Agreement("next-token agreement", sampling.share([record.kept for record in records], tokens))
 
-    def metric(self, records: Sequence[Predicted], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Predicted], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         scored = [record.scored for record in records]
         return Metric(
             "perplexity",

@@ -9,8 +9,9 @@ import numpy as np
 
 from calibrant.data import Sample
 from calibrant.tasks.labels import LabelMismatch, wrong_kind
+from calibrant.tasks.margins import Contenders, expected_flips
+from calibrant.tasks.sampling import Estimate, Sampling
 from calibrant.tasks.scores import NO_CLASS
-from calibrant.tasks.statistic import ratio
 from calibrant.tasks.task import Agreement, Change
 
 _IGNORED = 255  # in a label map, as are negative numbers
@@ -39,16 +40,18 @@ def compare_maps(before: np.ndarray, after: np.ndarray) -> MapAgreement:
     return MapAgreement(before.size, int(kept.sum()), int(foreground.sum()), int(kept[foreground].sum()))
 
 
-def map_agreement(records: Sequence[MapAgreement], place: str) -> Agreement:
+def map_agreement(
+    records: Sequence[MapAgreement], place: str, sampling: Sampling, contenders: Sequence[Contenders] = ()
+) -> Agreement:
     """The share of places that keep their class. Since most are often background, the others are counted apart too."""
-    places = [record.places for record in records]
-    foreground = ratio([record.foreground_kept for record in records], [record.foreground for record in records])
-    return Agreement(
-        f"{place} agreement",
-        ratio([record.kept for record in records], places),
-        trials=sum(places),
-        others={"outside the commonest class": foreground},
-    )
+
+    def share(kept: Sequence[int], counted: Sequence[int]) -> Estimate | None:
+        return sampling.share(kept, counted, expected_flips(contenders, counted, sampling) if contenders else None)
+
+    overall = share([record.kept for record in records], [record.places for record in records])
+    foreground = share([record.foreground_kept for record in records], [record.foreground for record in records])
+    others = {"outside the commonest class": foreground} if foreground else {}
+    return Agreement(f"{place} agreement", overall, others=others, is_telling=foreground is not None)
 
 
 def map_change(record: MapAgreement, place: str) -> Change:

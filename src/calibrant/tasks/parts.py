@@ -62,14 +62,7 @@ class Layout:
 
     def part_name(self, part: int) -> str:
         """Such as "columns 4 to 84"; empty if there is only one part."""
-        if self.parts == 1:
-            return ""
-        columns = np.flatnonzero(self.part_of == part)
-        if len(columns) == 1:
-            return f"column {columns[0]}"
-        if _is_one_run(columns):
-            return f"columns {columns[0]} to {columns[-1]}"
-        return f"{len(columns)} of its {len(self.part_of)} columns"
+        return describe_indices(self.part_of == part, "column") if self.parts > 1 else ""
 
     def weights(self, values: np.ndarray) -> np.ndarray:
         """1 / the energy of each value's part, and 0 where it is not real, in a shape that broadcasts to the values."""
@@ -86,6 +79,16 @@ class Layout:
         return weights if real.all() else weights * real
 
 
+def describe_indices(is_chosen: np.ndarray, noun: str) -> str:
+    """Such as "columns 4 to 84", for the noun "column"."""
+    indices = np.flatnonzero(is_chosen)
+    if len(indices) == 1:
+        return f"{noun} {indices[0]}"
+    if _is_one_run(indices):
+        return f"{noun}s {indices[0]} to {indices[-1]}"
+    return f"{len(indices)} of its {len(is_chosen)} {noun}s from {indices[0]} on"
+
+
 def padding_of(shape: tuple[int, ...], feed: Feed) -> np.ndarray | None:
     """True where an output of this shape belongs to a padding token, broadcastable to it. None if nothing does."""
     if len(shape) < 3:
@@ -100,15 +103,15 @@ def without_padding(values: np.ndarray, feed: Feed) -> np.ndarray:
     return values if padding is None else np.where(padding, np.nan, values)
 
 
-def find_layout(examples: Sequence[np.ndarray]) -> Layout:
-    """From what the float model gave for a few batches. NaN marks values that do not count."""
+def find_layout(examples: Sequence[np.ndarray], axes: Sequence[int] | None = None) -> Layout:
+    """From what the float model gave for a few batches, along one of these axes. NaN marks values that do not count."""
     arrays = _first_values(examples)
     if not arrays:
         return Layout()
     plain = Layout(_mask_limit(np.concatenate([array.ravel() for array in arrays])))
     arrays = [np.where(plain.is_real(array), array, np.nan) for array in arrays]
 
-    by_axis = {axis: _columns(arrays, axis) for axis in _steady_axes(arrays)}
+    by_axis = {axis: _columns(arrays, axis) for axis in steady_axes(arrays) if axes is None or axis in axes}
     for axis, columns in by_axis.items():
         part_of = _parts(columns)
         if part_of.any():
@@ -159,7 +162,7 @@ def _mask_limit(values: np.ndarray) -> float:
     return _MASK_LIMITS[-1]
 
 
-def _steady_axes(arrays: Sequence[np.ndarray]) -> list[int]:
+def steady_axes(arrays: Sequence[np.ndarray]) -> list[int]:
     """The axes that may go over columns: the last first, and then the others after the batch's."""
     shape = arrays[0].shape
     if len(shape) < 2 or any(array.ndim != len(shape) for array in arrays):

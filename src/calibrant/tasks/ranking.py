@@ -10,8 +10,8 @@ import numpy as np
 
 from calibrant.data import Feed, Sample
 from calibrant.tasks.labels import LabelMismatch, class_indices, numbers
+from calibrant.tasks.sampling import Sampling, Statistic, ratio
 from calibrant.tasks.signature import Signature
-from calibrant.tasks.statistic import Statistic, ratio
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 _MOST_PAIRS = 200_000  # beyond this, each sample is paired with only some of the others
@@ -33,11 +33,11 @@ class ScoreRanking(Task):
         scores = np.stack([want[self.outputs[0]].ravel(), got[self.outputs[0]].ravel()], axis=1)
         return scores[: len(samples)].tolist()
 
-    def agreement(self, records: Sequence[list[float]]) -> Agreement:
+    def agreement(self, records: Sequence[list[float]], sampling: Sampling) -> Agreement:
         before, after = np.array(records).T
-        return Agreement("pairs kept in order", _concordance(before, after), trials=len(records))
+        return Agreement("pairs kept in order", sampling.score(_concordance(before, after)))
 
-    def metric(self, records: Sequence[list[float]], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[list[float]], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         relevance = np.concatenate([numbers(sample, 1) for sample in samples])
         if np.ptp(relevance) == 0:
             raise LabelMismatch("all samples have the same one, so they give no order")
@@ -79,12 +79,14 @@ class ItemRanking(Task):
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         return list(zip(self._items(want), self._items(got), strict=True))[: len(samples)]
 
-    def agreement(self, records: Sequence[tuple[np.ndarray, np.ndarray]]) -> Agreement:
+    def agreement(self, records: Sequence[tuple[np.ndarray, np.ndarray]], sampling: Sampling) -> Agreement:
         kept = [np.isin(before, after).sum() for before, after in records]
         totals = [len(before) for before, _ in records]
-        return Agreement(f"top-{totals[0]} items kept", ratio(kept, totals), trials=sum(totals))
+        return Agreement(f"top-{totals[0]} items kept", sampling.share(kept, totals))
 
-    def metric(self, records: Sequence[tuple[np.ndarray, np.ndarray]], samples: Sequence[Sample]) -> Metric:
+    def metric(
+        self, records: Sequence[tuple[np.ndarray, np.ndarray]], samples: Sequence[Sample], sampling: Sampling
+    ) -> Metric:
         items = class_indices(samples, None, ())
         return Metric(
             f"top-{len(records[0][0])} accuracy",

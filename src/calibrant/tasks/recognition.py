@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from calibrant.data import Feed, Sample
 from calibrant.errors import CalibrantError, choose
 from calibrant.network.graph import Network
@@ -17,6 +19,7 @@ from calibrant.tasks import (
     ranking,
     regression,
     segmentation,
+    speech,
     tokens,
     transcription,
 )
@@ -34,6 +37,7 @@ _FINDERS: dict[str, tuple[Finder, str]] = {
     "transcription": (transcription.find, _GENERATES),
     "generation": (generation.find, _GENERATES),
     "detection": (detection.find, "boxes with scores"),
+    "speech": (speech.find, "a waveform of at least 2,048 values for each sample"),
     "language-modelling": (language.find, "input_ids, and scores of shape (batch, tokens, vocabulary)"),
     "ranking": (ranking.find, "one score for each sample, scores for its items, or the items' indices"),
     "token-classification": (tokens.find, "scores of shape (batch, tokens, classes)"),
@@ -60,6 +64,7 @@ def recognise(
     feed: Feed,
     task: str | None = None,
     samples: Sequence[Sample] = (),
+    inner: Mapping[str, np.ndarray] | None = None,
 ) -> Task:
     """The model's task, or the generic one where the evidence is not clear. Nothing is run.
 
@@ -70,8 +75,9 @@ def recognise(
         feed: That batch's inputs.
         task: The name that the user gave. It is refused if the outputs do not fit it.
         samples: That batch's samples. Their labels tell a classifier from a regressor.
+        inner: Other tensors of that run, which show the branches that are joined into an output.
     """
-    signature = signature_of(network, metadata, outputs, feed, samples)
+    signature = signature_of(network, metadata, outputs, feed, samples, inner or {})
     if task is None:
         candidates = (find(signature, False) for find, _ in _FINDERS.values())
         return next(candidate for candidate in candidates if candidate is not None)

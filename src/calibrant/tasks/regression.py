@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant.data import Feed, Sample
+from calibrant.tasks.generic import kept_of_signals
 from calibrant.tasks.labels import is_class, numbers
+from calibrant.tasks.sampling import Sampling, Statistic, lowest, ratio
 from calibrant.tasks.signature import LINEAR, Signature
-from calibrant.tasks.statistic import Statistic, ratio
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 _MOST_NUMBERS = 4096  # for a sample; all are kept until the end
@@ -36,23 +37,16 @@ class Regression(Task):
         after = got[self.outputs[0]].astype(np.float64)
         return [(before[row].ravel(), after[row].ravel()) for row in range(len(samples))]
 
-    def agreement(self, records: Sequence[Pair]) -> Agreement:
-        squares = _relative_squares(records)
+    def agreement(self, records: Sequence[Pair], sampling: Sampling) -> Agreement:
         answered = np.isfinite([before for before, _ in records])
+        kept = kept_of_signals(_relative_squares(records), _relative_spreads(records) * answered, sampling)
+        return Agreement("1 - relative error", lowest(kept) if kept else None)
 
-        def statistic(counts: np.ndarray) -> float:
-            totals = counts @ answered
-            if not totals.any():
-                return math.nan
-            worst = np.max(counts @ squares / np.maximum(totals, 1))
-            return max(1 - math.sqrt(worst), 0.0)
-
-        return Agreement("1 - relative error", statistic)
-
-    def metric(self, records: Sequence[Pair], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Pair], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         labels = np.array([numbers(sample, records[0][0].size) for sample in samples])
         before, after = np.array(records).swapaxes(0, 1)
-        return Metric("RMS error", _rms(before - labels), _rms(after - labels), is_error=True)
+        guessing = _rms(labels - labels.mean(axis=0))(np.ones(len(labels)))
+        return Metric("RMS error", _rms(before - labels), _rms(after - labels), is_error=True, chance=guessing or None)
 
     def changes(self, records: Sequence[Pair]) -> list[Change]:
         losses = _relative_squares(records).max(axis=1)
@@ -71,6 +65,12 @@ def _relative_squares(records: Sequence[Pair]) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         errors = np.where(np.isfinite(before), _finite(after - before), 0)
     return errors**2 / np.maximum(scales, 1 / _NO_ANSWER)
+
+
+def _relative_spreads(records: Sequence[Pair]) -> np.ndarray:
+    """Each sample's share in its number's variance, which is 1 on average. The variance is uncertain too."""
+    answers = np.ma.masked_invalid([before for before, _ in records])
+    return (np.square(answers - answers.mean(axis=0)) / answers.var(axis=0)).filled(1)
 
 
 def _finite(errors: np.ndarray) -> np.ndarray:

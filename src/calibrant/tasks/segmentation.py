@@ -11,9 +11,9 @@ import numpy as np
 from calibrant.data import Feed, Sample
 from calibrant.tasks.labels import LabelMismatch
 from calibrant.tasks.maps import MapAgreement, compare_maps, label_map, map_agreement, map_change
+from calibrant.tasks.sampling import Sampling, Statistic
 from calibrant.tasks.scores import NO_CLASS, chosen_classes, in_unit_range
 from calibrant.tasks.signature import SOFTMAX, Signature, image_input
-from calibrant.tasks.statistic import Statistic
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 _MOST_CLASSES = 255  # that are counted where the output is a map of classes, and does not tell their number
@@ -47,10 +47,10 @@ class Segmentation(Task):
                 records.append(Segmented(agreement, self._overlaps(before, labels), self._overlaps(after, labels)))
         return records
 
-    def agreement(self, records: Sequence[Segmented]) -> Agreement:
-        return map_agreement([record.agreement for record in records], "pixel")
+    def agreement(self, records: Sequence[Segmented], sampling: Sampling) -> Agreement:
+        return map_agreement([record.agreement for record in records], "pixel", sampling)
 
-    def metric(self, records: Sequence[Segmented], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Segmented], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         return Metric(
             "mean IoU",
             _mean_iou(np.array([record.float_overlaps for record in records])),

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from calibrant.data import Feed, Sample
-from calibrant.network.graph import Network
-from calibrant.network.operators import RECURRENT, RESHAPING, WEIGHTED
+from calibrant.network.branches import Branches, find_branches
+from calibrant.network.graph import Network, Op
+from calibrant.network.operators import RECURRENT, RESHAPING, SELECTORS, WEIGHTED
 
 SOFTMAX = ("Softmax", "LogSoftmax")
 LINEAR = ("Add", "Gemm", "MatMul")
-_SELECTORS = ("TopK", "NonMaxSuppression", "NonZero", "Unique")
 _CACHE = re.compile(r"^(present|past|new_past)|key_values|cache", re.IGNORECASE)
 _SCORES = re.compile("logit|score|prob|class|softmax", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|pool|feature|state|present|action|box|mask|coord|landmark", re.IGNORECASE)
@@ -32,6 +33,12 @@ class Output:
     example: np.ndarray
     producer: str  # the kind of operator that computes it, past any that only reshape or cast
     selected: bool  # its entries were picked or sorted by value, so a small error can change their order
+    position: int = 0  # among the outputs of its producer
+    find_branches: Callable[[], Branches] = dict
+
+    @cached_property
+    def branches(self) -> Branches:
+        return self.find_branches()
 
     @property
     def is_float(self) -> bool:
@@ -75,6 +82,8 @@ class Signature:
     feed: Feed
     class_names: tuple[str, ...]  # from the metadata; empty if it has none
     label: Any  # that of the first sample, or None
+    operators: frozenset[str] = frozenset()  # the kinds that the model has
+    kind: str = ""  # the task that its exporter noted
 
     @property
     def per_sample(self) -> list[Output]:
@@ -83,22 +92,39 @@ class Signature:
 
 
 def signature_of(
-    network: Network, metadata: Mapping[str, str], outputs: Mapping[str, Any], feed: Feed, samples: Sequence[Sample]
+    network: Network,
+    metadata: Mapping[str, str],
+    outputs: Mapping[str, Any],
+    feed: Feed,
+    samples: Sequence[Sample],
+    inner: Mapping[str, np.ndarray],
 ) -> Signature:
     arrays = {name: value for name, value in outputs.items() if isinstance(value, np.ndarray) and not is_cache(name)}
     return Signature(
-        outputs=[describe_output(network, name, array) for name, array in arrays.items()],
+        outputs=[describe_output(network, name, array, inner) for name, array in arrays.items()],
         feed=feed,
         class_names=_class_names(metadata),
         label=samples[0].label if samples else None,
+        operators=frozenset(op.kind for op in network.ops),
+        kind=metadata.get("task", ""),
     )
 
 
-def describe_output(network: Network, name: str, example: np.ndarray) -> Output:
-    producer = network.producer.get(name)
-    while producer is not None and (producer.kind in RESHAPING or producer.kind == "Cast"):
-        producer = network.producer.get(producer.input(0))
-    return Output(name, example, producer.kind if producer else "", _is_selected(network, name))
+def describe_output(network: Network, name: str, example: np.ndarray, inner: Mapping[str, np.ndarray]) -> Output:
+    """`inner` has the tensors of the run that gave the example, as far as they were fetched."""
+    tensor = name
+    producer = network.producer.get(tensor)
+    while producer is not None and producer.kind in (*RESHAPING, "Cast"):
+        tensor = producer.input(0)
+        producer = network.producer.get(tensor)
+    return Output(
+        name,
+        example,
+        producer.kind if producer else "",
+        selected=bool(selectors_of(network, name)),
+        position=producer.outputs.index(tensor) if producer else 0,
+        find_branches=partial(find_branches, network, name, inner),
+    )
 
 
 def is_cache(name: str) -> bool:
@@ -136,20 +162,22 @@ def image_input(feed: Feed) -> ImageInput | None:
     return None
 
 
-def _is_selected(network: Network, output: str) -> bool:
-    """Whether an operator that picks entries by value comes after the last layer on a way to this output."""
+def selectors_of(network: Network, output: str, through_layers: bool = False) -> list[Op]:
+    """The last operators on the ways to an output that pick entries by value. By default, only after the last layer."""
+    selectors = []
     waiting = [output]
     seen = {output}
     while waiting:
         producer = network.producer.get(waiting.pop())
-        if producer is None or producer.kind in (*WEIGHTED, *RECURRENT):
+        if producer is None or (producer.kind in (*WEIGHTED, *RECURRENT) and not through_layers):
             continue
-        if producer.kind in _SELECTORS:
-            return True
-        unseen = set(producer.inputs) - seen
-        seen |= unseen
+        if producer.kind in SELECTORS:
+            selectors.append(producer)
+            continue
+        unseen = [name for name in dict.fromkeys(producer.inputs) if name not in seen]
+        seen.update(unseen)
         waiting += unseen
-    return False
+    return selectors
 
 
 def _class_names(metadata: Mapping[str, str]) -> tuple[str, ...]:

@@ -12,10 +12,15 @@ import numpy as np
 from calibrant.data import Feed, Sample
 from calibrant.tasks.boxes import Detections
 from calibrant.tasks.parts import find_layout, without_padding
+from calibrant.tasks.sampling import Estimate, Sampling, Statistic
 from calibrant.tasks.signature import is_cache
-from calibrant.tasks.statistic import Statistic
 
 Outputs = Mapping[str, Any]
+
+
+def second_run_of(name: str) -> str:
+    """Where the float model draws random numbers, its outputs also hold a second run's under these names."""
+    return f"{name} (second run)"
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,11 @@ class Agreement:
     """How much of the float model's answer is kept, from 0 to 1."""
 
     name: str
-    statistic: Statistic
-    trials: int | None = None  # where it is a share of things that were counted, their number
+    kept: Estimate | None  # None if the float model's answers give nothing to compare
     note: str = ""  # more about it, for a person
     # Shares that the first can hide, such as that of the pixels which are no background. They are judged as it is.
-    others: Mapping[str, Statistic] = field(default_factory=dict)
+    others: Mapping[str, Estimate] = field(default_factory=dict)
+    is_telling: bool = True  # False if a model that ignores its input would agree as well
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,16 @@ class Metric:
     is_error: bool = False  # lower is better
     trials: int | None = None  # where it is a share of things that were counted, their number
     chance: float | None = None  # what guessing would score
+    expected_drop: Estimate | None = None  # judged by margins
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """What a task knows of the columns of an output, along one axis."""
+
+    axis: int
+    kinds: np.ndarray  # a number for each column, equal for those that hold the same kind of thing
+    decoded: np.ndarray  # whether the agreement reads each
 
 
 @dataclass(frozen=True)
@@ -63,8 +78,10 @@ class Task(ABC):
     # An agreement below these is a noticeable loss, and a collapse. Higher ones warn sooner, and more often in vain.
     noticeable_below: ClassVar[float] = 0.9
     collapsed_below: ClassVar[float] = 0.5
-    # Whether good agreement shows that the outputs are of use, however far their values have moved.
+    # Whether good agreement shows that the outputs are of use, although their values have moved.
     overrules_sqnr: ClassVar[bool] = True
+    # False where even a good model's values can be far from float's, so that the agreement alone counts.
+    is_judged_by_values: ClassVar[bool] = True
 
     outputs: tuple[str, ...] = ()  # those that it decodes
 
@@ -76,16 +93,23 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def agreement(self, records: Sequence[Any]) -> Agreement:
+    def agreement(self, records: Sequence[Any], sampling: Sampling) -> Agreement:
         """The measure that needs no labels."""
 
     @abstractmethod
-    def metric(self, records: Sequence[Any], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Any], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         """The measure against the labels, which every sample has. Raises `LabelMismatch` if they do not fit."""
 
     @abstractmethod
     def changes(self, records: Sequence[Any]) -> list[Change]:
         """What a person would say of each sample."""
+
+    def check_labels(self, samples: Sequence[Sample]) -> None:  # noqa: B027
+        """Raise `LabelMismatch` if these few labelled samples show already that the labels do not fit."""
+
+    def columns(self, name: str, shape: tuple[int, ...]) -> Columns | None:
+        """For an output that holds several kinds of thing. Without them, an output is decoded whole or not at all."""
+        return None
 
     def guided(self, feed: Feed, want: Outputs) -> Feed:
         """What the quantized model is run on, once the float model has answered this feed."""

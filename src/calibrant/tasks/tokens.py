@@ -9,9 +9,10 @@ import numpy as np
 
 from calibrant.data import Feed, Sample
 from calibrant.tasks.maps import MapAgreement, compare_maps, label_map, map_agreement, map_change
-from calibrant.tasks.scores import NO_CLASS, chosen_classes
+from calibrant.tasks.margins import Contenders
+from calibrant.tasks.sampling import Sampling, ratio
+from calibrant.tasks.scores import NO_CLASS, are_probabilities, chosen_classes
 from calibrant.tasks.signature import Signature, image_input, real_tokens
-from calibrant.tasks.statistic import ratio
 from calibrant.tasks.task import Agreement, Change, Metric, Outputs, Task
 
 
@@ -20,6 +21,7 @@ class Tagged:
     """One sample's tokens. The last three are 0 without labels."""
 
     agreement: MapAgreement
+    contenders: Contenders
     labelled: int = 0
     float_correct: int = 0
     quantized_correct: int = 0
@@ -34,22 +36,27 @@ class TokenClassification(Task):
         float_classes = chosen_classes(scores, axis=2)
         quantized_classes = chosen_classes(got[self.outputs[0]], axis=2)
         is_real = real_tokens(feed, scores.shape[:2])
+        from_probabilities = are_probabilities(scores[:1, :1])
         records = []
-        for sample, before, after, real in zip(samples, float_classes, quantized_classes, is_real, strict=False):
+        for row, (sample, real) in enumerate(zip(samples, is_real, strict=False)):
+            before = float_classes[row]
+            after = quantized_classes[row]
             agreement = compare_maps(before[real], after[real])
+            contenders = Contenders.of(scores[row][real], got[self.outputs[0]][row][real], from_probabilities)
             if sample.label is None:
-                records.append(Tagged(agreement))
+                records.append(Tagged(agreement, contenders))
                 continue
             labels = label_map(sample, before.shape, scores.shape[2])
             counted = real & (labels != NO_CLASS)
             correct = [int(np.sum((classes == labels) & counted)) for classes in (before, after)]
-            records.append(Tagged(agreement, int(counted.sum()), *correct))
+            records.append(Tagged(agreement, contenders, int(counted.sum()), *correct))
         return records
 
-    def agreement(self, records: Sequence[Tagged]) -> Agreement:
-        return map_agreement([record.agreement for record in records], "token")
+    def agreement(self, records: Sequence[Tagged], sampling: Sampling) -> Agreement:
+        contenders = [record.contenders for record in records]
+        return map_agreement([record.agreement for record in records], "token", sampling, contenders)
 
-    def metric(self, records: Sequence[Tagged], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Tagged], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         labelled = [record.labelled for record in records]
         return Metric(
             "token accuracy",

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from calibrant.data import Sample
+from calibrant.tasks.sampling import Sampling, Statistic, ratio
 from calibrant.tasks.signature import Signature
-from calibrant.tasks.statistic import Statistic, ratio
 from calibrant.tasks.task import Agreement, Metric
 from calibrant.tasks.texts import TextTask, Written, count_unchanged, generates, reference_texts
 
@@ -29,13 +29,13 @@ _CURLY_APOSTROPHE = "\u2019"
 class Transcription(TextTask):
     name = "transcription"
 
-    def agreement(self, records: Sequence[Written]) -> Agreement:
+    def agreement(self, records: Sequence[Written], sampling: Sampling) -> Agreement:
         """Against the longer of the two texts, so that invented words count as lost ones do."""
         lengths = [max(len(words_of(each.by_float)), len(words_of(each.by_quantized))) for each in records]
         kept = [length - self.loss(written) for length, written in zip(lengths, records, strict=True)]
-        return Agreement("words kept", ratio(kept, lengths), sum(lengths), count_unchanged(records))
+        return Agreement("words kept", sampling.share(kept, lengths), count_unchanged(records))
 
-    def metric(self, records: Sequence[Written], samples: Sequence[Sample]) -> Metric:
+    def metric(self, records: Sequence[Written], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         references = reference_texts(samples)
         return Metric(
             "word error rate",

@@ -12,11 +12,12 @@ from torch import nn
 from calibrant.backends.torch.model import TorchModel
 from calibrant.backends.torch.probing import find_caller
 from calibrant.backends.torch.tape import record
-from calibrant.data import Data, batches
+from calibrant.data import Data
 from calibrant.errors import some_names, warn
 from calibrant.network.layers import find_layers
 from calibrant.numerics import Grid, Scheme
-from calibrant.pipeline.walk import WalkBatches, walk
+from calibrant.pipeline.split import Splitter, skimmed_batches
+from calibrant.pipeline.walk import walk, walk_share
 from calibrant.planning.entries import Mode
 from calibrant.planning.placement import PlacedLayer
 from calibrant.planning.settings import Settings
@@ -36,7 +37,7 @@ def tune(
     """The weights of these layers, which are named as in the module. A warning names any that is left out."""
     caller, data = find_caller(module, data)
     model = TorchModel.of(module, layers, caller)
-    stream = batches(caller.flat_data(data), caller.specs)
+    stream = skimmed_batches(caller.flat_data(data), caller.specs)
     first = next(stream)
     tape = record(caller, model.layers, first)
     model = model.with_input_shapes(tape)
@@ -49,14 +50,11 @@ def tune(
     if not walked:
         return {}
 
-    taken = WalkBatches(model.network, walked)
-    for batch in chain([first], stream):
-        taken.offer(batch)
-        if not taken.wants_more:
-            break
+    splitter = Splitter(walk_share=walk_share(model.network, walked))
+    splitter.skim(chain([first], stream))
     placed = [PlacedLayer(layer, Settings(), Mode.WEIGHTS, scheme=scheme) for layer in walked]
     tuned = {}
-    for group in walk(model, placed, taken.batches):
+    for group in walk(model, placed, splitter.split().walking):
         for plan in group.plans:
             assert plan.grid and plan.codes is not None
             gain = group.transform.gain if group.transform else np.ones(plan.codes.shape[1], np.float32)

@@ -4,7 +4,7 @@ Tensors go by the checkpoint's own names and layout on this side, whatever the f
 their rows.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -93,6 +93,10 @@ class Written(Protocol):
     @property
     def rounds_inputs(self) -> bool:
         """Whether quantized layers, but for experts, round each token's input to symmetric int8."""
+
+    @property
+    def differences(self) -> Sequence[str]:
+        """A clause on each thing besides the weights that would make it compute otherwise than the checkpoint."""
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         """Some rows of any of the model's tensors, as float32."""

@@ -1,7 +1,7 @@
 """A graph as the plain records that planning works on.
 
 Each operator becomes one `Op` of the same name. Its kind is that of the ONNX operator that does the same, or else
-"litert." and its code. The attribute "code" always has the code.
+"litert." and its code, or a custom operator's name. The attribute "code" always has the code.
 """
 
 from __future__ import annotations
@@ -124,7 +124,8 @@ class _Describer:
             self._shown(name, layout.order if layout and index == WEIGHT_INDEX else None)
             for index, name in enumerate(network_inputs(operator))
         ]
-        kind = _KINDS.get(operator.code, f"litert.{operator.code}")
+        custom_code = (operator.custom_code or b"").decode(errors="replace") if operator.code == "CUSTOM" else ""
+        kind = _KINDS.get(operator.code, f"litert.{custom_code or operator.code}")
         if operator.code in _KINDS and not (operator.input(0) and operator.outputs):
             raise ValueError(f"its {operator.code} {operator.name!r} lacks an input or an output")
         attributes = {name: value for name in ("axis", "alpha") if (value := operator.option(name, None)) is not None}

@@ -30,13 +30,20 @@ def node_kernels(graph: Graph, network: Network, reasons: Mapping[str, str]) -> 
     return kernels
 
 
-def notices(graph: Graph, network: Network, target: Target | None) -> Iterator[str]:
-    """What a user of a device without float kernels must know, and what was not run."""
-    others = [signature.key or b"" for signature in graph.signatures if signature.subgraph != 0]
-    if others:
+def not_run(graph: Graph) -> list[str]:
+    """What the verification leaves out: it runs the first subgraph, and each time from the initial state."""
+    left_out = []
+    if others := [signature.key or b"" for signature in graph.signatures if signature.subgraph != 0]:
         keys = ", ".join(repr(key.decode(errors="replace")) for key in others)
-        yield f"Only the model's first subgraph was run, and not the signatures {keys}. Check those with your own data."
+        left_out.append(f"only the model's first subgraph was run, and not the signatures {keys}")
+    has_variables = any(tensor.is_variable for tensor in graph.tensors.values())
+    if has_variables or any(operator.code == "ASSIGN_VARIABLE" for operator in graph.operators):
+        left_out.append("the model keeps a state between calls, and only first calls were run")
+    return left_out
 
+
+def notices(graph: Graph, network: Network, target: Target | None) -> Iterator[str]:
+    """What a user of a device without float kernels must know."""
     computing = [op for op in network.ops if op.attributes["code"] not in _CONVERSIONS]
     in_float = [op for op in computing if not network.floats.isdisjoint((*op.inputs, *op.outputs))]
     has_integer_activations = any(tensor.grid and tensor.data is None for tensor in graph.tensors.values())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from calibrant.backends.litert.describe import describe
-from calibrant.backends.litert.kernels import node_kernels, notices
+from calibrant.backends.litert.kernels import node_kernels, not_run, notices
 from calibrant.backends.litert.reading import refusing_damage
 from calibrant.backends.litert.schema import TFLITE
 from calibrant.backends.litert.session import Session, runtime_name
@@ -45,10 +47,16 @@ class LiteRtRunnable:
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        return {}
+        return self.stored.metadata
 
     def start(self) -> Run:
         return Session(self.stored.graph, self.stored.runnable_content, self.name).run
+
+    def tensors(self, batch: Batch, names: Collection[str]) -> Mapping[str, np.ndarray]:
+        graph = self.stored.schema.for_interpreter(self.stored.graph)
+        session = Session.keeping_all(graph, self.name)
+        session.run(batch.feed, batch.record.origin)
+        return session.fetch(name for name in names if name in graph.main.tensor_numbers)
 
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
         graph = self.stored.graph
@@ -56,4 +64,4 @@ class LiteRtRunnable:
         weights = account_for_weights(self.network, kernels, reasons)
         has_accepted_the_types = batch and self.runtime.execution is Execution.RUN
         fusion = "observed" if has_accepted_the_types else "predicted"
-        return Audit(fusion, kernels, weights, list(notices(graph, self.network, self.target)))
+        return Audit(fusion, kernels, weights, list(notices(graph, self.network, self.target)), not_run=not_run(graph))

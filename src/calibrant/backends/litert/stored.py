@@ -14,10 +14,12 @@ import numpy as np
 
 from calibrant.backends.litert.graph import DTYPES, Graph, Tensor
 from calibrant.backends.litert.limits import MAX_FILE_BYTES
+from calibrant.backends.litert.metadata import attached_keys, with_input_metadata
 from calibrant.backends.litert.packing import pack
 from calibrant.backends.litert.reading import read
 from calibrant.backends.litert.schema import TFLITE, Schema
 from calibrant.data import InputSpec
+from calibrant.data.declared import Declared, declared_by
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike, read_bytes
 
@@ -60,7 +62,16 @@ class StoredModel:
     @property
     def specs(self) -> list[InputSpec]:
         """What a batch must hold."""
-        return [self._spec(self.graph.tensors[name]) for name in self.graph.main.inputs]
+        declared = declared_by(self.metadata, self.files, gives_boxes=False)
+        return [
+            self._spec(self.graph.tensors[name], with_input_metadata(declared, self.graph.metadata, index))
+            for index, name in enumerate(self.graph.main.inputs)
+        ]
+
+    @cached_property
+    def metadata(self) -> Mapping[str, str]:
+        """What its exporter noted, such as the names of its classes."""
+        return attached_keys(self.attached)
 
     @cached_property
     def runnable_content(self) -> bytes:
@@ -69,13 +80,13 @@ class StoredModel:
             return self.content
         return pack(self.schema.for_interpreter(self.graph), TFLITE)
 
-    def _spec(self, tensor: Tensor) -> InputSpec:
+    def _spec(self, tensor: Tensor, declared: Declared) -> InputSpec:
         dtype = np.dtype(object) if tensor.type == "string" else DTYPES.get(tensor.type)
         if dtype is None:
             raise CalibrantError(
                 f"Input {tensor.name!r} of {self.name} has the type {tensor.type}. Convert it with inputs of numbers."
             )
-        return InputSpec(tensor.name, dtype, tensor.sizes)
+        return InputSpec(tensor.name, dtype, tensor.sizes, declared=declared)
 
 
 def _attached(content: bytes, name: str) -> dict[str, bytes]:

@@ -19,6 +19,7 @@ from calibrant.backends.onnx.save import stored_size
 from calibrant.backends.onnx.sparse import add_sparse_weights
 from calibrant.backends.onnx.weights import MALFORMED, own_weights
 from calibrant.data import InputSpec
+from calibrant.data.declared import Declared, declared_by
 from calibrant.errors import CalibrantError
 from calibrant.files import read_bytes
 
@@ -49,13 +50,18 @@ class LoadedModel:
     def _head_sizes(self) -> dict[str, int]:
         return head_sizes(self.model)
 
+    @cached_property
+    def _declared(self) -> Declared:
+        gives_boxes = len(self.model.graph.outputs[0].shape or ()) == 3
+        return declared_by(self.model.metadata_props, self.files, gives_boxes)
+
     def _spec(self, value: ir.Value) -> InputSpec:
         if not isinstance(value.type, ir.TensorType):
             raise CalibrantError(f"Input {value.name!r} of {self.name} is not a tensor. Export it with tensor inputs.")
         shape = None if value.shape is None else tuple(map(_spec_size, value.shape))
         if shape and value.name in self._head_sizes:
             shape = (*shape[:-1], self._head_sizes[value.name])
-        return InputSpec(str(value.name), value.type.dtype.numpy(), shape)
+        return InputSpec(str(value.name), value.type.dtype.numpy(), shape, declared=self._declared)
 
 
 def _spec_size(size: int | ir.SymbolicDim) -> int | str | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
 from calibrant.backends.onnx.describe import describe
@@ -61,6 +62,14 @@ class OnnxRunnable:
 
     def start(self) -> Run:
         return self.session().run
+
+    def tensors(self, batch: Batch, names: Collection[str]) -> Mapping[str, np.ndarray]:
+        model = self.flattened.clone()
+        returned = set(model.graph.outputs)
+        results = [value for node in model.graph for value in node.outputs]
+        model.graph.outputs.extend(value for value in results if value.name in names and value not in returned)
+        session = Session.of(model, self.name, providers=self.providers, level="none", packed=False)
+        return {**batch.feed, **session.run(batch.feed, batch.record.origin)}
 
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
         if self.simulated:

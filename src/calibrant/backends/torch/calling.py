@@ -18,7 +18,7 @@ from calibrant.backends.torch.binding import LABEL_NAMES, Binding, Path, part_at
 from calibrant.backends.torch.nested import leaves, map_leaves
 from calibrant.data import Data, Feed, InputSpec
 from calibrant.data.item import Item, Lazy, as_lazy
-from calibrant.data.sources import items, listing_of
+from calibrant.data.sources import Converted, items, listing_of
 from calibrant.errors import CalibrantError
 
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic, Lazy)
@@ -146,7 +146,7 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class _FlatItems:
+class _FlatItems(Converted):
     caller: Caller
     data: Data
 

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from calibrant.data.audio.decoding import HIGHEST_RATE, LOWEST_RATE, open_recording
+from calibrant.data.audio.decoding import HIGHEST_RATE, LOWEST_RATE
 from calibrant.data.audio.extractors import EXTRACTORS, Waveform
 from calibrant.data.audio.feeders import ExtractorFeeder, Feeder, TransformersFeeder
 from calibrant.data.hub import companion_file
 from calibrant.data.model_config import read_settings
 from calibrant.data.options import Data
 from calibrant.data.spec import InputSpec
-from calibrant.errors import CalibrantError, warn
+from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
 from calibrant.validation import validated
 
@@ -21,10 +21,10 @@ _COMBINED_NAME = "processor_config.json"  # of a processor of several modalities
 _COMBINED_KEYS = ("feature_extractor", "audio_processor")
 
 
-def choose_feeder(data: Data, specs: Sequence[InputSpec], first_file: Path) -> Feeder:
+def choose_feeder(data: Data, specs: Sequence[InputSpec]) -> Feeder:
     file = _find_config(data)
     if file is None:
-        return _without_config(data, specs, first_file)
+        return _without_config(data, specs)
     feeder = _from_config(file, specs)
     if data.sample_rate not in (None, feeder.rate):
         raise CalibrantError(
@@ -55,8 +55,16 @@ def _given_config(given: PathLike) -> Path:
         raise
 
 
-def _without_config(data: Data, specs: Sequence[InputSpec], first_file: Path) -> Feeder:
-    rate = data.sample_rate or open_recording(first_file).rate
+def _without_config(data: Data, specs: Sequence[InputSpec]) -> Feeder:
+    """The rate is the user's or the model's, and is never guessed."""
+    rate = data.sample_rate or next(filter(None, (spec.declared.sample_rate for spec in specs)), None)
+    if rate is None and (config := next(filter(None, (spec.declared.config for spec in specs)), None)):
+        return _from_config(config, specs)
+    if rate is None:
+        raise CalibrantError(
+            f"{data} holds audio, and nothing says at what rate the model takes it. Give --sample-rate if it takes a "
+            "waveform, or --preprocessor with its preprocessor_config.json."
+        )
     if not LOWEST_RATE <= rate <= HIGHEST_RATE:
         raise CalibrantError(f"--sample-rate is in Hz, from {LOWEST_RATE} to {HIGHEST_RATE}, not {rate}.")
     feeder = ExtractorFeeder.of(Waveform(rate, do_normalize=False), specs)
@@ -64,11 +72,6 @@ def _without_config(data: Data, specs: Sequence[InputSpec], first_file: Path) ->
         raise CalibrantError(
             f"{data} holds audio, but no input of the model has the shape of a waveform. If it takes spectrograms, "
             "give --preprocessor with its preprocessor_config.json, or give arrays."
-        )
-    if data.sample_rate is None:
-        warn(
-            f"Nothing says what rate the model takes, so audio is read at the {rate} Hz of {first_file.name}, and not "
-            "normalized. If the model expects otherwise, give --sample-rate or --preprocessor."
         )
     return feeder
 

@@ -36,7 +36,7 @@ class _Clip:
 
 def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     """One clip a batch, unless the user or the model says otherwise. Clips that share one are padded to the longest."""
-    feeder = choose_feeder(data, specs, files[0])
+    feeder = choose_feeder(data, specs)
     clips = _clips(files, feeder)
     while batch := list(islice(clips, feeder.batch_size or data.batch_size or 1)):
         yield _item(batch, feeder)

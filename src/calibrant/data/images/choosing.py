@@ -16,7 +16,7 @@ from calibrant.data.images.layout import ImageInput
 from calibrant.data.images.processor import Processor
 from calibrant.data.images.steps import Scaling, Steps
 from calibrant.data.images.timm_config import IMAGENET, is_timm, timm_steps
-from calibrant.data.options import Data
+from calibrant.data.options import IMAGENET_NAME, Data
 from calibrant.errors import CalibrantError, warn
 
 # A mean or std above this is meant for pixels of 0 to 255. Those for 0 to 1 are at most 1; the others about 50 to 130.
@@ -32,7 +32,7 @@ class Choice:
 
 
 def choose_processor(data: Data, layout: ImageInput) -> Choice:
-    file = find_config(data)
+    file = None if data.preprocessor == IMAGENET_NAME else find_config(data)
     if file is None:
         return _without_config(data, layout)
     if is_timm(file):
@@ -52,19 +52,27 @@ def choose_processor(data: Data, layout: ImageInput) -> Choice:
 
 
 def _without_config(data: Data, layout: ImageInput) -> Choice:
+    """A centre crop. The scaling is the user's or the model's, and is never guessed."""
+    declared = layout.spec.declared
+    scaling = Scaling()
+    if data.preprocessor == IMAGENET_NAME:
+        scaling = IMAGENET if layout.channels == 3 else scaling
+    elif data.mean is None and data.std is None and not layout.takes_integers:
+        if declared.mean and declared.std:
+            scaling = Scaling(1, declared.mean, declared.std)
+        elif declared.config:
+            return choose_processor(replace(data, preprocessor=declared.config), layout)
+        else:
+            raise CalibrantError(
+                f"Nothing says how input {layout.spec.name!r} wants its pixels, and a wrong guess would ruin the model "
+                "unseen. Give --preprocessor with its config, or --preprocessor imagenet for ImageNet's normalization. "
+                "Or give --mean and --std: 0 and 1 for pixels of 0 to 1, 0.5 and 0.5 for -1 to 1, or --mean 0 --std "
+                "0.00392157 for 0 to 255."
+            )
     size = _required_size(data, layout, None)
     if size is None:
         raise _no_size(layout)
-    steps = Steps(partial(largest_centre, output=size))
-    if data.mean is None and data.std is None and not layout.takes_integers:
-        how = "scaled to 0-1"
-        if layout.channels == 3:
-            steps = replace(steps, scaling=IMAGENET)
-            how += " and normalized as for ImageNet"
-        warn(
-            f"No preprocessing was given, so pixels were {how}. "
-            "If the model expects otherwise, give --preprocessor, or --mean and --std."
-        )
+    steps = Steps(partial(largest_centre, output=size), scaling=scaling, bgr=declared.bgr and not data.preprocessor)
     return Choice(_with_options(steps, data, layout), size)
 
 
@@ -146,7 +154,9 @@ def _within_limits(size: Size) -> Size:
 
 
 def _no_size(layout: ImageInput) -> CalibrantError:
-    return CalibrantError(f"Input {layout.spec.name!r} takes images of any size. Give --image-size or --preprocessor.")
+    return CalibrantError(
+        f"Input {layout.spec.name!r} takes images of any size. Give --image-size, or --preprocessor with its config."
+    )
 
 
 def _with_options(steps: Steps, data: Data, layout: ImageInput) -> Steps:

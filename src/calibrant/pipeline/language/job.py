@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +19,10 @@ from calibrant.backends.torch.checkpoint.files import CheckpointFiles
 from calibrant.backends.torch.checkpoint.model import CheckpointModel, one_torch_thread
 from calibrant.data import Data, describe_reading
 from calibrant.errors import CalibrantError, some_names, warn
-from calibrant.files import PathLike, check_outputs
+from calibrant.files import PathLike, atomic_write, check_outputs
 from calibrant.hub import ModelFolder, check_output_folder, find_folder
 from calibrant.measure.comparison import Comparison
-from calibrant.measure.figures import BudgetOutcome, with_budget, with_remark
+from calibrant.measure.figures import BudgetOutcome, with_budget, with_fact
 from calibrant.pipeline.job import Job
 from calibrant.pipeline.language import texts
 from calibrant.pipeline.language.choosing import Mix, choose_mix, size_limit
@@ -31,7 +32,7 @@ from calibrant.pipeline.language.rounding import Rounder
 from calibrant.pipeline.language.verification import with_accuracy
 from calibrant.pipeline.language.work import Work, working_on
 from calibrant.pipeline.overwriting import protect_inputs
-from calibrant.pipeline.result import Result
+from calibrant.pipeline.result import Result, place_for, saved_to
 from calibrant.planning.settings import AUTO, NONE
 from calibrant.stats import GramStats
 from calibrant.targets.gguf import GGUF
@@ -67,12 +68,16 @@ def quantize_checkpoint(
 
     run = _Run.of(job, files, data, evaluation)
     with working_on(path, run.digest, resume) as work:
-        plan, comparison = run.write(work, path)
+        plan, comparison = run.solve(work)
+        path = place_for(path, comparison)
+        protect_inputs([path], inputs)
+        run.deliver(work, plan, comparison, path)
     for message in comparison.warnings:
         warn(message)
     summaries = [describe_reading(each, texts.SPECS) for each in (run.data, run.evaluation) if each]
     read = [summary for summary in summaries if summary is not None]
-    return Result(plan, None, comparison, True if job.budget else None, WrittenOutput(path, temporary), inputs, read)
+    result = Result(plan, None, comparison, True if job.budget else None, WrittenOutput(path, temporary), inputs, read)
+    return saved_to(result, Path(output).with_name(path.name)) if output else result
 
 
 @dataclass(frozen=True)
@@ -114,22 +119,30 @@ class _Run:
         described = json.dumps([__version__, self.model.files.fingerprint, settings, windows])
         return xxhash.xxh3_128_hexdigest(described.encode())
 
-    def write(self, work: Work, path: Path) -> tuple[CheckpointPlan, Comparison]:
+    def solve(self, work: Work) -> tuple[CheckpointPlan, Comparison]:
+        """The model is written into the work folder and verified there, before it may replace anything."""
         generated = work.once("generated", self._generate)
         all_texts = texts.with_generated(self.given, list(generated.values()), self._holds_out_generated)
         with one_torch_thread():
             mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts))))
             smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
             Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
-            self.container.finish(work.parts, mix.types, path)
-            comparison = self._measure(mix.types, all_texts, path)
-        if path.is_dir():  # its model card gives the figures
-            self.container.finish(work.parts, mix.types, path, str(comparison))
+            if self.job.verify:
+                self.container.finish(work.parts, mix.types, work.draft)
+            comparison = self._measure(mix.types, all_texts, work.draft)
 
         layers = layer_plans(self.container, mix.types, self._reasons(mix.types), self._rounds_inputs)
         recipe = self.job.rules.to_document()
         plan = CheckpointPlan(self.model.files.fingerprint, self.job.target.name, recipe, layers, types=mix.types)
         return plan, comparison
+
+    def deliver(self, work: Work, plan: CheckpointPlan, comparison: Comparison, path: Path) -> None:
+        if self.job.verify and work.draft.is_file():
+            with atomic_write(path) as temporary:
+                shutil.move(work.draft, temporary)
+            return
+        shutil.rmtree(work.draft, ignore_errors=True)  # a folder is written again, with the figures in its card
+        self.container.finish(work.parts, plan.types, path, str(comparison))
 
     @property
     def _rounds_inputs(self) -> bool:
@@ -168,15 +181,15 @@ class _Run:
         job = self.job
         comparison = unmeasured(self.model.files, job.target.name, self.container, types, self._reasons(types))
         if self._rounds_weights:
-            comparison = with_remark(comparison, texts.describe(self.given, all_texts))
+            comparison = with_fact(comparison, "calibration", texts.describe(self.given, all_texts))
         if unreached := self._unreached(types):
-            comparison = with_remark(comparison, f"Rounded without data: {some_names(unreached, 1)}.")
+            comparison = with_fact(comparison, "calibration", f"Rounded without data: {some_names(unreached, 1)}.")
         if job.budget:
             comparison = with_budget(comparison, BudgetOutcome(str(job.budget), met=True))
         if not job.verify:
             return comparison
-        windows, role = texts.to_report_on(all_texts)
-        return with_accuracy(comparison, self.model, self.container, self.container.open(path), windows, role)
+        written = self.container.open(path)
+        return with_accuracy(comparison, self.model, self.container, written, *texts.to_report_on(all_texts))
 
 
 def _check_output(job: Job, path: Path, inputs: Sequence[Path]) -> None:

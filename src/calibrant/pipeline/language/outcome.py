@@ -102,7 +102,7 @@ def unmeasured(
     in_float.sort(key=lambda weight: -weight.bytes)
     account = WeightAccount(total, quantized_bytes / total, None, in_float)
     comparison = Comparison(files.name, target, files.size, container.size(types))
-    return with_details(comparison, Details(weights=account, remarks=[_describe_types(container, types)]))
+    return with_details(comparison, Details(weights=account, facts=[("types", _describe_types(container, types))]))
 
 
 def _describe_types(container: Container, types: Mapping[str, str]) -> str:

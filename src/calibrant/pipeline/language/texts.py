@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from calibrant.data.tokenizer import Tokenizer
 from calibrant.errors import CalibrantError, warn
 from calibrant.measure.figures import SampleRole
 from calibrant.pipeline.language.prompts import can_generate, generated_windows
+from calibrant.pipeline.split import Splitter, skimmed_batches
 from calibrant.pipeline.walk import rows_to_walk
 from calibrant.stats import BatchRecord
 
@@ -26,8 +28,7 @@ SPECS = (InputSpec(TOKENS, np.dtype(np.int64), ("batch", "tokens")),)
 _WINDOW = 512  # tokens, of text that does not come from the user
 # Generated tokens for each of the user's. More keep other kinds of text closer, at the cost of time and of their kind.
 _GENERATED_SHARE = 0.25
-_HELD_OUT_TOKENS = 4096
-_HELD_OUT_SHARE = 0.25  # at most, where the data has too little for both
+_HELD_OUT_TOKENS = 4096  # of generated text
 _CODE_TOKENS = 2048
 _FEWEST_TOKENS = 2048  # of calibration text; with fewer, a warning
 
@@ -65,10 +66,15 @@ def completed(data: Data | None, model: CheckpointModel) -> Data | None:
 
 
 def windows_of(data: Data, model: CheckpointModel) -> Iterator[Batch]:
+    """All of the data."""
+    return _windows(batches(data, SPECS), model)
+
+
+def _windows(stream: Iterable[Batch], model: CheckpointModel) -> Iterator[Batch]:
     """Batches are cut into their rows, since logits take much memory."""
     positions = read_model_config(model.files.folder.path).max_positions
     count = 0
-    for batch in batches(data, SPECS):
+    for batch in stream:
         tokens = tokens_of(batch)
         origin = batch.record.origin
         if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= model.vocabulary_size:
@@ -84,21 +90,19 @@ def windows_of(data: Data, model: CheckpointModel) -> Iterator[Batch]:
 
 
 def given_texts(model: CheckpointModel, data: Data | None, hold_out: bool) -> Texts:
-    """The data's first tokens calibrate, or with `max_batches` all of them. Those that follow are held out."""
+    """Both parts are drawn from all of the data. With `max_batches`, all that is not held out calibrates."""
     if data is None:
         return Texts(())
-    windows = windows_of(data, model)
-    calibration = list(windows) if data.max_batches else first_tokens(windows, _tokens_to_walk(model))
-    held_out = first_tokens(windows, _HELD_OUT_TOKENS) if hold_out else []
-    fewest_held_out = int(_HELD_OUT_SHARE * (len(calibration) + len(held_out)))
-    while hold_out and len(held_out) < fewest_held_out and token_count(held_out) < _HELD_OUT_TOKENS:
-        held_out.insert(0, calibration.pop())
+    needed = math.inf if data.max_batches else _tokens_to_walk(model)
+    splitter = Splitter(hold_out=hold_out, walk_share=lambda window: tokens_of(window).size / needed)
+    splitter.skim(_windows(skimmed_batches(data, SPECS), model))
+    calibration = splitter.split().walking
     if token_count(calibration) < _FEWEST_TOKENS:
         warn(
             f"{data} gives only {token_count(calibration)} tokens to calibrate on. Give {_tokens_to_walk(model):,} or "
             "more, or leave out --data to calibrate on text that the model generates."
         )
-    return Texts(calibration, held_out)
+    return Texts(calibration, splitter.split().held_out)
 
 
 def check_text_can_be_had(model: CheckpointModel, data: Data | None) -> None:
@@ -122,7 +126,7 @@ def generate(model: CheckpointModel, count: int, hold_out: bool) -> list[np.ndar
 
 
 def with_generated(given: Texts, generated: Sequence[np.ndarray], hold_out: bool) -> Texts:
-    first = len(given.calibration)
+    first = max((window.record.position + 1 for window in given.calibration), default=0)
     windows = [_window(first + index, tokens, f"generated text {index + 1}") for index, tokens in enumerate(generated)]
     if not hold_out:
         return replace(given, calibration=[*given.calibration, *windows])
@@ -137,11 +141,12 @@ def describe(given: Texts, texts: Texts) -> str:
     return f"Calibrated on {from_data:,} tokens of the data, and {generated:,} that the float model generated."
 
 
-def to_report_on(texts: Texts) -> tuple[Sequence[Batch], SampleRole]:
+def to_report_on(texts: Texts) -> tuple[Sequence[Batch], SampleRole, bool]:
+    """The windows, what they were to the model, and whether most of them were calibrated on."""
     windows = texts.held_out or first_tokens(texts.calibration, _HELD_OUT_TOKENS)
     calibrated = {window.record.digest for window in texts.calibration}
-    is_seen = any(window.record.digest in calibrated for window in windows)
-    return windows, SampleRole.CALIBRATION if is_seen else SampleRole.HELD_OUT
+    seen = sum(window.record.digest in calibrated for window in windows)
+    return windows, SampleRole.CALIBRATION if seen else SampleRole.HELD_OUT, seen > len(windows) / 2
 
 
 def code_windows(model: CheckpointModel, most_tokens: int) -> list[Batch]:

@@ -16,19 +16,19 @@ from calibrant.backends.torch.checkpoint.parameters import Read
 from calibrant.data import Batch
 from calibrant.measure.accuracy import AccuracyMeter, Criteria
 from calibrant.measure.comparison import Comparison
-from calibrant.measure.figures import SampleRole, details_of, with_details
-from calibrant.measure.outputs import OutputRule
+from calibrant.measure.figures import SampleRole, details_of, with_details, with_findings, with_role
+from calibrant.measure.outputs import rule_for_logits
+from calibrant.measure.verdict import Finding, Verdict, findings_on_unlike_text
 from calibrant.parallel import parallel_map
 from calibrant.pipeline.language.texts import code_windows, first_tokens, token_count, tokens_of
 from calibrant.progress import track
 from calibrant.stats import as_float32
 from calibrant.tasks.language import LanguageModelling
-from calibrant.tasks.parts import Layout
 
 LOGITS = "logits"
 LOGITS_ON_CODE = "logits on Python code"
 
-_REMEDY = "Give a larger --max-size, or wider --weights."
+_REMEDY = "Rerun with a larger --max-size, or wider --weights."
 _TOKENS_AT_ONCE = 8192  # whose hidden states are held; with fewer, the weights are read more often
 
 
@@ -71,13 +71,17 @@ def with_accuracy(
     written: Written,
     windows: Iterable[Batch],
     role: SampleRole,
+    mostly_seen: bool = False,
 ) -> Comparison:
-    """Measures on these windows, and on a second kind of text where the model has a tokenizer."""
+    """Measures on these windows, and on a second kind of text where the model has a tokenizer.
+
+    `mostly_seen` says that most of the windows were calibrated on.
+    """
     quantized = {name for name, type_name in written.types.items() if type_name != container.float_type}
     rounded_inputs = [name for name in model.layer_of if name in quantized] if written.rounds_inputs else []
     exact = _Version(model, model.files.read)
     rounded = _Version(model, written.read, rounded_inputs)
-    meters = {name: _meter(name) for name in (LOGITS, LOGITS_ON_CODE)}
+    meters = {name: _meter(name, model.vocabulary_size) for name in (LOGITS, LOGITS_ON_CODE)}
 
     def measure(text: Sequence[Batch], code: Sequence[Batch] = ()) -> None:
         both = [*text, *code]
@@ -93,9 +97,15 @@ def with_accuracy(
         measure(text)
 
     accuracy = meters[LOGITS].result()
-    outputs = [*accuracy.outputs, *(meters[LOGITS_ON_CODE].result().outputs if code else ())]
-    measured = replace(comparison, data=str(role), samples=accuracy.task.samples, outputs=outputs)
-    return with_details(measured, replace(details_of(comparison), scoring=accuracy.scoring, remedy=_REMEDY))
+    on_code = meters[LOGITS_ON_CODE].result().evidence if code else ()
+    outputs = [*accuracy.outputs, *(each.figures for each in on_code)]
+    measured = replace(comparison, samples=accuracy.task.samples, outputs=outputs)
+    measured = with_details(measured, replace(details_of(comparison), accuracy=accuracy, remedy=_REMEDY))
+    measured = with_findings(measured, *(finding for each in on_code for finding in findings_on_unlike_text(each)))
+    for difference in written.differences:
+        cause = f"the figures are those of the file's weights alone, and {difference}"
+        measured = with_findings(measured, Finding(Verdict.UNMEASURED, cause, "Make it again from this checkpoint."))
+    return with_role(measured, role, mostly_seen)
 
 
 def _logits(exact: _Version, rounded: _Version, windows: Sequence[Batch]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -112,6 +122,5 @@ def _advance(stage: Stage, state: tuple[np.ndarray, Entry]) -> tuple[np.ndarray,
     return stage.run(hidden, entry), entry
 
 
-def _meter(name: str) -> AccuracyMeter:
-    rule = OutputRule(name, Layout(), holds_scores=True, predicts_tokens=True)
-    return AccuracyMeter(Criteria(LanguageModelling((name,)), [rule]))
+def _meter(name: str, vocabulary: int) -> AccuracyMeter:
+    return AccuracyMeter(Criteria(LanguageModelling((name,)), [rule_for_logits(name, vocabulary)]))

@@ -29,6 +29,7 @@ class Work:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.parts = Parts(folder / "parts")
+        self.draft = folder / "draft"  # the whole model, while it is verified
 
     def save(self, name: str, arrays: Arrays) -> None:
         with atomic_write(self._file(name)) as temporary, temporary.open("wb") as file:
@@ -95,6 +96,7 @@ def _begin(folder: Path, job_digest: str, resume: bool) -> None:
         warn(f"The unfinished run in {folder} is started again. With --resume it would have gone on.")
     (folder / _JOB).unlink(missing_ok=True)
     shutil.rmtree(Work(folder).parts.folder, ignore_errors=True)
-    for file in folder.glob("*.npz"):
-        file.unlink()
+    shutil.rmtree(Work(folder).draft, ignore_errors=True)
+    for file in [*folder.glob("*.npz"), Work(folder).draft]:
+        file.unlink(missing_ok=True)
     write_text(folder / _JOB, json.dumps({"format_version": _FORMAT_VERSION, "job": job_digest}))

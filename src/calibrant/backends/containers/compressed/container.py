@@ -79,7 +79,7 @@ class CompressedContainer:
             write_file(staged / "model.safetensors", self._tensors(parts, formats))
 
     def open(self, path: Path) -> WrittenFolder:
-        return WrittenFolder(path, self.slots, self._source.shapes)
+        return WrittenFolder(path, self._survey.layers, self._source)
 
     def _slot(self, name: str) -> Slot:
         layer = self._survey.layers[name]

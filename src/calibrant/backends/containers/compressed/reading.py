@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from calibrant.backends.containers.compressed.layers import EXPERTS
-from calibrant.backends.containers.protocol import ALL_ROWS, Slot
+from calibrant.backends.containers.compressed.checking import config_differences, declared_scheme
+from calibrant.backends.containers.compressed.layers import EXPERTS, Layer
+from calibrant.backends.containers.protocol import ALL_ROWS, Source
 from calibrant.errors import CalibrantError
 from calibrant.hub import find_folder
 
@@ -34,14 +35,14 @@ class WrittenFolder:
 
     Args:
         path: The folder.
-        slots: The checkpoint's matrices that may be quantized.
-        shapes: The shape of each of its tensors.
+        layers: The checkpoint's matrices that may be quantized.
+        source: The checkpoint.
     """
 
-    def __init__(self, path: Path, slots: Mapping[str, Slot], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, path: Path, layers: Mapping[str, Layer], source: Source) -> None:
         folder = find_folder(path, checkpoint=True)
         self._path = path
-        self._shapes = shapes
+        self._shapes = source.shapes
         self._files: dict[str, Path] = {}
         self._stored_shapes: dict[str, tuple[int, ...]] = {}
         for file in folder.weights:
@@ -53,7 +54,12 @@ class WrittenFolder:
             except SafetensorError as error:
                 raise CalibrantError(f"{file} is damaged: {error}. Write it again.") from error
         self.rounds_inputs = _rounds_inputs(path, folder.config.get("quantization_config"))
-        self.types = {name: self._type(name) for name in slots}
+        self.types = {name: self._type(name) for name in layers}
+        self.differences = list(config_differences(folder, source.folder, source.config))
+        for name, layer in layers.items():
+            names = [layer.module, name.removesuffix(".weight")]
+            if not self._is_stored_as(name, declared_scheme(folder.config["quantization_config"], names)):
+                self.differences.append(f"its quantization_config does not describe how {name} is stored")
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         if self._type(name) == FLOAT_TYPE:
@@ -63,6 +69,13 @@ class WrittenFolder:
         else:
             codes = signed_codes(self._array(f"{name}_packed", rows).view(np.uint8), self._packed_bits(name))
         return scaled(codes, self._array(f"{name}_scale", rows))
+
+    def _is_stored_as(self, name: str, scheme: tuple[int, int | None] | None) -> bool:
+        if scheme is None:
+            return self._type(name) == FLOAT_TYPE
+        bits, group_size = scheme
+        groups = self._shapes[name][1] // group_size if group_size else 1
+        return self._type(name) == f"int{bits}" and self._stored_shapes[f"{name}_scale"][1:] == (groups,)
 
     def _type(self, name: str) -> str:
         shape = tuple(self._shapes[name])

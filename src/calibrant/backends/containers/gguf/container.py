@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from calibrant.backends.containers.gguf.checking import ROPE_DIVISORS, differences
 from calibrant.backends.containers.gguf.families import EMBEDDING, HEAD, Entry, entries_of, family_of
 from calibrant.backends.containers.gguf.hyperparameters import hyperparameters_of
 from calibrant.backends.containers.gguf.reading import WrittenGguf, file_order
@@ -26,7 +27,6 @@ from calibrant.progress import track
 
 _VECTOR_TYPE = "f32"  # of norms and biases
 _FLOAT_TYPES = {"f16": np.float16, _VECTOR_TYPE: np.float32}
-_ROPE_DIVISORS = "rope_freqs.weight"
 
 
 class GgufContainer:
@@ -72,7 +72,10 @@ class GgufContainer:
                 writer.write_tensor_data(self._hyperparameters.rope_divisors)
 
     def open(self, path: Path) -> WrittenGguf:
-        return WrittenGguf(path, self._entries)
+        architecture = self._family.architecture
+        keys = {**self._hyperparameters.keys, **self._vocabulary}
+        divisors = self._hyperparameters.rope_divisors
+        return WrittenGguf(path, self._entries, lambda reader: differences(reader, architecture, keys, divisors))
 
     def _slot(self, entry: Entry, role: Role) -> Slot:
         options = {self.float_type: Option(_tensor_size(entry.shape, self.float_type), None)}
@@ -92,7 +95,7 @@ class GgufContainer:
         """The shape and type of each tensor, in the file's order and by its names."""
         directory = {entry.file_name: (entry.shape, types.get(entry.name, _VECTOR_TYPE)) for entry in self._entries}
         if self._hyperparameters.rope_divisors is not None:
-            directory[_ROPE_DIVISORS] = (self._hyperparameters.rope_divisors.shape, _VECTOR_TYPE)
+            directory[ROPE_DIVISORS] = (self._hyperparameters.rope_divisors.shape, _VECTOR_TYPE)
         return directory
 
     def _start(self, path: Path, types: Mapping[str, str]) -> gguf.GGUFWriter:

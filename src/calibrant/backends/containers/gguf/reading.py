@@ -1,12 +1,13 @@
 """Reads a GGUF file's tensors back under their checkpoint's names, through the `gguf` package's own dequantization."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+from calibrant.backends.containers.gguf.checking import ROPE_DIVISORS
 from calibrant.backends.containers.gguf.families import Entry
 from calibrant.backends.containers.protocol import ALL_ROWS
 from calibrant.errors import CalibrantError
@@ -37,14 +38,18 @@ class WrittenGguf:
     Args:
         path: The file.
         entries: The tensors that it must hold.
+        check_keys: Tells how its keys differ from the checkpoint's.
     """
 
     rounds_inputs = False
 
-    def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
+    def __init__(
+        self, path: Path, entries: Sequence[Entry], check_keys: Callable[[gguf.GGUFReader], Iterable[str]]
+    ) -> None:
         self._path = existing_file(path)
         self._entries = {entry.name: entry for entry in entries}
-        self._locations = _locations(self._path)
+        reader = _opened(self._path)
+        self._locations = _locations(reader)
         for entry in entries:
             location = self._locations.get(entry.file_name)
             if location is None or location.shape != entry.shape:
@@ -52,6 +57,11 @@ class WrittenGguf:
                     f"{path} has no {entry.file_name} of the shape {entry.shape}. Give a file made from this model."
                 )
         self.types = {entry.name: self._locations[entry.file_name].type.name.lower() for entry in entries if entry.role}
+        others = self._locations.keys() - {entry.file_name for entry in entries} - {ROPE_DIVISORS}
+        self.differences = [
+            *check_keys(reader),
+            *(f"the checkpoint has no tensor like its {name}" for name in sorted(others)),
+        ]
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         entry = self._entries[name]
@@ -63,14 +73,17 @@ class WrittenGguf:
         return gguf.dequantize(packed, location.type).reshape(-1, *entry.shape[1:])
 
 
-def _locations(path: Path) -> dict[str, _Location]:
+def _opened(path: Path) -> gguf.GGUFReader:
     try:
-        tensors = gguf.GGUFReader(path).tensors
+        return gguf.GGUFReader(path)
     except (ValueError, IndexError, KeyError) as error:
         raise CalibrantError(f"{path} is damaged or is not a GGUF file: {error}. Write it again.") from error
+
+
+def _locations(reader: gguf.GGUFReader) -> dict[str, _Location]:
     return {
         tensor.name: _Location(
             tensor.data_offset, tensor.n_bytes, tuple(reversed(tensor.shape.tolist())), tensor.tensor_type
         )
-        for tensor in tensors
+        for tensor in reader.tensors
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -73,6 +73,9 @@ class PartsRunnable:
     def start(self) -> Run:
         tokenizer = Tokenizer(self.parts.tokenizer)
         return partial(_run, Generator(self.parts, lambda graph: self._runnable(graph).start()), tokenizer)
+
+    def tensors(self, batch: Batch, names: Collection[str]) -> Mapping[str, np.ndarray]:
+        return {}  # its outputs come from generating, and not from one run of a graph
 
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
         """Of every file, with the reasons that each was written with. The multiply-adds depend on the text."""
