@@ -1,6 +1,7 @@
 """int8: Calibrant's default beside ONNX Runtime and NNCF, on the same data."""
 
 import json
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -111,7 +112,9 @@ def _verdict(name, printed, figures):
     if task["float"] is None and task["interval"]:
         agreement += " ({:.3f} to {:.3f})".format(*task["interval"])
     samples = f"{task['samples']} {said['data']}"
-    return [name, task["name"], samples, said["verdict"], shown(said["sqnr_db"]), figures[1], agreement, figures[2]]
+    sqnr = "{:.1f} ({:.1f} to {:.1f})".format(said["sqnr_db"], *said["sqnr_interval"])
+    print(name, said["findings"], file=sys.stderr)
+    return [name, task["name"], samples, said["verdict"], sqnr, figures[1], agreement, figures[2]]
 
 
 def run(*arguments):

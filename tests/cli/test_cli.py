@@ -23,7 +23,8 @@ def test_quantize_prints_a_table_or_json(cli, case):
     table = cli(*command)
     assert (table.status, "3 of 3 weighted nodes on integer kernels (observed)" in table.out) == (0, True)
     document = strict_json(cli(*command, "--json").out)
-    assert document["outputs"][0]["sqnr_db"] == pytest.approx(sqnr(case.model, case.out, feeds(16, 32)[1::3]), abs=0.01)
+    held_out = [feeds(16, 32)[index] for index in (3, 6, 8, 11)]
+    assert document["outputs"][0]["sqnr_db"] == pytest.approx(sqnr(case.model, case.out, held_out), abs=0.01)
     assert (document["data"], document["float_bytes"]) == ("held-out", case.model.stat().st_size)
     assert strict_json(cli("compare", case.model, case.out, "--data", case.data, "--json").out)["samples"] == 192
 

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,8 @@ import pytest
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, Data
 from calibrant.data import InputSpec, batches, complete_data
-from tests.data.reading import floats, integers, labels, read, samples, tokenizer
+from tests.data import reading
+from tests.data.reading import floats, integers, tokenizer
 from tests.support import build
 
 soundfile = pytest.importorskip("soundfile")
@@ -21,6 +21,23 @@ WAVE = [floats("input_values", "N", "T")]
 MASK = integers("attention_mask", "N", "T")
 WHISPER = {"feature_extractor_type": "WhisperFeatureExtractor", "chunk_length": 2}
 LOG_MEL = [floats("input_features", "N", "bins", "frames")]
+
+
+def at_rate(function):
+    """Gives the rate of the recordings where a test names neither a rate nor a config."""
+
+    def call(source, specs, **options):
+        if (
+            not {"preprocessor", "model_folder"} & options.keys()
+            and not Path(source, "preprocessor_config.json").exists()
+        ):
+            options.setdefault("sample_rate", RATE)
+        return function(source, specs, **options)
+
+    return call
+
+
+read, samples, labels = map(at_rate, (reading.read, reading.samples, reading.labels))
 
 
 def noise(length, seed=0):
@@ -114,7 +131,7 @@ def test_windows_join_up_to_the_whole_recording(record, seed):
 
 def test_a_model_of_any_length_gets_equal_parts_of_a_long_recording(record):
     record("clips/a.wav", noise(61 * 1000), 1000)
-    assert [batch.feed["input_values"].shape for batch in read("clips", WAVE)] == [(1, 30_500)] * 2
+    assert [batch.feed["input_values"].shape for batch in read("clips", WAVE, sample_rate=1000)] == [(1, 30_500)] * 2
 
 
 @pytest.mark.parametrize("shape", [(1000,), (1, 1000), ("N", 1, 1000), (1, 1000, 1), (1, 1, 1, 1000)])
@@ -144,13 +161,14 @@ def test_a_fixed_batch_is_filled_with_different_clips(record):
     assert np.array_equal(batch.feed["x"], [noise(1000, 0), noise(1000, 1)])
 
 
-def test_an_unknown_rate_is_named_and_a_known_one_is_not(record):
+def test_an_unknown_rate_is_refused_and_the_models_own_is_taken(record):
     record("clips/a.wav", noise(8000), 8000)
     record("clips/b.wav", noise(16_000))
-    with pytest.warns(CalibrantWarning, match="8000 Hz.*--sample-rate"):
-        assert [batch.feed["input_values"].shape for batch in read("clips", WAVE)] == [(1, 8000)] * 2
-    with warnings.catch_warnings(action="error"):
-        read("clips", WAVE, sample_rate=8000)
+    with pytest.raises(CalibrantError, match=r"--sample-rate.*--preprocessor"):
+        list(batches(Data("clips"), WAVE))
+    model = build("(float[N, T] x) => (float[N, T] y) { y = Relu(x) }")
+    model.metadata_props.add(key="sample_rate", value="4000")
+    assert calibrant.calibrate(model, "clips")["x"].count == 2 * 4000
 
 
 @pytest.mark.parametrize(
@@ -199,7 +217,7 @@ def test_transcripts_do_not_become_the_data_of_a_model_with_a_tokenizer(record, 
 @pytest.mark.parametrize(
     ("settings", "specs", "options", "message"),
     [
-        (None, [floats("x", "N", 80, 3000)], {}, "If it takes spectrograms, give --preprocessor"),
+        (None, [floats("x", "N", 80, 3000)], {"sample_rate": RATE}, "If it takes spectrograms, give --preprocessor"),
         (None, WAVE, {"sample_rate": 16}, "is in Hz"),
         (WHISPER, LOG_MEL, {"sample_rate": 8000}, "takes 16000 Hz, not 8000"),
         (WHISPER, WAVE, {}, "belongs to this model"),

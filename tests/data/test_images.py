@@ -144,15 +144,14 @@ def test_a_deep_image_without_a_clear_white_is_refused(tmp_path, value):
 # Options
 
 
-def test_without_a_config_the_centre_is_cropped_and_normalized_as_for_imagenet(tmp_path):
+def test_imagenet_is_a_centre_crop_and_its_normalization(tmp_path):
     wide = np.zeros((16, 64, 3), np.uint8)
     wide[:, 16:48] = ORANGE
     file = save(tmp_path / "a.png", wide)
-    with pytest.warns(CalibrantWarning, match="ImageNet"):
-        (batch,) = load(file, takes(8, 8, 3))
+    (batch,) = load(file, takes(8, 8, 3), preprocessor="imagenet")
     expected = (flat(8, 8) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     np.testing.assert_allclose(batch.feed["x"][0], expected, atol=1e-6)
-    assert crops(tmp_path, takes(8, 8, 3)) == [(0.375, 0, 0.625, 1)]
+    assert crops(tmp_path, takes(8, 8, 3), preprocessor="imagenet") == [(0.375, 0, 0.625, 1)]
 
 
 @pytest.mark.parametrize("settings", [None, {"image_processor_type": "ViTImageProcessor", "size": 5}])

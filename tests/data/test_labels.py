@@ -87,9 +87,8 @@ def test_a_label_column_is_used_unasked_and_stays_with_its_text(write):
     assert (sample.text, sample.label) == ("a", 1)
 
 
-def test_labels_that_nobody_asked_for_do_not_bring_up_a_fault_beyond_the_last_batch(write):
+def test_a_faulty_row_is_named_although_nobody_asked_for_its_label(write):
     write("t.csv", "text,label\na,pos\nb,neg,surplus\n")
-    assert labels("t.csv", TEXT, batch_size=1, max_batches=1) == ["pos"]
     with pytest.raises(CalibrantError, match="line 3"):
         read("t.csv", TEXT)
 
@@ -224,8 +223,8 @@ def test_the_labels_of_real_photos(shared):
     assert len(found) == 8
 
 
-def test_a_point_that_may_separate_thousands_gets_a_warning(write):
-    with pytest.warns(CalibrantWarning, match=r"'1\.200' is read as 1\.2.*1200"):
+def test_a_point_that_may_separate_thousands_is_refused(write):
+    with pytest.raises(CalibrantError, match=r"'1\.200' may be decimal.*1200.*1\.2000"):
         labels(write("t.csv", "text;label\na;950\nb;1.200\n"), TEXT)
     with warnings.catch_warnings(action="error"):
         assert labels(write("t.csv", "text;label\na;0.950\nb;1.200\n"), TEXT) == [0.95, 1.2]

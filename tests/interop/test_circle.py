@@ -193,7 +193,8 @@ def test_quantize_writes_ones_types_and_reports_the_true_error(image, text, out,
 
 
 def test_a_budget_widens_layers_to_int16_with_the_operators_between_them(image, out):
-    result = calibrant.quantize(image, IMAGES, eval_data=IMAGES, min_sqnr=55, output=out)
+    fainter = [0.9 * array for array in IMAGES]
+    result = calibrant.quantize(image, IMAGES, eval_data=fainter, min_sqnr=55, output=out)
     assert result.budget_met
     assert true_sqnr(image, out, IMAGES) > 55
     assert opened(out).tensors["norm"].type == "int16"

@@ -107,10 +107,13 @@ def test_remedies_can_be_pasted_and_names_stay_text(open_page, cli, tmp_path):
     page = open_page(tmp_path / "r.html")
     assert (page.inner_text("h1"), page.locator("img").count()) == ("Accuracy collapsed", 0)
     assert page.locator(".worst .name").first.inner_text() == HOSTILE.replace("\x1b", "\\x1b")
-    flag, rule = page.locator(".worst code").all_inner_texts()[:2]
+    pasted = page.locator(".worst code").all_inner_texts()
+    assert pasted[2] == "--exclude a_node"  # whose small error the worst layer blows up, and no layer besides
+    flag, rule, other_flag, _ = pasted
     (tmp_path / "r.json").write_text(json.dumps({"rules": [json.loads(rule)]}))
-    assert cli(*command, "--recipe", tmp_path / "r.json").status == 0
-    excluded = cli(*command, *shlex.split(flag))
+    assert "onerror" in cli(*command, "--recipe", tmp_path / "r.json").out
+    excluded = cli(*command, *shlex.split(flag), *shlex.split(other_flag))
+    assert excluded.status == 0
     assert "onerror" in excluded.out
     assert "\x1b" not in excluded.out + cli("inspect", case.model).out
 

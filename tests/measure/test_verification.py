@@ -101,7 +101,7 @@ def test_models_with_other_outputs_are_refused():
 
 def test_a_model_that_draws_random_numbers_is_pointed_out():
     text = "(float[N, 32] x) => (float[N, 8] y) { m = MatMul(x, w) noise = RandomNormalLike(m) y = Add(m, noise) }"
-    with pytest.warns(CalibrantWarning, match="noise_node draws random numbers"):
+    with pytest.warns(CalibrantWarning, match="NOT MEASURED: the float model draws random numbers"):
         calibrant.quantize(build(text, w=(32, 8)), feeds(16, 32))
 
 
@@ -109,7 +109,7 @@ def test_the_logits_are_listed_before_many_worse_outputs():
     caches = [OutputComparison(f"present.{index}", 20.0 + index, 0.99) for index in range(9)]
     logits = OutputComparison("logits", 40.0, 0.99, 0.9, 0.01, 20.0, 20.5)
     lines = str(calibrant.Comparison("m", "onnxruntime", 4, 1, outputs=[*caches, logits])).splitlines()
-    assert [line.split()[0] for line in lines[1:4]] == ["logits", "present.0", "present.1"]
+    assert [line.split()[0] for line in lines[2:5]] == ["logits", "present.0", "present.1"]
 
 
 def test_labels_give_the_metric_and_must_fit():
@@ -131,7 +131,7 @@ def test_labels_that_were_not_asked_for_are_only_remarked_on():
 
 
 def test_one_sample_is_too_few():
-    assert "Only 1 sample is too few" in str(calibrant.compare(mlp(), mlp(), feeds(1, 32, count=1)))
+    assert "only 1 sample is too few" in str(calibrant.compare(mlp(), mlp(), feeds(1, 32, count=1)))
 
 
 def test_a_reference_on_disk_judges_as_compare_does(monkeypatch):
@@ -143,7 +143,7 @@ def test_a_reference_on_disk_judges_as_compare_does(monkeypatch):
     comparison = calibrant.compare(mlp(), changed, data)
     accuracy = reference.accuracy(load(changed))
     assert (accuracy.sqnr_db, accuracy.task) == (comparison.sqnr_db, comparison.task)
-    assert 0 < accuracy.drop == 1 - comparison.task.agreement
+    assert 0 < accuracy.scoring.drop.value == 1 - comparison.task.agreement
 
 
 def test_samples_that_steered_a_search_are_not_held_out():

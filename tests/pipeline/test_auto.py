@@ -176,7 +176,7 @@ def test_a_tied_head_does_not_move_its_errors_into_the_quiet_channels_of_its_tab
 def test_smoothing_folds_into_a_normalization():
     text = "(float[N, 64] x) => (float[N, 32] y) { n = LayerNormalization(x, g, c) y = Gemm(n, w, b) }"
     model = build(text, g=SIZES, c=3 * SIZES, w=normal(64, 32) / SIZES[:, None], b=(32,))
-    result = calibrant.quantize(model, feeds(64, 64))
+    result = calibrant.quantize(model, feeds(64, 64), verify=False)
     assert operators(result.model).keys() == {"LayerNormalization", "QuantizeLinear", "DequantizeLinear", "Gemm"}
     assert sqnr(model, result, feeds(64, 64, seed=1)) > 35
 

@@ -167,7 +167,7 @@ def test_compare_reports_the_texts_that_changed_most(source, result, saved, tmp_
     assert worst["float"] != worst["quantized"]
     page = (tmp_path / "r.html").read_text()
     assert "<mark>w" in page
-    assert "--exclude decoder:" in page
+    assert "<title>decoder:" in page
     result.report(tmp_path / "private.html", samples=False)
     assert "<mark>" not in (tmp_path / "private.html").read_text()
 

@@ -5,7 +5,7 @@ import pytest
 
 import calibrant
 from calibrant import CalibrantWarning, Recipe
-from calibrant.pipeline import walk
+from calibrant.pipeline import gather, walk
 from calibrant.pipeline.spill import Activations, Store
 from tests.support import build, correlated_rows, feeds, normal, sqnr
 
@@ -89,8 +89,11 @@ def test_a_walked_layer_takes_nothing_from_a_static_one_that_shares_its_input(so
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
-def test_the_walk_reads_as_many_tokens_as_it_needs(dtype):
+def test_the_walk_takes_as_many_tokens_as_it_needs(dtype, monkeypatch):
     text = f"({dtype}[N, T] input_ids) => (float[N, T, 32] y) {{ e = Gather(table, input_ids) y = MatMul(e, w) }}"
     batches = iter(np.random.default_rng(0).integers(0, 100, (40, 2, 512)).astype(dtype))
+    walked = []
+    monkeypatch.setattr(gather, "walk", lambda model, layers, batches: walked.extend(batches) or [])
     int4(build(text, table=(100, 32), w=(32, 32)), batches)
-    assert len(list(batches)) == 40 - 8192 // 1024
+    positions = [batch.record.position for batch in walked]
+    assert (len(positions), max(positions) > 30) == (8192 // 1024, True)

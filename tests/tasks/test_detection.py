@@ -103,7 +103,7 @@ def test_a_box_that_float_only_just_missed_is_not_invented():
 
 def test_images_without_objects_meet_no_budget():
     accuracy = judge(yolov5(*scene(0)), feed=images(IMAGES))
-    assert (accuracy.task.name, accuracy.drop, accuracy.verdict) == ("detection", None, Verdict.UNMEASURED)
+    assert (accuracy.task.name, accuracy.scoring.drop, accuracy.verdict) == ("detection", None, Verdict.UNMEASURED)
 
 
 def test_map_is_that_of_pycocotools():

@@ -80,7 +80,7 @@ def test_an_output_of_only_nan_is_not_measured():
 
 def test_another_shape_meets_no_budget():
     accuracy = judge({"logits": normal(8, 4)}, {"logits": normal(8, 5)})
-    assert (accuracy.sqnr_db, accuracy.drop) == (-200, 1)
+    assert (accuracy.sqnr_db, accuracy.scoring.drop.value) == (-200, 1)
 
 
 def test_integers_have_an_equal_share_and_no_sqnr():
@@ -95,7 +95,7 @@ def test_pixels_that_are_off_by_one_are_close():
 
 
 def test_order_counts_only_where_entries_are_selected_by_value():
-    want = {"points": normal(8, 30, 3), "indices": np.tile(np.arange(30), (8, 2, 1))}
+    want = {"points": normal(8, 30, 3), "indices": np.tile(np.arange(30), (8, 1))}
     got = {"points": want["points"][:, ::-1], "indices": want["indices"][..., ::-1]}
     assert judge(want, got, producer="TopK").task.agreement == 1
     assert judge(want, got).verdict is Verdict.COLLAPSED

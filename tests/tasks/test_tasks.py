@@ -37,7 +37,8 @@ PAIRS = TOKENS | {"token_type_ids": np.tile(np.arange(12) // 6, (8, 1))}
 def test_recognition(task, outputs, feed, producer):
     accuracy = judge(outputs, feed=feed, producer=producer)
     assert (accuracy.task.name, accuracy.task.agreement) == (task, pytest.approx(1))
-    assert (accuracy.verdict, accuracy.task.float, accuracy.scoring.worst) == (Verdict.CLOSE, None, [])
+    assert (accuracy.task.float, accuracy.scoring.worst) == (None, [])
+    assert accuracy.verdict in (Verdict.CLOSE, Verdict.INCONCLUSIVE)  # eight answers are too few to be counted
 
 
 def test_a_named_task_overrides_and_must_fit():
@@ -64,7 +65,7 @@ def test_classification_matches_numpy():
             for a, b in [(want.argmax(1), got.argmax(1)), (want.argmax(1), labels), (got.argmax(1), labels)]
         ]
     )
-    assert task.interval[0] < accuracy.drop == pytest.approx(task.float - task.quantized)
+    assert task.interval[0] < accuracy.scoring.drop.value == pytest.approx(task.float - task.quantized)
     assert accuracy.verdict is Verdict.DIFFERENT
 
 
@@ -76,15 +77,16 @@ def test_intervals_cover_the_truth_and_have_a_width_when_nothing_changed():
         low, high = judge(want, {"logits": np.where(kept, want["logits"], -want["logits"])}).task.interval
         covered += low <= 0.9 <= high and high - low < 0.25
     assert covered >= 36
-    assert judge(want).task.interval == pytest.approx((0.9398, 1), abs=1e-4)
-    assert judge(want, labels=[0] * 60).task.interval == pytest.approx((-0.05, 0.05))
+    assert judge(want).task.interval == pytest.approx((60 / 61, 1))
+    assert judge(want, labels=[0] * 60).task.interval == pytest.approx((-1 / 61, 1 / 61))
+    assert judge({"y": np.arange(60)}, producer="ArgMax").task.interval == pytest.approx((0.9398, 1), abs=1e-4)
 
 
 def test_few_samples_are_called_so_and_raise_no_alarm():
     want = np.float32([[9, 8.99, -9]] * 3)
     accuracy = judge({"logits": want}, {"logits": want + np.float32([[0, 0.1, 0], [0, 0, 0], [0, 0, 0]])})
-    assert (accuracy.verdict, has_too_few_samples(accuracy.scoring)) == (Verdict.CLOSE, True)
-    assert not has_too_few_samples(judge({"logits": normal(100, 5)}).scoring)
+    assert accuracy.verdict is Verdict.INCONCLUSIVE
+    assert judge({"logits": normal(100, 5)}).verdict is Verdict.CLOSE
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_perplexity_is_the_metric_where_texts_carry_labels():
     logs = want - np.log(np.exp(want).sum(2, keepdims=True))
     expected = np.exp(-np.take_along_axis(logs[:, :-1], TOKENS["input_ids"][:, 1:, None], 2).mean())
     assert accuracy.task.float == pytest.approx(expected, rel=1e-4)
-    assert accuracy.drop == accuracy.task.quantized - accuracy.task.float > 0
+    assert accuracy.scoring.drop.value == accuracy.task.quantized - accuracy.task.float > 0
 
 
 def test_embeddings_keep_their_neighbours():
@@ -185,4 +187,4 @@ def test_regression_is_judged_by_its_worst_number():
     got = want + np.float32([0.2, 0.2])
     accuracy = judge({"y": want}, {"y": got}, labels=list(want))
     assert (accuracy.task.name, accuracy.task.agreement) == ("regression", pytest.approx(1 - 0.2 / want[:, 1].std()))
-    assert accuracy.drop == pytest.approx(0.2, rel=1e-3)
+    assert accuracy.scoring.drop.value == pytest.approx(0.2, rel=1e-3)

@@ -6,6 +6,7 @@ import pytest
 from calibrant.data import Sample
 from calibrant.measure.scoring import score
 from calibrant.tasks.generation import Generation, chrf
+from calibrant.tasks.sampling import Sampling
 from calibrant.tasks.texts import Written
 from calibrant.tasks.transcription import Transcription, word_error_rate, words_of
 
@@ -19,7 +20,7 @@ def random_texts(random, count, fewest):
 def scored(task, pairs, labels=None):
     labels = labels or [None] * len(pairs)
     samples = [Sample(f"sample {index}", label) for index, label in enumerate(labels)]
-    return score(task, [Written(*pair) for pair in pairs], samples)
+    return score(task, [Written(*pair) for pair in pairs], samples, Sampling(range(len(pairs)), range(len(pairs))))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -57,9 +58,9 @@ def test_case_and_punctuation_are_no_errors():
 def test_the_drop_of_a_transcription_is_the_rise_of_its_errors():
     pairs = [("One two three four.", "One two three four."), ("five six seven ate", "five six heaven ate")]
     scoring = scored(Transcription(), pairs, ["one two three four", "five six seven eight"])
-    assert (scoring.score.float, scoring.score.quantized, scoring.drop) == (1 / 8, 2 / 8, 1 / 8)
+    assert (scoring.score.float, scoring.score.quantized, scoring.drop.value) == (1 / 8, 2 / 8, 1 / 8)
     assert scoring.score.agreement == 7 / 8
-    assert scoring.note == "1 of 2 texts are unchanged"
+    assert scoring.agreement.note == "1 of 2 texts are unchanged"
     assert [worst.change.text for worst in scoring.worst] == ['"seven" -> "heaven"']
 
 

@@ -91,7 +91,7 @@ def criteria_for(
     first, outputs = examples[0]
     answers = {name: value for name, value in outputs.items() if name not in map(second_run_of, outputs)}
     recognised = recognise(network, metadata, answers, first.feed, task, first.samples, inner)
-    lists = find_lists(network, [each for _, each in examples], first.feed, inner)
+    lists = find_lists(network, [each for _, each in examples], first.feed, inner, recognised.listed_outputs)
     list_axes = {name: place.axis for each in lists for name, place in each.places.items()}
     rules = []
     for name in network.outputs:

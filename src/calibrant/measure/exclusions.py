@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from calibrant.measure.analysis import Step
+from calibrant.measure.metrics import decibels
 from calibrant.network.graph import Network
 from calibrant.planning.matching import aliases_of
 from calibrant.planning.rules import Rule
@@ -42,10 +43,21 @@ def helpful_exclusions(
     reading_masks = [step for step in steps if not set(masked).isdisjoint(step.reads)]
     others = [step for step in steps if step.own.sqnr_db < bar and step not in reading_masks]
     exclusions: list[Exclusion] = []
-    for step in [*reading_masks, *sorted(others, key=lambda step: step.own.sqnr_db)]:
+    offered = list(reading_masks)
+    for step in sorted(others, key=lambda step: step.own.sqnr_db):
+        offered += [step, *_magnified_by(step, steps)]
+    for step in dict.fromkeys(offered):
         if len(exclusions) < _MOST_LAYERS and (pattern := _pattern_for(step, network)):
             exclusions.append(_exclusion(step, pattern, step in reading_masks))
     return exclusions
+
+
+def _magnified_by(step: Step, steps: Sequence[Step]) -> list[Step]:
+    """The layer before a step, if the step blows up the small error that it gets. It would do so in float too."""
+    before = [each for each in steps[: steps.index(step)] if each.weighted][-1:]
+    inherited = decibels(step.accumulated.signal, max(step.accumulated.noise - step.own.noise, 0.0))
+    matters = inherited < step.own.sqnr_db + _NEGLIGIBLE_DB
+    return [each for each in before if matters and inherited < each.accumulated.sqnr_db - _NEGLIGIBLE_DB]
 
 
 def _pattern_for(step: Step, network: Network) -> str | None:

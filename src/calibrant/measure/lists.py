@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,17 +59,30 @@ def tensors_for_lists(network: Network) -> set[str]:
 
 
 def find_lists(
-    network: Network, examples: Sequence[Mapping[str, Any]], feed: Feed, inner: Mapping[str, np.ndarray]
+    network: Network,
+    examples: Sequence[Mapping[str, Any]],
+    feed: Feed,
+    inner: Mapping[str, np.ndarray],
+    known: Collection[str] = (),
 ) -> list[OrderedLists]:
-    """From the float model's outputs for a few batches. `feed` and `inner` belong to the first."""
+    """Find the outputs that hold such lists.
+
+    Args:
+        network: The float model.
+        examples: Its outputs for a few batches.
+        feed: The inputs of the first.
+        inner: The values of `tensors_for_lists` for it.
+        known: Outputs that the task takes for lists, whatever operator made them.
+    """
     alike: dict[tuple[Any, ...], dict[str, Place]] = defaultdict(dict)
     for name in network.outputs:
         arrays = [outputs[name] for outputs in examples]
         if is_cache(name) or not all(isinstance(array, np.ndarray) and array.ndim for array in arrays):
             continue
         shapes = [array.shape for array in arrays]
-        direct = selectors_of(network, name)
-        selectors = direct or selectors_of(network, name, through_layers=True)
+        selectors = selectors_of(network, name)
+        direct = bool(selectors) or name in known
+        selectors = selectors or selectors_of(network, name, through_layers=True)
         picks = [pick for op in selectors if (pick := _picked(op, inner))]
         place = _place(shapes, batch_rows(feed), selectors, picks) if direct else _place_after_layers(shapes, picks)
         if place:
@@ -104,7 +117,7 @@ def _place(
     fitting = [axis for axis in axes if shape[axis] in {pick[-1] for pick in picks}]
     chosen = [axis for axis in fitting if axis in varying] or fitting
     if not chosen and not (picks and all(op.kind == "TopK" for op in selectors)):  # the list was cut or padded since
-        chosen = varying or [axis for axis in axes if shape[axis] > 1]
+        chosen = varying or [axis for axis in axes if shape[axis] > 1 and shape != (rows,)]
     return Place(chosen[0], int(is_batched and chosen[0] > 0)) if chosen else None
 
 

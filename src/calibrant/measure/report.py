@@ -130,12 +130,11 @@ def _headline(figures: Figures) -> Headline:
 
 
 def _exclusions(figures: Figures, analysis: Analysis, masked: Sequence[str]) -> list[Exclusion]:
-    """None for a model that needs no more accuracy."""
+    """None for a model that needs no more accuracy, unless its masks were quantized."""
     budget = details_of(figures).budget
-    lacks_accuracy = budget is not None and budget.bounds_accuracy and not (budget.met or budget.undecided)
-    if analysis.network is None or not (
-        lacks_accuracy or verdict_of(figures) in (Verdict.DIFFERENT, Verdict.COLLAPSED)
-    ):
+    misses_budget = budget is not None and budget.bounds_accuracy and not (budget.met or budget.undecided)
+    has_lost = verdict_of(figures) in (Verdict.DIFFERENT, Verdict.COLLAPSED)
+    if analysis.network is None or not (misses_budget or has_lost or masked):
         return []
     sqnr = worst_sqnr(figures.outputs)
     return helpful_exclusions(analysis.steps, masked, analysis.network, sqnr.value if sqnr else BEST_SQNR)

@@ -52,14 +52,21 @@ class Splitter:
         hold_out: Keep others away from calibration.
         walk_share: If there is a walk over blocks, the share of its input that a batch gives.
         for_budget: Keep enough to show a budget on accuracy.
+        fewest: The samples that must be left to calibrate on, or else none is held out.
     """
 
     def __init__(
-        self, keep: bool = False, hold_out: bool = False, walk_share: Share | None = None, for_budget: bool = False
+        self,
+        keep: bool = False,
+        hold_out: bool = False,
+        walk_share: Share | None = None,
+        for_budget: bool = False,
+        fewest: int = _FEWEST_TO_CALIBRATE,
     ) -> None:
         self._keep = keep
         self._hold_out = hold_out
         self._walk_share = walk_share
+        self._fewest = fewest
         self._room = _MORE_FOR_A_BUDGET if for_budget else 1
         self._tuning: Draw[Batch] = Draw()
         self._walking: Draw[Batch] = Draw()
@@ -123,7 +130,7 @@ class Splitter:
         return min(max(counted, size / _MOST_BYTES), 1 / _FEWEST_BATCHES)
 
     def _has_too_few(self) -> bool:
-        return self._calibrated_samples < _FEWEST_TO_CALIBRATE
+        return self._calibrated_samples < self._fewest
 
 
 def skimmed_batches(

@@ -67,6 +67,10 @@ class Detection(Task):
     class_names: tuple[str, ...] = ()
     in_pixels: bool = False
 
+    @property
+    def listed_outputs(self) -> tuple[str, ...]:
+        return self.outputs if self.detector.count is None else ()
+
     def can_compare(self, want: Outputs, got: Outputs, feed: Feed) -> bool:
         if self.detector.count is not None:
             return super().can_compare(want, got, feed)

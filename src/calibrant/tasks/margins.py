@@ -30,11 +30,12 @@ _BIAS = 1.3
 
 @dataclass(frozen=True, eq=False)
 class Contenders:
-    """The classes that lead in either model, for each of some choices. All arrays are (choices, contenders)."""
+    """The classes that lead in either model, for each of some choices. The first three are (choices, contenders)."""
 
     classes: np.ndarray
     by_float: np.ndarray  # log probabilities
     by_quantized: np.ndarray
+    has_flipped: np.ndarray  # for each choice
 
     @classmethod
     def of(cls, want: np.ndarray, got: np.ndarray, from_probabilities: bool) -> Contenders:
@@ -43,43 +44,64 @@ class Contenders:
         after = log_probabilities(got, from_probabilities)
         count = min(_CONTENDERS, before.shape[1])
         classes = np.argpartition(-np.maximum(before, after), count - 1, axis=1)[:, :count].copy()
-        return cls(classes, np.take_along_axis(before, classes, 1), np.take_along_axis(after, classes, 1))
+        return cls(
+            classes,
+            np.take_along_axis(before, classes, 1),
+            np.take_along_axis(after, classes, 1),
+            want.argmax(1) != got.argmax(1),
+        )
+
+    @property
+    def margins(self) -> np.ndarray:
+        """The lead of the float model's class over the second."""
+        ordered = np.sort(self.by_float, axis=1)
+        return ordered[:, -1] - ordered[:, -2]
 
     def row(self, index: int) -> Contenders:
         chosen = slice(index, index + 1)
-        return Contenders(self.classes[chosen], self.by_float[chosen], self.by_quantized[chosen])
+        return Contenders(
+            self.classes[chosen], self.by_float[chosen], self.by_quantized[chosen], self.has_flipped[chosen]
+        )
 
 
 def expected_flips(samples: Sequence[Contenders], counted: Sequence[int], sampling: Sampling) -> Estimate | None:
     """The choices that are likely to flip, over the number that each sample counts. None if the margins are ties."""
-    shifts = _shifts(samples)
-    if shifts is None or not any(counted):
+    temperature = _temperature(samples)
+    if not temperature or not any(counted):
         return None
-    flips = sampling.loss([np.abs(shift).sum() / 2 for shift in shifts], counted, has_tail=False)
+    flips = sampling.loss([_flips(each, temperature).sum() for each in samples], counted, has_tail=False)
     return flips.interval and flips.widened_to(flips.interval[0] / _BIAS, flips.interval[1] * _BIAS)
 
 
 def expected_drop(samples: Sequence[Contenders], labels: Sequence[int], sampling: Sampling) -> Estimate | None:
     """The likely fall in accuracy, where each sample is one choice. None if the margins are ties."""
-    shifts = _shifts(samples)
-    if shifts is None:
+    temperature = _temperature(samples)
+    if not temperature:
         return None
-    drops = [shift[each.classes == label].sum() for each, shift, label in zip(samples, shifts, labels, strict=True)]
+    drops = [
+        _shifts(each, temperature)[each.classes == label].sum() for each, label in zip(samples, labels, strict=True)
+    ]
     drop = sampling.mean(drops)
     return drop.interval and drop.widened_to(*(drop.value + _BIAS * (bound - drop.value) for bound in drop.interval))
 
 
-def _shifts(samples: Sequence[Contenders]) -> list[np.ndarray] | None:
-    """For each sample, the probability that each contender has lost, with the boundaries blurred."""
-    leaders = np.sort(np.concatenate([each.by_float for each in samples]), axis=1)
-    margins = np.sort(leaders[:, -1] - leaders[:, -2])
+def _temperature(samples: Sequence[Contenders]) -> float:
+    margins = np.sort(np.concatenate([each.margins for each in samples]))
     rank = math.ceil(min(_RANK * math.sqrt(len(margins)), len(margins) / 2))
-    if not rank or not margins[rank - 1]:
-        return None
-    temperature = float(margins[rank - 1]) / 2
+    return float(margins[rank - 1]) / 2 if rank else 0.0
+
+
+def _shifts(choices: Contenders, temperature: float) -> np.ndarray:
+    """The probability that each contender has lost, with the boundaries blurred."""
 
     def blurred(logs: np.ndarray) -> np.ndarray:
-        return np.exp(log_probabilities(logs.astype(np.float64) / temperature, from_probabilities=False))
+        with np.errstate(over="ignore"):
+            return np.exp(log_probabilities(logs.astype(np.float64) / temperature, from_probabilities=False))
 
-    with np.errstate(over="ignore"):
-        return [blurred(each.by_float) - blurred(each.by_quantized) for each in samples]
+    return blurred(choices.by_float) - blurred(choices.by_quantized)
+
+
+def _flips(choices: Contenders, temperature: float) -> np.ndarray:
+    """For each choice, the chance of a flip. A flip from beyond the blur was no close call, and counts whole."""
+    is_decided = choices.has_flipped & (choices.margins >= 2 * temperature)
+    return np.where(is_decided, 1.0, np.abs(_shifts(choices, temperature)).sum(axis=1) / 2)

@@ -85,6 +85,11 @@ class Task(ABC):
 
     outputs: tuple[str, ...] = ()  # those that it decodes
 
+    @property
+    def listed_outputs(self) -> tuple[str, ...]:
+        """Those of its outputs whose items may come in any order and number."""
+        return ()
+
     @abstractmethod
     def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> Sequence[Any]:
         """A record for each of the batch's samples, from the float model's outputs and the quantized model's.

@@ -74,13 +74,14 @@ def test_the_command_line_quantizes_photos_and_reports(cli, tmp_path):
         Image.fromarray(pixels).save(tmp_path / "photos" / f"{index}.png")
     output = tmp_path / "model.int8.tflite"
     report = tmp_path / "report.html"
-    done = cli("quantize", str(model), "--data", str(tmp_path / "photos"), "-o", str(output), "--report", str(report))
+    photos = "--data", tmp_path / "photos", "--preprocessor", "imagenet"
+    done = cli("quantize", model, *photos, "-o", str(output), "--report", str(report))
     assert done.status == 0, done.err
     assert "pointwise" in report.read_text()
     assert interpreter(output.read_bytes()).get_input_details()[0]["shape_signature"].tolist() == [-1, 12, 12, 3]
     inspected = json.loads(cli("inspect", str(output), "--json").out)
     assert [layer["quantized"] for layer in inspected["layers"]] == [True] * 5
-    assert cli("compare", str(model), str(output), "--data", str(tmp_path / "photos")).status == 0
+    assert cli("compare", str(model), str(output), *photos).status == 0
 
 
 def test_statistics_and_plans_give_the_same_file(job, tmp_path):
@@ -168,7 +169,8 @@ def test_only_a_budget_takes_a_model_off_integers(tmp_path):
     assert [layer.mode for layer in calibrant.quantize(path, feeds, recipe=recipe, verify=False).plan.layers] == [
         "static"
     ] * 2
-    result = calibrant.quantize(path, feeds, recipe=recipe, eval_data=feeds, min_sqnr=35)
+    fainter = [tuple(0.9 * array for array in feed) for feed in feeds]
+    result = calibrant.quantize(path, feeds, recipe=recipe, eval_data=fainter, min_sqnr=35)
     assert result.budget_met
     assert worst_sqnr(path, result.model, feeds) >= 35
     assert any("budget" in kernel.reason for kernel in result.comparison.kernels)

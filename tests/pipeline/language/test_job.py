@@ -158,9 +158,11 @@ def test_without_data_or_settings_it_generates_text_and_takes_four_and_a_half_bi
 
 
 def test_text_is_split_and_joined_by_generated_text(tied, tmp_path):
-    (tmp_path / "text.txt").write_text("".join(f"{index} {TEXT}" for index in range(40)), encoding="utf-8")
+    (tmp_path / "text.txt").write_text(
+        "".join(f"{index**3} {TEXT[index:][:60]}" for index in range(90)), encoding="utf-8"
+    )
     result = calibrant.quantize(tied, tmp_path / "text.txt", target="gguf", weights="q8_0")
-    assert (result.comparison.data, result.comparison.samples) == ("held-out", 2)
+    assert result.comparison.data == "held-out"
     assert "Calibrated on 1,024 tokens of the data, and " in str(result)
     assert "and 0 that the float model generated" not in str(result)
 

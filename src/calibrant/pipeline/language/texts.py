@@ -94,7 +94,8 @@ def given_texts(model: CheckpointModel, data: Data | None, hold_out: bool) -> Te
     if data is None:
         return Texts(())
     needed = math.inf if data.max_batches else _tokens_to_walk(model)
-    splitter = Splitter(hold_out=hold_out, walk_share=lambda window: tokens_of(window).size / needed)
+    # However short the text, some is held out: rounding is fitted so closely that its own text says little.
+    splitter = Splitter(hold_out=hold_out, walk_share=lambda window: tokens_of(window).size / needed, fewest=1)
     splitter.skim(_windows(skimmed_batches(data, SPECS), model))
     calibration = splitter.split().walking
     if token_count(calibration) < _FEWEST_TOKENS:
