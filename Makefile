@@ -32,9 +32,10 @@ lint: .venv/installed
 	.venv/bin/lint-imports
 
 # ai-edge-quantizer pins an older LiteRT than it needs, so the extra lists its other requirements.
+# Of piper-tts, only the phonemizer is used.
 benchmark: .venv/installed
 	.venv/bin/pip install --quiet -e '.[benchmark]'
-	.venv/bin/pip install --quiet --no-deps ai-edge-quantizer litert-lm-builder tomli
+	.venv/bin/pip install --quiet --no-deps ai-edge-quantizer litert-lm-builder tomli piper-tts pathvalidate
 	.venv/bin/python -m benchmarks $(ARGS)
 
 .venv-demo/installed: pyproject.toml hatch_build.py

@@ -5,6 +5,7 @@ import sys
 
 SUITES = (
     "leaderboard",
+    "verdict",
     "hub",
     "parts",
     "targets",

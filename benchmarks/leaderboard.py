@@ -1,7 +1,6 @@
 """int8: Calibrant's default beside ONNX Runtime and NNCF, on the same data."""
 
 import json
-import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +29,7 @@ PEERS = {
     "t5": DYNAMIC,
 }
 HEADER = ["model", "tool", "score", "SQNR, dB", "agreement", "speed", "size", "seconds", "peak GB"]
+VERDICT_TITLE = "Calibrant's verdict, and the truth"
 VERDICT_HEADER = ["model", "task", "samples", "verdict", "SQNR: said", "true", "agreement: said", "true"]
 
 
@@ -113,19 +113,27 @@ def _verdict(name, printed, figures):
         agreement += " ({:.3f} to {:.3f})".format(*task["interval"])
     samples = f"{task['samples']} {said['data']}"
     sqnr = "{:.1f} ({:.1f} to {:.1f})".format(said["sqnr_db"], *said["sqnr_interval"])
-    print(name, said["findings"], file=sys.stderr)
     return [name, task["name"], samples, said["verdict"], sqnr, figures[1], agreement, figures[2]]
+
+
+def verdicts(*names):
+    """The second table of `run`, without the peers."""
+    rows = []
+    for name in names or PEERS:
+        entries = contest(name, {"Calibrant": calibrant_command})
+        rows.append(_verdict(name, entries[1].printed, list(_figures(name, entries))[1]))
+    print_table(VERDICT_TITLE, VERDICT_HEADER, rows)
 
 
 def run(*arguments):
     names = [argument for argument in arguments if argument != "+nncf"] or PEERS
-    rows, verdicts = [], []
+    rows, said = [], []
     for name in names:
         tools = ["Calibrant", PEERS[name], *(["NNCF"] if "+nncf" in arguments else [])]
         entries = contest(name, {tool: TOOLS[tool] for tool in tools})
         for entry, figures in zip(entries, _figures(name, entries), strict=True):
             rows.append([name, entry.tool, *figures, *entry.costs])
             if entry.tool == "Calibrant" and entry.session:
-                verdicts.append(_verdict(name, entry.printed, figures))
+                said.append(_verdict(name, entry.printed, figures))
     print_table("int8", HEADER, rows)
-    print_table("Calibrant's verdict, and the truth", VERDICT_HEADER, verdicts)
+    print_table(VERDICT_TITLE, VERDICT_HEADER, said)

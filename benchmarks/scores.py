@@ -36,12 +36,12 @@ def agreement(name, reference, outputs):
     return 2 * sum(map(matches, wanted, found)) / sum(map(len, wanted + found))
 
 
-def detections(rows):
+def detections(rows, confidence=CONFIDENCE):
     """YOLOv5's rows, after its usual threshold and NMS, as (corners, class)."""
-    rows = rows[rows[:, 4] > CONFIDENCE]
+    rows = rows[rows[:, 4] > confidence]
     scores = rows[:, 4] * rows[:, 5:].max(axis=1)
     kept = []
-    for row in rows[np.argsort(-scores)][: np.sum(scores > CONFIDENCE)]:
+    for row in rows[np.argsort(-scores)][: np.sum(scores > confidence)]:
         box = np.r_[row[:2] - row[2:4] / 2, row[:2] + row[2:4] / 2]
         kind = row[5:].argmax()
         if all(other_kind != kind or overlap(box, other) < NMS_OVERLAP for other, other_kind in kept):

@@ -1,7 +1,7 @@
 """Judges the accuracy that was measured. The terminal, --json, the report and the card take their verdict from here.
 
-"Close" is earned. Each figure is a loss with a limit, and it passes only if its whole 95% interval is within that
-limit. Every other outcome is a `Finding`, and so is whatever could not be measured. The worst finding is the verdict.
+"Close" is earned. Each figure is a loss with a limit, and it passes only if its 95% interval bears that out.
+Every other outcome is a `Finding`, and so is whatever could not be measured. The worst finding is the verdict.
 """
 
 from __future__ import annotations
@@ -50,21 +50,29 @@ class Finding:
 
 @dataclass(frozen=True)
 class Limits:
-    """A loss above the first is noticeable, and above the second a collapse."""
+    """A loss above the first is noticeable, and above the second a collapse.
+
+    `leeway` is how many times the first limit the upper bound of a loss may be, if the loss itself is within it.
+    """
 
     noticeable: float
     collapsed: float = math.inf
+    leeway: float = 1.0
 
     def times(self, factor: float) -> Limits:
-        return Limits(factor * self.noticeable, factor * self.collapsed)
+        return replace(self, noticeable=factor * self.noticeable, collapsed=factor * self.collapsed)
 
 
 # Stricter limits warn sooner, and more often in vain.
-_NOISE = Limits(0.01, 0.1)  # over the signal: 20 dB and 10 dB
+# Noise over signal: 20 dB and 10 dB. One odd sample in forty takes the bound of a good model down to 14 dB.
+_NOISE = Limits(0.01, 0.1, leeway=4)
 # The same for values that a task's agreement vouches for, and against only what varies between samples.
-_GROSS_NOISE = Limits(0.1)
+_GROSS_NOISE = Limits(0.1, leeway=4)
 _CACHE_NOISE = Limits(0.3)  # what a smaller error in a decoder's cache does shows in its logits
-_UNEQUAL = Limits(0.1, 0.5)
+_SHARE_LEEWAY = 1.2  # so that 32 answers of 32, as a hundred samples give them, are enough
+_SECOND_SHARE_LEEWAY = 2.0  # for a share of fewer things, which guards against what the agreement can hide
+_UNLUCKY_COUNT = 1.5  # times the limit, that a count may be where its margins show it to be chance
+_UNEQUAL = Limits(0.1, 0.5, _SHARE_LEEWAY)
 _RUINED_SAMPLES = Limits(0.1)
 _METRIC = Limits(0.03, 0.5)  # the share of the float model's metric that is lost
 # A good 4-bit model of 135 million weights, which is as hard as they come, has 0.08 nats and 10% more perplexity.
@@ -96,20 +104,24 @@ def findings_about(evidence: Sequence[OutputEvidence], scoring: Scoring) -> list
 
 def findings_on_unlike_text(logits: OutputEvidence) -> list[Finding]:
     """A little of another kind of text can show a language model to be broken, and is too little to show more."""
-    return _shown(_language_findings(logits, samples=1, leeway=_UNLIKE_TEXT))
+    return _shown(_language_findings(logits, samples=1, factor=_UNLIKE_TEXT))
 
 
 def judge(loss: Estimate, limits: Limits, cause: str, samples: int) -> Iterator[Finding]:
     """Nothing if the loss is shown to be within its limit. One unlucky sample raises no alarm."""
     low, high = loss.interval or (loss.value, loss.value)
-    if high <= limits.noticeable:
+    most = limits.leeway * limits.noticeable
+    if loss.value <= limits.noticeable and high <= most:
+        return
+    if loss.by_margins and loss.by_margins[1] <= most and loss.value <= _UNLUCKY_COUNT * limits.noticeable:
         return
     if loss.value > limits.collapsed and low > limits.noticeable:
         yield Finding(Verdict.COLLAPSED, cause)
     elif loss.value > limits.noticeable and low > limits.noticeable / 2:
         yield Finding(Verdict.DIFFERENT, cause)
     else:
-        yield Finding(Verdict.INCONCLUSIVE, cause, samples_needed=samples_needed(loss, limits.noticeable, samples))
+        bound = most if loss.value <= limits.noticeable else limits.noticeable
+        yield Finding(Verdict.INCONCLUSIVE, cause, samples_needed=samples_needed(loss, bound, samples))
 
 
 def samples_needed(loss: Estimate, limit: float, samples: int) -> int:
@@ -189,7 +201,8 @@ def _task_findings(scoring: Scoring, evidence: Sequence[OutputEvidence]) -> Iter
     limits = Limits(1 - task.noticeable_below, 1 - task.collapsed_below)
     for name, share in {agreement.name: agreement.kept, **agreement.others}.items():
         cause = f"{where}, {name}: {describe_share(share)}"
-        findings = judge(share.mapped(lambda kept: 1 - kept), limits, cause, scoring.distinct)
+        leeway = _SHARE_LEEWAY if share is agreement.kept else _SECOND_SHARE_LEEWAY
+        findings = judge(share.mapped(lambda kept: 1 - kept), replace(limits, leeway=leeway), cause, scoring.distinct)
         is_vouched_for = share.value >= task.noticeable_below and _writes_alike(scoring, evidence)
         yield from _shown(findings) if is_vouched_for else findings
 
@@ -231,17 +244,17 @@ def _output_findings(output: OutputEvidence, scoring: Scoring) -> Iterator[Findi
         yield from _part_findings(part, output, scoring)
 
 
-def _language_findings(output: OutputEvidence, samples: int, leeway: float = 1.0) -> Iterator[Finding]:
+def _language_findings(output: OutputEvidence, samples: int, factor: float = 1.0) -> Iterator[Finding]:
     found = output.distributions
     if found is None or found.log_perplexity_rise is None:
         return
     name = f"output {output.name!r}"
     rise = found.log_perplexity_rise
     change = describe_estimate(rise.mapped(lambda log: math.expm1(min(log, 20))), "{:+.1%}".format)
-    yield from judge(rise, _LOG_PERPLEXITY.times(leeway), f"the perplexity of {name} changes by {change}", samples)
+    yield from judge(rise, _LOG_PERPLEXITY.times(factor), f"the perplexity of {name} changes by {change}", samples)
     divergence = describe_estimate(found.divergence, "{:.2g}".format)
     yield from judge(
-        found.divergence, _DIVERGENCE.times(leeway), f"{name} has a KL divergence of {divergence}", samples
+        found.divergence, _DIVERGENCE.times(factor), f"{name} has a KL divergence of {divergence}", samples
     )
 
 

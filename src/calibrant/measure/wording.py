@@ -32,6 +32,8 @@ def describe_estimate(estimate: Estimate, shown: Callable[[float], str], unit: s
     if estimate.interval is None:
         return text
     low, high = map(shown, estimate.interval)
+    if estimate.by_margins:
+        return f"{text} (95% interval {low} to {high}; by the margins {' to '.join(map(shown, estimate.by_margins))})"
     return f"{text} (95% interval {low} to {high})"
 
 

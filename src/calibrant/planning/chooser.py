@@ -27,6 +27,9 @@ _WORTH_FOR_ADDED_OPERATORS = 0.02
 _SQNR_FOR_ADDED_OPERATORS = (25.0, 40.0)
 # Making the file twice as large counts as much as this share of the time.
 _COST_OF_SIZE = 0.5
+# The estimates vary by about this share of the time with the samples, so a tie goes to a rung that is 1 dB better.
+_TIE = 0.01
+_CLEARLY_BETTER = 10**0.1
 _LEAST_COST = 1e-4  # so that a move that is free by this count still has to remove some error
 
 
@@ -107,7 +110,9 @@ def best_trade(start: Choice, enough_sqnr: float = math.inf) -> Choice:
         rungs.append(choice)
         if decibels(choice.error) >= min(enough_sqnr, max(_WORTH_OF_A_DECIBEL)):
             break
-    return max(rungs, key=value)
+    best = max(rungs, key=value)
+    ties = [rung for rung in rungs if value(rung) >= value(best) - _TIE and rung.error <= best.error / _CLEARLY_BETTER]
+    return ties[0] if ties else best
 
 
 def shrunk_to(choice: Choice, most_size: float) -> Choice:

@@ -42,13 +42,16 @@ class Estimate:
     value: float
     interval: Interval | None  # None from a single sample
     finest_loss: float = 0.0  # for a figure that is counted: these samples could show no loss to be smaller than this
+    # The bounds that its margins give, where the count is unlucky and lies beyond them. `interval` takes in both.
+    by_margins: Interval | None = None
 
     def mapped(self, function: Callable[[float], float]) -> Estimate:
         """The estimate of a function of the figure. The function may rise or fall, but not both."""
-        if self.interval is None:
-            return Estimate(function(self.value), None, self.finest_loss)
-        low, high = sorted(map(function, self.interval))
-        return Estimate(function(self.value), (low, high), self.finest_loss)
+
+        def of_bounds(bounds: Interval | None) -> Interval | None:
+            return bounds and (min(map(function, bounds)), max(map(function, bounds)))
+
+        return Estimate(function(self.value), of_bounds(self.interval), self.finest_loss, of_bounds(self.by_margins))
 
     def widened_to(self, low: float, high: float) -> Estimate:
         own_low, own_high = self.interval or (self.value, self.value)
@@ -78,7 +81,8 @@ def narrowed(counted: Estimate, expected: Estimate | None, trials: float) -> Est
         return counted
     finest_loss = 1 / (trials + 1)
     bounds = max(expected.interval[0], low), min(max(expected.interval[1], finest_loss), high)
-    return Estimate(counted.value, bounds, finest_loss).widened_to(counted.value, counted.value)
+    estimate = Estimate(counted.value, bounds, finest_loss).widened_to(counted.value, counted.value)
+    return replace(estimate, by_margins=bounds) if counted.value > bounds[1] else estimate
 
 
 def ratio(numerators: ArrayLike, denominators: ArrayLike = 1.0) -> Statistic:
@@ -239,7 +243,8 @@ def _beyond(values: np.ndarray) -> float:
     """A value beyond the largest: close to it where the largest lie close together, and far where they do not."""
     base = values.min()
     excesses = np.sort(values - base)[::-1]
-    largest = excesses[: round(math.sqrt(len(values))) + 1]
+    # The spacing leaves out the very largest. If that stands alone, it is itself the kind of sample that is feared.
+    largest = excesses[1 : round(math.sqrt(len(values))) + 2]
     largest = largest[largest > 1e-6 * excesses[0]]  # the others are equal to the base, but for rounding
     if len(largest) < 2:
         return float(values.max())
