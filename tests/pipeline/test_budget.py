@@ -1,6 +1,9 @@
 """Budgets on accuracy and size, judged by running the model that comes out."""
 
+import json
+
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -141,3 +144,47 @@ def test_sizes_as_people_write_them():
 def test_the_search_finds_the_smallest_count(least, more, enough):
     most = least + more
     assert first_passing(lambda count: count >= enough, least, most) == min(max(enough, least), most)
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_budget_finer_than_the_samples_is_inconclusive_and_moves_nothing(labelled, cli, tmp_path):
+    case = write_case(tmp_path, mlp(), feeds(8, 32))
+    np.save(tmp_path / "y.npy", np.concatenate([session(mlp()).run(None, feed)[0].argmax(1) for feed in feeds(8, 32)]))
+    labels = ["--labels", tmp_path / "y.npy"] * labelled
+    run = cli("quantize", case.model, "--data", case.data, "-o", case.out, "--max-drop", 0.005, "--json", *labels)
+    said = json.loads(run.out)
+    assert (run.status, said["verdict"], said["budget_met"], said["budget"]["undecided"]) == (
+        1,
+        "inconclusive",
+        False,
+        True,
+    )
+    assert all(kernel["integer"] for kernel in said["kernels"])
+    assert 200 <= said["findings"][0]["samples_needed"] <= 3000
+
+
+def test_a_budget_is_met_by_the_interval_and_not_by_the_figure():
+    plain = calibrant.quantize(mlp(), feeds(8, 32)).to_dict()
+    between = (plain["sqnr_interval"][0] + plain["sqnr_db"]) / 2
+    result = calibrant.quantize(mlp(), feeds(8, 32), min_sqnr=between)
+    assert (result.budget_met, bool(moved(result))) == (True, True)
+    assert result.to_dict()["sqnr_interval"][0] >= between
+
+
+def test_a_fine_budget_gets_more_held_out_samples():
+    result = calibrant.quantize(mlp(), feeds(64, 32, count=60), max_drop=0.03)
+    assert (result.budget_met, result.comparison.samples) == (True, 20 * 64)
+
+
+def test_max_drop_also_holds_the_outputs_that_the_task_does_not_read():
+    model = fragile()
+    model.graph.node.append(onnx.helper.make_node("MatMul", ["x", "head"], ["logits"], "head_node"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(32, 5), "head"))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["N", 5]))
+    result = calibrant.quantize(model, DATA, method="minmax", max_drop=0.05)
+    assert (result.comparison.task.name, result.budget_met) == ("classification", True)
+    assert sqnr(model, result, TEST) > 20
+
+
+def test_samples_that_set_the_ranges_meet_no_budget():
+    assert calibrant.quantize(mlp(), DATA, eval_data=DATA, min_sqnr=20).budget_met is False

@@ -24,7 +24,15 @@ def judge(want, got=None, *, feed=None, labels=None, task=None, producer="Identi
     labels = [None] * count if labels is None else labels
     samples = tuple(Sample(f"sample {index}", label, **sample) for index, label in enumerate(labels))
     batch = Batch(BatchRecord(0, 0, count, "batch 0", False), feed, samples)
-    meter = AccuracyMeter(criteria_for(network_of(want, producer), metadata or {}, task, [(batch, want)], {}))
+    meter = AccuracyMeter(
+        criteria_for(
+            network_of([name for name in want if "second run" not in name], producer),
+            metadata or {},
+            task,
+            [(batch, want)],
+            {},
+        )
+    )
     meter.add(batch, want, got or want)
     return meter.result()
 

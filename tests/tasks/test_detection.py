@@ -11,7 +11,7 @@ from calibrant.backends.onnx.passes.half import widen
 from calibrant.data import Boxes
 from calibrant.measure.verdict import Verdict
 from calibrant.tasks import recognise
-from tests.support import session
+from tests.support import build, feeds, normal, session
 from tests.tasks.judging import images, judge, network_of
 
 IMAGES = 8
@@ -205,3 +205,48 @@ def test_error_weights_count_the_boxes_and_the_scores_of_likely_candidates():
     weights = recognise(network_of(outputs), {}, outputs, feed).error_weights(outputs, feed)["output0"]
     assert np.array_equal(weights.any(axis=1), table[:, 4:].max(axis=1) > 0.5)
     assert np.sum((weights * table**2)[:, 4:]) == pytest.approx(1, rel=1e-3)
+
+
+def ultralytics(extras, shares, gains=(1, 1), as_rows=False):
+    """Boxes, two classes and more columns for 256 candidates, from branches as YOLOv8 joins them."""
+    text = f"""(float[1, 3, 16, 16] x) => (float[1, {"256, C" if as_rows else "C, 256"}] output0) {{
+        b = Conv(x, wb) sb = Sigmoid(b) sized = Mul(sb, small) boxes = Add(sized, anchors)
+        c = Conv(x, wc, bias) scores = Sigmoid(c) e = Conv(x, we) se = Sigmoid(e) more = Mul(se, units)
+        j = Concat <axis = 1> (boxes, scores, more) flat = Reshape(j, rows)
+        output0 = {"Transpose <perm = [0, 2, 1]>" if as_rows else "Identity"} (flat) }}"""
+    side = np.float32(1 if shares else 640)
+    anchors = np.concatenate([np.mgrid[:16, :16] / 16, np.full((2, 16, 16), 0.03)]).astype("f")
+    heads = {"wb": (4, 3, 1, 1), "wc": gains[0] * normal(2, 3, 1, 1), "we": gains[1] * normal(extras, 3, 1, 1)}
+    constants = {"small": side / 50, "anchors": side * anchors, "units": side, "rows": [1, -1, 256]}
+    return build(text, **heads, bias=np.float32([-5, -5]), **constants)
+
+
+@pytest.mark.parametrize("extras", [1, 32, 51], ids=["oriented", "mask", "pose"])
+@pytest.mark.parametrize(("shares", "as_rows"), [(False, False), (True, False), (False, True)])
+def test_heads_with_further_columns_are_detectors_and_those_columns_count(extras, shares, as_rows):
+    def compared(*gains):
+        models = (ultralytics(extras, shares, each, as_rows) for each in ((1, 1), gains))
+        return calibrant.compare(*models, feeds(1, 3, 16, 16, count=16))
+
+    good = compared(0.995, 0.995)
+    assert (good.task.name, good.verdict) == ("detection", "close")
+    assert compared(0, 1).verdict == "collapsed"
+    without_extras = compared(1, 0.5)
+    assert (without_extras.task.agreement, without_extras.verdict) == (1, "different")
+
+
+@pytest.mark.parametrize("width", [4, 16])
+def test_scores_for_anchors_beside_offsets_are_a_detector(width):
+    want = {"a": normal(IMAGES, 900, width), "conf": normal(IMAGES, 900, 1, scale=2) - 5}
+    accuracy = judge(want, want | {"conf": want["conf"] - 1.5}, feed=images(IMAGES))
+    kept = np.sum(want["conf"] - 1.5 > -np.log(3)) / np.sum(want["conf"] > -np.log(3))
+    assert (accuracy.task.name, accuracy.task.agreement, accuracy.verdict) == ("detection", kept, Verdict.COLLAPSED)
+    assert judge(want, want | {"a": want["a"] / 2}, feed=images(IMAGES)).verdict is Verdict.COLLAPSED
+
+
+def test_boxes_that_match_but_have_all_moved_are_different():
+    corners, scores = scene(40)
+    accuracy = judge(
+        yolov8(corners, scores), yolov8(corners + np.float32([0.7, 0, 0.7, 0]), scores), feed=images(IMAGES)
+    )
+    assert (accuracy.task.agreement, accuracy.sqnr_db > 30, accuracy.verdict) == (1, True, Verdict.DIFFERENT)

@@ -34,6 +34,8 @@ class Part:
     Attributes:
         name: Such as "columns 4 to 84"; empty if it is the whole output.
         error: Its noise over its signal.
+        judged_error: The same, with a bound for which a sample that was not seen is at worst ruined. No hundred samples
+            rule out a rare bad one, and how far below 10 dB it lies is then of no account.
         is_decoded: The task reads it.
         is_probability: The float model's values all lie from 0 to 1.
         is_idle: It is a probability that stayed near 0 in both models.
@@ -45,6 +47,7 @@ class Part:
 
     name: str
     error: Estimate
+    judged_error: Estimate
     is_decoded: bool
     is_probability: bool
     is_idle: bool
@@ -113,10 +116,12 @@ class PartSums:
             total = float(signal[:, part].sum())
             varying_share = float(variation[cells].sum()) / total if total else 0.0
             can_be_ruined = not is_probability and self._counts[cells].sum() >= _FEWEST_TO_RUIN * len(sampling)
+            sums = (noise[:, part], np.maximum(signal[:, part], _NO_SIGNAL))
             found.append(
                 Part(
                     division.part_name(part),
-                    sampling.loss(noise[:, part], np.maximum(signal[:, part], _NO_SIGNAL), rivals=len(measured)),
+                    sampling.loss(*sums, rivals=len(measured)),
+                    sampling.loss(*sums, rivals=len(measured), worst_unseen=_RUINED),
                     division.is_decoded(part),
                     is_probability,
                     is_idle=is_probability and total > 0 and max(highest, highest_got) < _FIRES,

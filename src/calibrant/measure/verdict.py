@@ -276,7 +276,7 @@ def _part_findings(part: Part, output: OutputEvidence, scoring: Scoring) -> Iter
     elif is_vouched_for and scoring.agreement.is_telling:
         limits = _GROSS_NOISE if _keeps_most(scoring) else replace(_GROSS_NOISE, collapsed=_NOISE.collapsed)
         yield from _shown(judge(part.error, limits, cause, samples))
-    elif findings := list(judge(part.error, _NOISE, cause, samples)):
+    elif findings := list(judge(part.judged_error, _NOISE, cause, samples)):
         yield from findings
     else:
         yield from _hidden_findings(part, subject, output.is_list, samples)
@@ -296,7 +296,7 @@ def _hidden_findings(part: Part, subject: str, is_list: bool, samples: int) -> I
     """What a good SQNR can hide: a signal that is the same for all samples, quiet samples, and rare peaks."""
     if part.varying_share and not is_list:
         share = part.varying_share
-        against_variation = part.error.mapped(lambda error: error / share)
+        against_variation = part.judged_error.mapped(lambda error: error / share)
         sqnr = describe_sqnr(against_variation.mapped(in_decibels))
         cause = f"{subject} has an SQNR of {sqnr} against what varies between samples"
         for finding in judge(against_variation, _GROSS_NOISE, cause, samples):

@@ -96,11 +96,11 @@ class Detection(Task):
     def agreement(self, records: Sequence[Detected], sampling: Sampling) -> Agreement:
         matches, boxes = _matches_and_boxes([record.counts for record in records])
         likely_matches, likely_boxes = _matches_and_boxes([record.blurred for record in records])
-        expected = sampling.loss(likely_boxes - likely_matches, likely_boxes, has_tail=False) if boxes.any() else None
+        expected = sampling.loss(likely_boxes - likely_matches, likely_boxes, worst_unseen=0) if boxes.any() else None
         others = {}
         if matches.any() and self.detector.has_boxes:
             lost = np.maximum(matches - [record.overlap for record in records], 0)
-            others["their overlap"] = sampling.loss(lost, matches, has_tail=False).mapped(lambda gap: max(1 - gap, 0))
+            others["their overlap"] = sampling.loss(lost, matches, worst_unseen=0).mapped(lambda gap: max(1 - gap, 0))
         before, after = np.sum([tuple(map(len, record.found)) for record in records], axis=0)
         things = "boxes" if self.detector.has_boxes else "anchors"
         note = (

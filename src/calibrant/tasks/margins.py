@@ -69,7 +69,7 @@ def expected_flips(samples: Sequence[Contenders], counted: Sequence[int], sampli
     temperature = _temperature(samples)
     if not temperature or not any(counted):
         return None
-    flips = sampling.loss([_flips(each, temperature).sum() for each in samples], counted, has_tail=False)
+    flips = sampling.loss([_flips(each, temperature).sum() for each in samples], counted, worst_unseen=0)
     return flips.interval and flips.widened_to(flips.interval[0] / _BIAS, flips.interval[1] * _BIAS)
 
 

@@ -132,14 +132,16 @@ class Sampling:
         """For a figure that is known only for whole batches, and is shared evenly among their samples."""
         return Sampling(self._batches.tolist(), self._batches.tolist())
 
-    def loss(self, lost: ArrayLike, out_of: ArrayLike = 1.0, rivals: int = 1, has_tail: bool = True) -> Estimate:
+    def loss(
+        self, lost: ArrayLike, out_of: ArrayLike = 1.0, rivals: int = 1, worst_unseen: float = math.inf
+    ) -> Estimate:
         """The ratio of two sums over the samples, such as noise over signal. Neither is negative, and less is better.
 
         Args:
             lost: Each sample's part of the numerator.
             out_of: Its part of the denominator, which must not be 0 in all.
             rivals: The number of such figures, if the worst of them is reported. That one is likely to be unlucky.
-            has_tail: False where no sample can be much worse than those that were seen.
+            worst_unseen: The unseen sample's ratio is at most this, or else that of the worst one seen.
         """
         losses = self._by_unit(lost)
         sizes = self._by_unit(out_of)
@@ -150,7 +152,7 @@ class Sampling:
             return Estimate(value, (0.0, 0.0))
         residuals = losses / value - sizes
         best = residuals.argmin()
-        worst = _beyond(residuals) if has_tail else residuals.max()
+        worst = max(min(_beyond(residuals), (worst_unseen / value - 1) * sizes.mean()), residuals.max())
         low = self._bound(residuals, sizes, residuals[best], sizes[best], _TAIL / rivals)
         high = self._bound(residuals, sizes, worst, sizes.mean(), 1 - _TAIL)
         # On a scale of logarithms, so that the lower bound stays above 0.
@@ -171,7 +173,9 @@ class Sampling:
         trials = self.trials(float(sizes.sum()))
         lost = self.loss(sizes - np.asarray(kept, np.float64), sizes).mapped(lambda share: min(max(share, 0.0), 1.0))
         lost = replace(lost.widened_to(*wilson(lost.value, trials)), finest_loss=wilson(0.0, trials)[1])
-        return narrowed(lost, expected_loss, trials).mapped(lambda share: 1 - share)
+        estimate = narrowed(lost, expected_loss, trials).mapped(lambda share: 1 - share)
+        counted_share = float(np.clip(np.sum(kept) / sizes.sum(), 0, 1))  # 1 - (1 - x) is not always x
+        return replace(estimate, value=counted_share)
 
     def mean(self, values: ArrayLike) -> Estimate:
         """Of values that cannot lie much beyond those that were seen."""

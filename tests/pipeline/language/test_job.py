@@ -14,7 +14,9 @@ import calibrant
 from calibrant import CalibrantError, CalibrantWarning, Recipe
 from calibrant.backends.containers import open_container
 from calibrant.backends.torch.checkpoint.files import CheckpointFiles
+from calibrant.backends.torch.checkpoint.model import CheckpointModel
 from calibrant.hub import find_folder
+from calibrant.measure import verdict
 from calibrant.pipeline import walk
 from calibrant.pipeline.language import compare_checkpoint, rounding, texts
 from calibrant.pipeline.language.solving import StageSolver
@@ -296,3 +298,68 @@ def test_a_damaged_checkpoint_is_refused_and_leaves_nothing(tied, tmp_path, dama
     with pytest.raises(CalibrantError, match=message):
         calibrant.quantize(folder, CALIBRATION, output=tmp_path / "out", **COMPRESSED)
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_the_end_of_a_long_text_calibrates_and_is_reported_on(tied):
+    windows = list(np.sort(np.random.default_rng(0).integers(0, 500, 300 * 128)).reshape(300, 1, 128))
+    given = texts.given_texts(
+        CheckpointModel(CheckpointFiles(find_folder(tied, checkpoint=True))), calibrant.Data(windows), True
+    )
+    for part in (given.calibration, given.held_out):
+        assert np.mean([texts.tokens_of(window) for window in part]) == pytest.approx(250, abs=30)
+
+
+@pytest.mark.parametrize("settings", [{"weights": "q8_0"}, COMPRESSED], ids=["gguf", "compressed-tensors"])
+def test_a_collapsed_language_model_replaces_nothing(tied, tmp_path, monkeypatch, settings):
+    output = tmp_path / ("w4" if settings is COMPRESSED else "model.gguf")
+    file = output / "model.safetensors" if settings is COMPRESSED else output
+    calibrant.quantize(tied, CALIBRATION[:2], output=output, verify=False, **settings)
+    earlier = file.read_bytes()
+    monkeypatch.setattr(verdict, "_DIVERGENCE", verdict.Limits(0, 0))
+    result = calibrant.quantize(tied, CALIBRATION, eval_data=TEST, output=output, **settings)
+    assert (result.comparison.verdict, file.read_bytes() == earlier) == ("collapsed", True)
+    assert sorted(path.name for path in tmp_path.iterdir()) in (
+        ["model.collapsed.gguf", "model.gguf"],
+        ["w4", "w4.collapsed"],
+    )
+
+
+def differences(comparison):
+    return [finding["cause"] for finding in comparison.to_dict()["findings"] if "weights alone" in finding["cause"]]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.rope.freq_base", 50.0),
+        ("llama.attention.layer_norm_rms_epsilon", 0.1),
+        ("llama.attention.head_count_kv", 1),
+    ],
+)
+def test_compare_holds_a_gguf_files_keys_against_the_checkpoint(tied, four_bits, tmp_path, key, value):
+    path = shutil.copy(four_bits[1], tmp_path)
+    assert differences(calibrant.compare(tied, path, TEST)) == []
+    reader = gguf.GGUFReader(path, "r+")
+    reader.get_field(key).parts[-1][0] = value
+    reader.data.flush()
+    comparison = calibrant.compare(tied, path, TEST)
+    assert (comparison.verdict != "close", key in differences(comparison)[0]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda config: config.update(hidden_act="relu"), "hidden_act"),
+        (lambda config: config["rope_parameters"].update(rope_theta=5.0), "rope_theta"),
+        (lambda config: config["quantization_config"]["ignore"].append("re:.*o_proj"), "o_proj"),
+        (
+            lambda config: config["quantization_config"]["config_groups"]["group_0"]["weights"].update(group_size=32),
+            "proj",
+        ),
+    ],
+)
+def test_compare_holds_a_folders_config_against_the_checkpoint(tied, tmp_path, change, named):
+    calibrant.quantize(tied, CALIBRATION[:2], output=tmp_path / "w4", verify=False, **COMPRESSED)
+    assert differences(calibrant.compare(tied, tmp_path / "w4", TEST)) == []
+    edit_json(tmp_path / "w4/config.json", change)
+    assert named in differences(calibrant.compare(tied, tmp_path / "w4", TEST))[0]
