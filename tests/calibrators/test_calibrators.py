@@ -166,5 +166,6 @@ def test_a_result_that_is_no_range_names_the_tensor(result):
 
 def test_names_and_classes():
     assert as_calibrator("Moving_Average") == MovingAverage()
+    assert as_calibrator("moving-average:0.5") == MovingAverage(0.5)
     with pytest.raises(calibrant.CalibrantError, match="not a class"):
         as_calibrator(MSE)

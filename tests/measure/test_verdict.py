@@ -130,3 +130,10 @@ def test_class_names_that_the_model_does_not_know_are_refused_before_the_work(na
     monkeypatch.setattr("calibrant.pipeline.job.gather", lambda *_, **__: 1 / 0)
     with pytest.raises(CalibrantError if is_refused else ZeroDivisionError, match=r"'a' is none of them|division"):
         calibrant.quantize(model, normal(100, 32), labels=list("abcdefghij") * 10)
+
+
+def test_the_advice_for_lost_answers_is_a_budget_on_those():
+    text = "(float[N, 8] x) => (float[N, 8] logits) { logits = MatMul(x, w) }"
+    weights = np.eye(8, dtype="f")
+    models = build(text, w=weights), build(text, w=noisy(weights, 0.2))
+    assert "--max-drop 0.1." in calibrant.compare(*models, feeds(50, 8, count=4)).to_dict()["next"]

@@ -250,3 +250,10 @@ def test_boxes_that_match_but_have_all_moved_are_different():
         yolov8(corners, scores), yolov8(corners + np.float32([0.7, 0, 0.7, 0]), scores), feed=images(IMAGES)
     )
     assert (accuracy.task.agreement, accuracy.sqnr_db > 30, accuracy.verdict) == (1, True, Verdict.DIFFERENT)
+
+
+def test_scores_that_are_capped_above_the_threshold_are_noticed():
+    corners, scores = scene()
+    accuracy = judge(yolov8(corners, scores), yolov8(corners, np.minimum(scores, 0.7)), feed=images(IMAGES))
+    assert (accuracy.task.agreement, accuracy.verdict) == (1, Verdict.DIFFERENT)
+    assert "scores of the surest" in accuracy.findings[0].cause

@@ -1,5 +1,7 @@
 """The names that recipes and flags give to the built-in calibrators."""
 
+from typing import Any
+
 from calibrant.calibrators.entropy import Entropy
 from calibrant.calibrators.extremes import BatchPercentile, MinMax, MovingAverage
 from calibrant.calibrators.mse import MSE
@@ -21,15 +23,29 @@ def as_calibrator(method: Calibrator | str, other_names: tuple[str, ...] = ()) -
     """The calibrator that the user means.
 
     Args:
-        method: A calibrator, or the name of a built-in one, which then has its default settings.
+        method: A calibrator, or the name of a built-in one, perhaps with its first setting as in
+            "percentile:99.99".
         other_names: Names that the caller deals with itself. They are listed too if `method` is unknown.
     """
     if isinstance(method, str):
-        name = choose("method", method.replace("_", "-"), [*other_names, *CALIBRATORS])
-        return CALIBRATORS[name]()
+        name, _, setting = method.partition(":")
+        known = CALIBRATORS if setting else [*other_names, *CALIBRATORS]
+        kind = CALIBRATORS[choose("method", name.replace("_", "-"), list(known))]
+        return _with_setting(kind, name, setting) if setting else kind()
     if isinstance(method, type) or not isinstance(method, Calibrator):
         raise CalibrantError(
             f"{method!r} is not a calibrator. Give a name such as 'entropy', or an object (not a class) with "
             "compute_range(stats, scheme)."
         )
     return method
+
+
+def _with_setting(kind: Any, name: str, setting: str) -> Calibrator:
+    try:
+        return kind(int(setting) if setting.isdigit() else float(setting))
+    except CalibrantError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise CalibrantError(
+            f"The method {name} does not take {setting!r}. Write it as in percentile:99.99."
+        ) from error

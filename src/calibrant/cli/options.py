@@ -91,24 +91,6 @@ class Running:
         return {"workers": self.workers, "executor": self.scheduler, "providers": self.provider}
 
 
-def as_method(text: str | None) -> Any:
-    """A name, or a name and its first setting, as in percentile:99.99."""
-    name, _, setting = (text or "").partition(":")
-    if not setting:
-        return text
-    from calibrant.calibrators import as_calibrator
-
-    kind: Any = type(as_calibrator(name))
-    try:
-        return kind(int(setting) if setting.isdigit() else float(setting))
-    except CalibrantError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise CalibrantError(
-            f"The method {name} does not take {setting!r}. Write it as in percentile:99.99."
-        ) from error
-
-
 def as_shard(text: str) -> tuple[int, int]:
     """The two numbers of "2/8"."""
     index, _, count = text.partition("/")

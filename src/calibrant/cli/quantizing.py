@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import calibrant
-from calibrant.cli.options import Output, Reading, Running, Switch, as_method
+from calibrant.cli.options import Output, Reading, Running, Switch
 from calibrant.cli.status import CHECK_FAILED, SUCCESS
 from calibrant.cli.terminal import print_json, say
 from calibrant.errors import CalibrantError
@@ -130,7 +130,7 @@ def quantize(
         plan=plan,
         target=target,
         recipe=recipe,
-        method=as_method(method),
+        method=method,
         weights=weights,
         activations=activations,
         granularity=granularity,

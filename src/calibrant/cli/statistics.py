@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import calibrant
-from calibrant.cli.options import Output, Reading, Running, Switch, as_method, as_shard
+from calibrant.cli.options import Output, Reading, Running, Switch, as_shard
 from calibrant.cli.terminal import say
 from calibrant.files import check_outputs
 
@@ -119,10 +119,10 @@ def export(
 
     if format == "onnxruntime":
         check_outputs([output / name for name in _ONNXRUNTIME_TABLES], [stats])
-        onnxruntime.write_calibration_table(stats, output, as_method(method) or "minmax")
+        onnxruntime.write_calibration_table(stats, output, method or "minmax")
     else:
         check_outputs([output], [stats])
         kind = None if algorithm is None else tensorrt.CalibrationAlgoType[_TENSORRT_ALGORITHMS[algorithm]]
-        cache = tensorrt.to_cache(stats, as_method(method) or "entropy", algorithm=kind, version=tensorrt_version)
+        cache = tensorrt.to_cache(stats, method or "entropy", algorithm=kind, version=tensorrt_version)
         cache.save(output)
     say("wrote", str(output))

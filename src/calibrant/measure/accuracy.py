@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from calibrant.data import Batch, Sample
+from calibrant.measure.likeness import Likeness
 from calibrant.measure.lists import Matched, OrderedLists, find_lists, match, tensors_for_lists
 from calibrant.measure.metrics import OutputComparison, worst_sqnr
 from calibrant.measure.outputs import OutputError, OutputEvidence, OutputRule, as_array, output_rule
@@ -22,7 +22,7 @@ from calibrant.tasks import Task, recognise
 from calibrant.tasks.generic import Generic, SampleError
 from calibrant.tasks.labels import LabelMismatch
 from calibrant.tasks.sampling import Sampling
-from calibrant.tasks.signature import batch_rows, describe_output, is_cache
+from calibrant.tasks.signature import describe_output, is_cache
 from calibrant.tasks.task import Outputs, second_run_of
 
 _NOISY_DB = 6.0  # an error no further than this beyond that between two float runs may be nothing but their noise
@@ -112,7 +112,7 @@ class AccuracyMeter:
         self._own_errors = {rule.name: OutputError(rule) for rule in criteria.rules}  # between two float runs
         self._is_random = False
         self._samples: list[Sample] = []
-        self._identities: list[tuple[int, ...]] = []
+        self._likeness = Likeness()
         self._batch_numbers: list[int] = []
         self._records: list[Any] = []
         self._label_problem = ""
@@ -121,7 +121,7 @@ class AccuracyMeter:
         samples = _samples_of(batch)
         self._batch_numbers += [len(self._samples)] * len(samples)
         self._samples += samples
-        self._identities += _identities(batch, len(samples))
+        self._likeness.add(batch.feed, len(samples))
         got = self._add_errors(self._errors, batch, want, got)
         if all(second_run_of(name) in want for name in self._errors):
             self._is_random = True
@@ -131,7 +131,7 @@ class AccuracyMeter:
         self._records += self._compare(batch, want, got, samples)
 
     def result(self) -> Accuracy:
-        sampling = Sampling(self._identities, self._batch_numbers)
+        sampling = Sampling(self._likeness.identities(), self._batch_numbers)
         evidence = [self._evidence(name, sampling) for name in self._errors]
         records = self._records
         if isinstance(self._task, Generic):
@@ -184,18 +184,6 @@ def _explains(own: OutputEvidence, measured: OutputEvidence) -> bool:
 def _samples_of(batch: Batch) -> Sequence[Sample]:
     record = batch.record
     return batch.samples or [Sample(f"{record.origin}, row {row}") for row in range(record.samples)]
-
-
-def _identities(batch: Batch, samples: int) -> Iterator[tuple[int, ...]]:
-    """For each sample, digests of its inputs."""
-    rows = batch_rows(batch.feed)
-    for row in range(samples):
-        arrays = (array[row] if array.shape[:1] == (rows,) else array for array in batch.feed.values())
-        yield tuple(xxhash.xxh3_64_intdigest(_content(np.asarray(array))) for array in arrays)
-
-
-def _content(array: np.ndarray) -> bytes:
-    return repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
 
 
 def _by_sample(errors: Sequence[SampleError]) -> list[SampleError]:

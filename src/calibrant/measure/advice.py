@@ -63,9 +63,20 @@ def _more_bits(figures: Figures) -> str:
         return "Loosen the budget, or keep the float model."
     sqnr = worst_sqnr(figures.outputs)
     flag = "--max-drop 0.05"
-    if sqnr and sqnr.value < BEST_SQNR:
+    if limit := _limit_that_the_agreement_misses(figures):
+        flag = f"--max-drop {limit:.2g}"
+    elif sqnr and sqnr.value < BEST_SQNR:
         flag = f"--min-sqnr {max(_GOOD_SQNR, math.ceil(sqnr.value) + _WORTHWHILE_DB)}"
     if details.was_given:
         return f"Make it again with calibrant quantize {flag}. --report shows where this one's error comes from."
     size = " and a larger --max-size" if details.budget and not details.budget.bounds_accuracy else ""
     return f"Rerun with {flag}{size}, which keeps the most sensitive layers wider."
+
+
+def _limit_that_the_agreement_misses(figures: Figures) -> float | None:
+    """A budget on the task's own figure widens fewer layers than one on every output."""
+    scoring = details_of(figures).scoring
+    if scoring is None or scoring.metric_drop or scoring.agreement.kept is None:
+        return None
+    least = scoring.task.noticeable_below
+    return 1 - least if scoring.agreement.kept.value < least else None

@@ -60,7 +60,9 @@ def output_rule(output: Output, task: Task, examples: Sequence[tuple[Any, Feed]]
     branches = {axis: numbers for axis, numbers in output.branches.items() if axis or not is_batched}
     division = divide(arrays, branches, task.columns(name, arrays[0].shape), is_decoded, list_axis)
     predicts_tokens = is_decoded and isinstance(task, LanguageModelling)
-    lists_boxes = name in task.listed_outputs
+    # Scores of anchors are no distribution over them.
+    scores_anchors = is_decoded and isinstance(task, Detection) and arrays[0].shape[-1] == 1
+    lists_boxes = name in task.listed_outputs or scores_anchors
     is_joined = division.layout.parts > 1 and not output.holds_scores
     holds_scores = predicts_tokens or (output.may_hold_scores and not lists_boxes and not is_joined)
     if holds_scores and is_decoded and _has_shared_offset(arrays[0], division.layout, task):

@@ -167,7 +167,8 @@ def _sample_findings(scoring: Scoring) -> Iterator[Finding]:
     if lacks_samples(scoring):
         kind = "distinct " * (scoring.distinct < scoring.score.samples)
         counted = f"only 1 {kind}sample is" if scoring.distinct == 1 else f"{scoring.distinct} {kind}samples are"
-        yield Finding(Verdict.INCONCLUSIVE, f"{counted} too few to tell", samples_needed=30, is_about_all=True)
+        remedy = "Give about a hundred samples that differ from each other." if kind else ""
+        yield Finding(Verdict.INCONCLUSIVE, f"{counted} too few to tell", remedy, samples_needed=30, is_about_all=True)
 
 
 def _label_findings(scoring: Scoring) -> Iterator[Finding]:

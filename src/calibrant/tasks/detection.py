@@ -6,6 +6,8 @@ invented. The metric is COCO's mean average precision.
 
 Most lost boxes have only crossed the threshold, and forty photos hold few of those. So the interval comes from the same
 counts, averaged over thresholds around the real one, to which every box that scores near it adds evidence.
+
+Users choose thresholds of their own, so the scores of the surest boxes are judged too.
 """
 
 from __future__ import annotations
@@ -24,14 +26,17 @@ from calibrant.tasks.detector_forms import LARGEST_SHARE, find_detector
 from calibrant.tasks.detectors import Detector, Joined
 from calibrant.tasks.labels import LabelMismatch, indices_by_name, wrong_kind
 from calibrant.tasks.parts import Layout
-from calibrant.tasks.sampling import Sampling
+from calibrant.tasks.sampling import Estimate, Sampling
 from calibrant.tasks.scores import sigmoid
 from calibrant.tasks.signature import Signature, batch_rows, image_input
 from calibrant.tasks.task import Agreement, Change, Columns, Metric, Outputs, Task
 
 _MATCH = 0.5  # the overlap from which two boxes are the same object
 _NEAR_MISS = 0.1  # below the threshold; a wider margin forgives more gained boxes
-_BLUR = 1.5  # the thresholds that are averaged over lie this far to each side, in logits
+# The thresholds that are averaged over lie this far to each side, in logits. Further gives a narrower interval, around
+# a figure that is further from the count's.
+_BLUR = 0.8
+_SUREST_SHARE = 0.25
 # Average precision also ranks unsure boxes. These two are the usual bounds for COCO.
 _LOWEST_SCORE = 0.001
 _MOST_RANKED = 100
@@ -54,6 +59,7 @@ class Detected:
     counts: Counts
     blurred: Counts  # their means over the thresholds
     overlap: float  # summed over the matches
+    new_scores: np.ndarray  # the quantized model's, for each box that the float model found; 0 if it has no such box
     ranked: tuple[Detections, Detections]  # with labels, the unsure ones too
 
 
@@ -89,15 +95,21 @@ class Detection(Task):
             found = _above(before, threshold), _above(after, threshold)
             ranked = before.take(slice(_MOST_RANKED)), after.take(slice(_MOST_RANKED))
             counts, overlap = _counts(before, found[1], threshold)
-            blurred = _blurred_counts(_above(before, faintest), _above(after, faintest), threshold)
-            records.append(Detected(found, counts, blurred, overlap, ranked))
+            candidates_after = _above(after, faintest)
+            blurred = _blurred_counts(_above(before, faintest), candidates_after, threshold)
+            partner = partners(class_overlaps(found[0], candidates_after), _MATCH)
+            new_scores = np.append(candidates_after.scores, 0.0)[partner]
+            records.append(Detected(found, counts, blurred, overlap, new_scores, ranked))
         return records
 
     def agreement(self, records: Sequence[Detected], sampling: Sampling) -> Agreement:
         matches, boxes = _matches_and_boxes([record.counts for record in records])
         likely_matches, likely_boxes = _matches_and_boxes([record.blurred for record in records])
         expected = sampling.loss(likely_boxes - likely_matches, likely_boxes, worst_unseen=0) if boxes.any() else None
+        expected = expected and expected.widened_to(0.0, 0.0)  # only the count shows that boxes are lost
         others = {}
+        if sure := _scores_of_the_surest(records, self.detector.threshold, sampling):
+            others["scores of the surest"] = sure
         if matches.any() and self.detector.has_boxes:
             lost = np.maximum(matches - [record.overlap for record in records], 0)
             others["their overlap"] = sampling.loss(lost, matches, worst_unseen=0).mapped(lambda gap: max(1 - gap, 0))
@@ -215,6 +227,22 @@ def _blurred_counts(before: Detections, after: Detections, threshold: float) -> 
     matches = np.minimum(found, share_above(partner_scores))
     near_misses = np.minimum(found, share_above(partner_scores, threshold - _NEAR_MISS)) - matches
     return Counts(matches.sum(), share_above(before.scores).sum(), (found - near_misses).sum())
+
+
+def _scores_of_the_surest(records: Sequence[Detected], threshold: float, sampling: Sampling) -> Estimate | None:
+    """How much of their lead over the threshold the float model's surest boxes keep. None if it finds none."""
+    all_scores = np.concatenate([record.found[0].scores for record in records])
+    if not len(all_scores):
+        return None
+    least = np.quantile(all_scores, 1 - _SUREST_SHARE)
+    changes = []
+    leads = []
+    for record in records:
+        scores = record.found[0].scores
+        is_sure = scores >= least
+        changes.append(np.abs(np.maximum(record.new_scores, threshold) - scores)[is_sure].sum())
+        leads.append((scores - threshold)[is_sure].sum())
+    return sampling.loss(changes, leads, worst_unseen=0).mapped(lambda lost: max(1 - lost, 0))
 
 
 def _matches_and_boxes(counts: Sequence[Counts]) -> tuple[np.ndarray, np.ndarray]:
