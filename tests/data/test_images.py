@@ -32,8 +32,8 @@ def pixels(source, specs, **options):
     return [image for batch in load(source, specs, **options) for image in batch.feed[specs[0].name]]
 
 
-def crops(folder, specs):
-    items = read_files(sorted(folder.glob("*.png")), Data(folder), specs)
+def crops(folder, specs, **options):
+    items = read_files(sorted(folder.glob("*.png")), Data(folder, **options), specs)
     return [sample.crop for item in items for sample in item.samples]
 
 

@@ -13,6 +13,7 @@ ERRORS = {
     "even": RANDOM.chisquare(10, 50_000),
     "skewed": RANDOM.lognormal(0, 1.5, 50_000),
     "in a few close calls": np.square(np.tanh(CLOSE_CALLS) - np.tanh(noisy(CLOSE_CALLS, 0.25))) + 1e-5,
+    "in close calls alone": np.square(np.tanh(2 * CLOSE_CALLS) - np.tanh(noisy(2 * CLOSE_CALLS, 0.25))),
 }
 
 

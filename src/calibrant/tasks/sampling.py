@@ -32,7 +32,7 @@ _MOST_UNITS = 400  # more samples are joined with their neighbours, which bounds
 # How far the unseen sample lies beyond the worst, in Hill's mean spacing of the logarithms. Further is safer and wider.
 # Chosen on simulated errors with normal, log-normal and Pareto tails.
 _UNSEEN_SPACINGS = 2.0
-_FARTHEST_UNSEEN = 100.0  # times the worst sample's error
+_FARTHEST_UNSEEN = 1e4  # times the worst sample's error; reached only where the worst lie orders of magnitude apart
 
 
 @dataclass(frozen=True)
@@ -249,7 +249,7 @@ def _beyond(values: np.ndarray) -> float:
     excesses = np.sort(values - base)[::-1]
     # The spacing leaves out the very largest. If that stands alone, it is itself the kind of sample that is feared.
     largest = excesses[1 : round(math.sqrt(len(values))) + 2]
-    largest = largest[largest > 1e-6 * excesses[0]]  # the others are equal to the base, but for rounding
+    largest = largest[largest > 1e-10 * excesses[0]]  # the others are equal to the base, but for rounding
     if len(largest) < 2:
         return float(values.max())
     spacing = np.mean(np.log(largest[:-1] / largest[-1]))
