@@ -28,7 +28,7 @@ def at_rate(function):
 
     def call(source, specs, **options):
         if (
-            not {"preprocessor", "model_folder"} & options.keys()
+            not {"preprocessor", "model_folder", "sample_rate"} & options.keys()
             and not Path(source, "preprocessor_config.json").exists()
         ):
             options.setdefault("sample_rate", RATE)
@@ -261,3 +261,16 @@ def test_a_model_is_calibrated_on_a_folder_of_audio(record):
         record(f"clips/{index}.flac", noise(2000, index), 2000)
     model = build("(float[N, 500] x) => (float[N, 8] y) { y = MatMul(x, w) }", w=(500, 8))
     assert calibrant.calibrate(model, Data("clips", sample_rate=1000)).batches[-1].origin.endswith("1.00 s")
+
+
+@pytest.mark.parametrize("codec", ["GSM610", "G721_32", "IMA_ADPCM", "ULAW"])
+def test_any_stretch_of_a_telephone_recording_is_read(tmp_path, codec):
+    import soundfile
+
+    from calibrant.data.audio.decoding import open_recording, read_stretch
+
+    file = tmp_path / "call.wav"
+    soundfile.write(file, 0.3 * np.sin(np.arange(32_000) ** 1.1 / 9), 8000, codec)
+    with soundfile.SoundFile(file) as sound:
+        whole = sound.read(32_000, dtype="float32")
+    np.testing.assert_array_equal(read_stretch(open_recording(file), 8000, 20_000, 24_000)[:, 0], whole[20_000:24_000])

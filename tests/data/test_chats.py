@@ -197,9 +197,10 @@ def test_chats_are_padded_where_there_is_a_mask_and_packed_where_there_is_none(m
 
 def test_a_long_chat_is_cut_with_a_warning(model):
     model()
-    (whole,) = rows([[USER, ASSISTANT]])
-    with pytest.warns(CalibrantWarning, match=f"first 5 tokens; text 0 has {len(whole)}"):
-        assert rows([[USER, ASSISTANT]], max_length=5) == [whole[:5]]
+    chat = [USER, ASSISTANT | {"content": "a long answer " * 20}]
+    (whole,) = rows([chat])
+    with pytest.warns(CalibrantWarning, match="text 0 are cut to 60 tokens"):
+        assert rows([chat], max_length=60) == [whole[:60]]
 
 
 @pytest.mark.parametrize("length", [2, 5, 8])
@@ -216,3 +217,86 @@ def test_each_window_begins_with_the_only_bos_in_it(model, settings, length):
 def test_a_model_that_was_trained_without_bos_gets_none(model):
     model(adds_bos=False)
     assert texts(["abc", "de"], max_length=3) == ["abc", "\nde"]
+
+
+SYSTEM = {"role": "system", "content": "S"}
+IN_PARTS = [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"systemInstruction": {"parts": [{"text": "S"}]}, "contents": IN_PARTS},
+        {"request": {"system_instruction": {"role": "user", "parts": [{"text": "S"}]}, "contents": IN_PARTS}},
+        {"custom_id": "1", "params": {"system": [{"type": "text", "text": "S"}], "messages": [USER, ASSISTANT]}},
+        {"instructions": "S", "input": [USER], "output": [ASSISTANT]},
+        {"input": {"messages": [SYSTEM, USER]}, "preferred_output": [ASSISTANT], "non_preferred_output": [USER]},
+        {"messages": [SYSTEM, USER], "response": "A"},
+        {"system": "S", "conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "A"}},
+        {"system": "S", "prompt": "Q", "chosen": [ASSISTANT], "rejected": [USER]},
+        {"prompt": [SYSTEM, USER], "completion": "A"},
+        {"system_prompt": "S", "question": "Q", "output": None, "answer": ["A"]},
+        {"history": [SYSTEM], "query": "Q", "response": "A"},
+    ],
+)
+def test_no_turn_is_lost(model, write, record):
+    model()
+    assert texts(write("chats.jsonl", as_lines(record, record))) == ["<s>[system]S</s>[user]Q</s>[assistant]A</s>"] * 2
+
+
+def test_a_number_is_an_answer_and_every_context_counts(model):
+    model()
+    record = {"question": "Q", "input": "", "context": "C", "answer": 0}
+    assert texts([record]) == ["<s>[user]Q\n\nC</s>[assistant]0</s>"]
+
+
+def test_turns_of_an_unknown_form_are_refused(model):
+    model()
+    with pytest.raises(CalibrantError, match="no messages that can be read"):
+        texts([{"prompt": "Q", "conversation": [{"human": "Q", "assistant": "A"}]}])
+
+
+def test_a_log_of_single_messages_is_joined_by_its_ids_and_may_hold_times(model, write):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    model()
+    now = pa.scalar(1_700_000_000_123_456_789, pa.timestamp("ns"))
+    log = [{"session_id": number, **turn} for number in range(300) for turn in (USER, ASSISTANT)]
+    parquet.write_table(pa.Table.from_pylist(log).append_column("at", pa.array([now] * 600)), "log.parquet")
+    assert texts("log.parquet") == [ANSWERED] * 300
+    message = pa.struct([("role", pa.string()), ("content", pa.string()), ("at", now.type)])
+    chats = pa.array([[turn | {"at": now.value} for turn in (USER, ASSISTANT)]], pa.list_(message))
+    parquet.write_table(pa.table({"messages": chats}), "chats.parquet")
+    assert texts("chats.parquet") == [ANSWERED]
+
+
+@pytest.mark.parametrize("lengths", [(5000, 10, 10), (10, 5000, 10), (5000, 5000, 5000), (300_000, 10, 5000)])
+def test_a_long_system_prompt_or_question_leaves_room_for_the_other_turns(model, lengths):
+    model()
+    roles = {"system": "1", "user": "2", "assistant": "3"}
+    chat = [{"role": role, "content": roles[role] * length} for role, length in zip(roles, lengths, strict=True)]
+    (row,) = rows([{"messages": chat}], max_length=128)
+    read_back = "".join(chr(token + 33) for token in row)
+    assert row[0] == BOS
+    assert 126 <= len(row) <= 128
+    assert "[user]2" in read_back
+    assert "[assistant]3" in read_back
+    assert all(read_back.count(digit) >= 10 for digit in "123")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for i in range(99999) %}" * 3 + "{% endfor %}" * 3,
+        "{% set text = 'a' * 99999 %}" + "{% for i in text %}" * 3 + "{% endfor %}" * 3,
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% set s = namespace(text='a') %}{% for i in range(99) %}{% set s.text = s.text ~ s.text %}{% endfor %}",
+    ],
+    ids=["ranges", "characters", "recursion", "doubling"],
+)
+def test_a_template_that_runs_on_is_refused(model, monkeypatch, template):
+    monkeypatch.setattr("calibrant.data.chat_template._MOST_SECONDS", 0.3)
+    model(template)
+    with pytest.raises(CalibrantError, match="than the limit"):
+        texts([{"messages": [USER]}])

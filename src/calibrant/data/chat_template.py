@@ -6,6 +6,8 @@ A template is a program from the model's author. It runs in Jinja's sandbox, whe
 from __future__ import annotations
 
 import json
+import time
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -22,6 +24,8 @@ from calibrant.data.tokenizer_config import TokenizerConfig
 from calibrant.errors import CalibrantError, printable
 
 _MAX_CHARACTERS = 2 * MAX_LINE
+_MOST_SECONDS = 3  # of this thread's work on one chat, which takes a real template a millisecond
+_DEADLINE = "the deadline"  # no template can spell this name, and so none can set it
 
 
 def render_chat(chat: Chat, config: TokenizerConfig, origin: str) -> str:
@@ -32,7 +36,8 @@ def render_chat(chat: Chat, config: TokenizerConfig, origin: str) -> str:
             f"{origin} is a chat, but the tokenizer has no chat template. Give --tokenizer as the folder or the name "
             "of a model that has one, or give plain text."
         )
-    variables = {"messages": chat.messages, "tools": chat.tools, "documents": None}
+    variables: dict[str, Any] = {"messages": chat.messages, "tools": chat.tools, "documents": None}
+    variables[_DEADLINE] = time.thread_time() + _MOST_SECONDS
     pieces = []
     length = 0
     try:
@@ -44,15 +49,19 @@ def render_chat(chat: Chat, config: TokenizerConfig, origin: str) -> str:
     except Exception as error:  # a template can raise whatever Python can
         raise CalibrantError(
             f"The model's chat template fails on {origin}: {printable(str(error))[:300].rstrip('.')}. "
-            "Correct that record, or give plain text."
+            "Correct that record or the template, or give plain text."
         ) from error
     return "".join(pieces)
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Also refuses the two operators with which a few characters could fill the memory."""
+    """Also refuses a template that runs on and on, or with whose operators a few characters could fill the memory."""
 
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "+"})
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        _check_time(context)
+        return _bounded(super().call(context, function, *arguments, **keywords))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":
@@ -60,7 +69,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         for repeated, times in ((left, right), (right, left)):
             if isinstance(repeated, str | list | tuple) and isinstance(times, int):
                 _check_length(len(repeated) * times)
-        return super().call_binop(context, operator, left, right)
+        return _bounded(super().call_binop(context, operator, left, right))
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -80,7 +89,36 @@ def _compiled(source: str) -> jinja2.Template:
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox.from_string(source)
+    sandbox.filters.update({"each_in_time": _each_in_time, "bounded": _bounded})
+    template = sandbox.parse(source)
+    for loop in list(template.find_all(jinja2.nodes.For)):
+        loop.iter = _filtered(loop.iter, "each_in_time")
+    for assignment in list(template.find_all(jinja2.nodes.Assign)):
+        assignment.node = _filtered(assignment.node, "bounded")
+    template.set_environment(sandbox)
+    return sandbox.from_string(template)
+
+
+def _filtered(node: jinja2.nodes.Node, name: str) -> jinja2.nodes.Filter:
+    return jinja2.nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+@jinja2.pass_context
+def _each_in_time(context: Any, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time(context)
+        yield item
+
+
+def _check_time(context: Any) -> None:
+    if time.thread_time() > context[_DEADLINE]:
+        _refuse(f"it runs for longer than the limit of {_MOST_SECONDS} seconds")
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | list):
+        _check_length(len(value))
+    return value
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:

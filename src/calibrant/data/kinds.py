@@ -34,7 +34,7 @@ KIND_BY_SUFFIX = {
 }
 # Formats in which data comes, and for which there is no reader.
 UNREAD_DATA_SUFFIXES = (
-    *(".avif", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jfif", ".jp2", ".jxl", ".nii", ".pgm", ".ppm"),
+    *(".dcm", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nii"),
     *(".aac", ".amr", ".m4a", ".mp4", ".webm", ".wma"),
     *(".arrow", ".feather", ".mat", ".pb", ".pickle", ".pkl", ".pt", ".pth", ".tfrecord", ".xls", ".xlsx"),
     *(".bz2", ".gz", ".tar", ".xz", ".zip", ".zst"),

@@ -1,7 +1,7 @@
 """Reads a file of labels, as a list in the order of the samples or as a dict by file name."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,7 @@ def _name_and_transcript(line: str) -> list[str]:
 
 def _from_records(rows: Sequence[Record], file: Path, known: _KnownFiles) -> LabelValues:
     values = [row.value for row in rows]
-    if not values or not all(isinstance(value, dict) for value in values):
+    if not values or not all(isinstance(value, Mapping) for value in values):
         return _in_cells(values)
     keys = [key for key in values[0] if key.strip()]
     if rows[0].is_table_row and any(known.has(key) for key in keys):  # there is no header

@@ -34,6 +34,7 @@ class ModelConfig:
     pad_id: int | None = None
     is_causal: bool = False  # a decoder by itself, which predicts each next token
     is_encoder_decoder: bool = False
+    classifies_texts: bool = False  # such a head takes pairs also without token types, as RoBERTa's does
     cache_inputs: tuple[str, ...] = ()  # their names, with %d for the number of the layer
 
     def names_a_cache(self, name: str) -> bool:
@@ -89,6 +90,7 @@ def _from_transformers(whole: dict[str, Any]) -> ModelConfig:
         first_position=first_position,
         pad_id=pad_id,
         is_causal=any(_CAUSAL_ARCHITECTURE.search(str(name)) for name in names),
+        classifies_texts=any(str(name).endswith("ForSequenceClassification") for name in names),
         is_encoder_decoder=whole.get("is_encoder_decoder") is True,
     )
 

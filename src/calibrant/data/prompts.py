@@ -1,7 +1,9 @@
 """Records of prompts and answers. A decoder reads both; a text-to-text model reads the one and is to give the other."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, cast
 
 from calibrant.data.chats import ANSWER_KEYS, chat_in, exchange_in, prompt_in, with_messages_joined
 from calibrant.data.label_values import find_key, label_key
@@ -38,12 +40,12 @@ def for_text_to_text(source: Iterable[Record], data: Data) -> Iterable[Record]:
 def _as_prompt(record: Record, data: Data) -> Record:
     if not isinstance(record.value, Mapping):
         return record
-    fields = dict(record.value)
+    fields = ChainMap({}, cast(Any, record.value))  # no copy, which would read every column of a Parquet file
     if isinstance(fields.get("translation"), Mapping):  # as WMT and OPUS hold their languages
-        fields |= fields.pop("translation")
+        fields.update(fields["translation"])
     if not data.text_column and find_key(fields, ["text"]) is None:
         source = find_key(fields, _SOURCE_COLUMNS)
-        if prompt := prompt_in(fields):
+        if prompt := prompt_in(fields, record.origin):
             fields["text"] = prompt
         elif source is not None:
             fields["text"] = fields[source]

@@ -6,17 +6,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from calibrant.data.damage import reporting_damage
 from calibrant.data.lines import read_lines
+from calibrant.data.parquet import read_parquet
 from calibrant.data.tables import HeaderTest, read_table
-from calibrant.errors import CalibrantError, import_extra
+from calibrant.errors import CalibrantError
 from calibrant.files import parse_json, read_json
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 SUFFIXES = (*TABLE_SUFFIXES, *JSON_LINES_SUFFIXES, ".json", ".parquet")
 MAX_JSON_BYTES = 1 << 30  # a .json file cannot be streamed
-_PARQUET_ROWS = 256  # in memory at once
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Record:
     """One row, line or element of a file."""
 
     origin: str  # such as "dev.tsv, line 12"
-    value: Any  # a dict by column or key; in JSON, also a bare value
+    value: Any  # a mapping by column or key; in JSON, also a bare value
     file: Path | None = None
     is_table_row: bool = False
 
@@ -33,13 +32,17 @@ def read_records(file: Path, is_header: HeaderTest) -> Iterator[Record]:
     """The records of a file with one of `SUFFIXES`. `is_header` tells a table's header from a title above it."""
     suffix = file.suffix.lower()
     if suffix in TABLE_SUFFIXES:
-        rows = read_table(file, is_header)
-        return (Record(f"{file}, line {number}", cells, file, is_table_row=True) for number, cells in rows)
+        return table_rows(file, is_header)
     if suffix == ".parquet":
-        return _parquet_records(file)
+        return (Record(f"{file}, row {index}", row, file) for index, row in enumerate(read_parquet(file)))
     if is_json_document(file):
         return records_in_document(read_json(file, MAX_JSON_BYTES), file)
-    return _json_lines(file)
+    return json_lines(file)
+
+
+def table_rows(file: Path, is_header: HeaderTest) -> Iterator[Record]:
+    for number, cells in read_table(file, is_header):
+        yield Record(f"{file}, line {number}", cells, file, is_table_row=True)
 
 
 def is_json_document(file: Path) -> bool:
@@ -52,7 +55,7 @@ def is_json_document(file: Path) -> bool:
     elif suffix != ".json":
         return False
     try:
-        return len(list(islice(_json_lines(file), 2))) < 2
+        return len(list(islice(json_lines(file), 2))) < 2
     except CalibrantError:
         return True
 
@@ -88,16 +91,8 @@ def _elements_of_dicts(document: dict[str, dict[str, Any]]) -> list[Any]:
     return list(document.values())
 
 
-def _json_lines(file: Path) -> Iterator[Record]:
+def json_lines(file: Path) -> Iterator[Record]:
     for number, line in enumerate(read_lines(file), 1):
         if line.strip():
             origin = f"{file}, line {number}"
             yield Record(origin, parse_json(line, origin), file)
-
-
-def _parquet_records(file: Path) -> Iterator[Record]:
-    parquet = import_extra("pyarrow.parquet", "text")
-    with reporting_damage(file), parquet.ParquetFile(file) as table:
-        rows = (row for part in table.iter_batches(_PARQUET_ROWS) for row in part.to_pylist())
-        for index, row in enumerate(rows):
-            yield Record(f"{file}, row {index}", row, file)

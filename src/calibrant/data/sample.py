@@ -33,5 +33,6 @@ class Sample:
     file: Path | None = None  # the data file that it was read from
     # Where labels are text: the names of all the set's classes, sorted. Empty for data that can be read only once.
     classes: tuple[str, ...] = ()
-    is_excerpt: bool = False  # one of several windows of a long recording
+    is_excerpt: bool = False  # one of several windows of a long recording, or a piece of a text that goes on
     is_chat: bool = False  # the text is a conversation, as the model's template writes it
+    turn_starts: tuple[int, ...] = ()  # of a chat: where in its text the first question and the first answer begin

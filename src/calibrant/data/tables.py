@@ -11,9 +11,20 @@ from calibrant.data.lines import MAX_LINE, read_lines
 from calibrant.errors import CalibrantError
 
 HeaderTest = Callable[[Sequence[str]], bool]  # whether these cells name a column that the caller is looking for
+Cells = dict[str, str | None]
+Row = tuple[int, Cells]
 
+# What spreadsheets and their users write before a sum, in several languages.
+_TOTALS = re.compile(
+    r"((grand|sub)[ -]?)?tot(als?|aal|ale)( g[eé]n[eé]ral)?|sum(a|ma|me)?|somme|gesamt(ergebnis|summe)?|ergebnis|razem"
+    r"|итого|всего|合计|总计|合計|總計|합계|average|mean|count|mittelwert|moyenne|promedio",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"[\s+-]*[\d.,][\d\s.,'%]*")
+_NUMBERS_REMEMBERED = 10_000
 _SEPARATOR_LINE = re.compile(r"sep=(.)\n", re.IGNORECASE)  # as spreadsheets write it above the header
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|"")*+)"(?=[\t\n])')
+_FENCE = "```"  # it ends a table that was pasted from Markdown
 _MOST_TITLE_LINES = 10
 # Whether a TSV is quoted is told from this many lines. More are surer, and delay the first batch.
 _LINES_INSPECTED = 2000
@@ -39,8 +50,35 @@ class _Header:
         return sum(1 for cell in self.cells if cell.strip())
 
 
-def read_table(file: Path, is_header: HeaderTest) -> Iterator[tuple[int, dict[str, str | None]]]:
-    """The line number and the cells of each row that is not blank. A short row has None for those that it lacks."""
+def read_table(file: Path, is_header: HeaderTest) -> Iterator[Row]:
+    """The line number and the cells of each row that holds data. A short row has None for those that it lacks."""
+    return _without_totals(_rows(file, is_header))
+
+
+def _without_totals(rows: Iterator[Row]) -> Iterator[Row]:
+    """Leaves out last rows such as "Total, 57". The text "total" with a label that other rows have is a sample."""
+    suspects: list[Row] = []
+    seen: set[tuple[str, str | None]] = set()
+    for row in rows:
+        _, cells = row
+        if seen and _looks_like_totals(cells, seen):
+            suspects.append(row)
+            continue
+        yield from suspects
+        suspects = []
+        yield row
+        if len(seen) < _NUMBERS_REMEMBERED:
+            seen.update((name, cell if _NUMBER.fullmatch(cell or "") else None) for name, cell in cells.items())
+
+
+def _looks_like_totals(cells: Cells, seen: set[tuple[str, str | None]]) -> bool:
+    (_, first), *others = [(name, cell) for name, cell in cells.items() if cell and cell.strip()] or [("", "")]
+    if len(cells) < 2 or not _TOTALS.fullmatch(first.strip(" :")):
+        return False
+    return not others or (all(_NUMBER.fullmatch(cell) for _, cell in others) and not seen.issuperset(others))
+
+
+def _rows(file: Path, is_header: HeaderTest) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     header = _find_header(file, is_header)
     if header is None:
@@ -58,19 +96,19 @@ def read_table(file: Path, is_header: HeaderTest) -> Iterator[tuple[int, dict[st
         names = next(rows)
         number = header.number + rows.line_num
         for row in rows:
-            if any(cell.strip() for cell in row):
+            if any(cell.strip() for cell in row) and row != [_FENCE]:
                 yield number, _by_name(names, row, header.separator)
             number = header.number + rows.line_num
     except csv.Error as error:
         raise CalibrantError(f"{file}, line {number}: {error}. Correct its separators or quotes.") from error
 
 
-def _by_name(names: Sequence[str], row: Sequence[str], separator: str) -> dict[str, str | None]:
+def _by_name(names: Sequence[str], row: Sequence[str], separator: str) -> Cells:
     if len(names) == 1:
         return {names[0]: separator.join(row)}
     if any(cell.strip() for cell in row[len(names) :]):
         raise csv.Error(f"{len(row)} fields under a header of {len(names)}")
-    cells: dict[str, str | None] = {}
+    cells: Cells = {}
     for index, name in enumerate(names):
         cells.setdefault(name, row[index] if index < len(row) else None)
     return cells

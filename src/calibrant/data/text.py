@@ -1,7 +1,9 @@
 """The reader of text files: plain lines, and records with a column of text. Records may also hold arrays."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from calibrant.data.spec import InputSpec
 from calibrant.data.tokenizer import Tokenizer
 from calibrant.data.tokens import TokenInputs, tokenized
 from calibrant.errors import CalibrantError, warn
+from calibrant.files import parse_json
 
 PLAIN_SUFFIXES = (".txt", ".raw")
 SUFFIXES = (*PLAIN_SUFFIXES, *records.SUFFIXES)
@@ -46,7 +49,7 @@ _USUAL_PAIRS = (
 def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     if data.tokenizer is None or _is_tokenized_already(files, data, specs):
         for file in files:
-            yield from _arrays_in_records(file, specs)
+            yield from _arrays_in_records(file, data, specs)
         return
     try:
         classes = class_names_in_cells(_label_cells(for_text_to_text(_records(files, data), data), data))
@@ -78,16 +81,19 @@ def _is_tokenized_already(files: Sequence[Path], data: Data, specs: Sequence[Inp
     if suffix not in records.SUFFIXES or suffix in records.TABLE_SUFFIXES:
         return False
     first = next(_records(files[:1], data), None)
-    return first is not None and isinstance(first.value, dict) and set(required_names(specs)) <= first.value.keys()
+    return first is not None and isinstance(first.value, Mapping) and set(required_names(specs)) <= first.value.keys()
 
 
-def _arrays_in_records(file: Path, specs: Sequence[InputSpec]) -> Iterator[Item]:
+def _arrays_in_records(file: Path, data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     if file.suffix.lower() in (*PLAIN_SUFFIXES, *records.TABLE_SUFFIXES):
         raise CalibrantError(f"{file} is text, which needs a tokenizer. Give --tokenizer.")
+    column = data.labels if label_source(data) is LabelSource.COLUMN else None
     for record in read_records(file, is_header=lambda cells: True):
-        if not isinstance(record.value, dict) or not any(spec.name in record.value for spec in specs):
+        if not isinstance(record.value, Mapping) or not any(spec.name in record.value for spec in specs):
             raise CalibrantError(f"{record.origin} has no key {specs[0].name!r}. If it holds text, give --tokenizer.")
-        yield Item(record.origin, record.value, file=file)
+        # Only what can be used is taken, since a Parquet file reads a column when it is.
+        keys = [*(spec.name for spec in specs), label_key(list(record.value), column, record.origin)]
+        yield Item(record.origin, {key: record.value[key] for key in keys if key in record.value}, file=file)
 
 
 def _records(files: Sequence[Path], data: Data) -> Iterator[Record]:
@@ -95,7 +101,25 @@ def _records(files: Sequence[Path], data: Data) -> Iterator[Record]:
         if file.suffix.lower() in records.SUFFIXES:
             yield from read_records(file, partial(_names_a_text, wanted=data.text_column))
         else:
-            yield from _plain_lines(file)
+            yield from _text_file(file, data.text_column)
+
+
+def _text_file(file: Path, wanted: str | None) -> Iterator[Record]:
+    """A text a line, unless it holds records: spreadsheets save their tables as .txt too."""
+    lines = [line.strip() for line in islice(read_lines(file), 2)]
+    if not lines:
+        return iter(())
+    is_header = partial(_names_a_text, wanted=wanted)
+    if lines[0].startswith('{"'):
+        with suppress(CalibrantError):
+            if is_header(list(parse_json(lines[0], file))):
+                return records.json_lines(file)
+    for separator in "\t,;":
+        cells = [cell.strip(' "') for cell in lines[0].split(separator)] if len(lines) == 2 else []
+        are_names = separator == "\t" or (all(map(str.isidentifier, cells)) and f"{separator} " not in lines[0])
+        if len(cells) > 1 and are_names and separator in lines[1] and is_header(cells):
+            return records.table_rows(file, is_header)
+    return _plain_lines(file)
 
 
 def _plain_lines(file: Path) -> Iterator[Record]:
@@ -127,7 +151,7 @@ def _samples(
         elif isinstance(record.value, Mapping):
             keys = tuple(record.value)
             if keys not in columns_by_keys:
-                columns_by_keys[keys] = _text_columns(record, data.text_column, takes_pairs=inputs.types is not None)
+                columns_by_keys[keys] = _text_columns(record, data.text_column, inputs.takes_pairs)
             cells = [record.value[column] for column in columns_by_keys[keys]]
         texts = [_as_text(cell, record) for cell in cells]
         if not any(text.strip() for text in texts):
@@ -141,6 +165,7 @@ def _samples(
             file=record.file,
             classes=classes,
             is_chat=chat is not None,
+            turn_starts=chat.turn_starts(texts[0]) if chat else (),
         )
 
 
@@ -207,8 +232,8 @@ def _usual_columns(keys: Sequence[Any], takes_pairs: bool, record: Record) -> li
         return pair
     used = pair[0] if single is None else single
     warn(
-        f"{record.file or 'The data'} holds pairs of texts, {pair[0]!r} and {pair[1]!r}, but the model takes no token "
-        f"types, so only {used!r} is read. Give --text-column {pair[0]},{pair[1]} for pairs, or name one column."
+        f"{record.file or 'The data'} holds pairs of texts, {pair[0]!r} and {pair[1]!r}, but the model is not known "
+        f"to take pairs, so only {used!r} is read. Give --text-column {pair[0]},{pair[1]} for pairs, or name one."
     )
     return [used]
 

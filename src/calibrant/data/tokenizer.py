@@ -10,6 +10,7 @@ from calibrant.data.tokenizer_config import TokenizerConfig, read_tokenizer_conf
 from calibrant.errors import CalibrantError, import_extra
 from calibrant.files import read_text
 
+CHARACTERS_AT_ONCE = 1 << 16
 _MAX_TOKENIZER_BYTES = 256 << 20
 _DEFINITION = "tokenizer.json"
 _OLDER_FILES = ("vocab.txt", "merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "spm.model")
@@ -60,6 +61,13 @@ class Tokenizer:
     def bare_ids(self, text: str) -> list[int]:
         """The tokens of a text, without the special ones that the tokenizer puts around it."""
         return self._encoder.encode(text, add_special_tokens=False).ids
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """Enough of a text to give its first tokens. Tokenizing takes a hundred bytes for each character."""
+        length = CHARACTERS_AT_ONCE
+        while length < len(text) and len(self.bare_ids(text[:length])) < tokens:
+            length *= 2
+        return text[: 2 * length]  # so that the last of those tokens is not from a word that was cut
 
     def decode(self, ids: list[int]) -> str:
         return self._encoder.decode(ids)

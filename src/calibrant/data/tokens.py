@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 import numpy as np
@@ -17,7 +17,7 @@ from calibrant.data.options import Data, LabelSource, label_source
 from calibrant.data.sample import Sample
 from calibrant.data.spec import InputSpec
 from calibrant.data.tokenizer import Tokenizer
-from calibrant.data.windows import TokenRow, Windows
+from calibrant.data.windows import TokenRow, Windows, in_pieces
 from calibrant.errors import CalibrantError
 
 _TEXTS_PER_BATCH = 8  # more mean fewer model calls, but more padding
@@ -54,6 +54,10 @@ class TokenInputs:
         return cls(ids, mask, types, has_cache, fixed_past_length(specs), read_model_config(data.model_folder))
 
     @property
+    def takes_pairs(self) -> bool:
+        return self.types is not None or self.config.classifies_texts
+
+    @property
     def is_decoder(self) -> bool:
         """A model with no mask is fed like one, since it cannot be given padding."""
         return self.mask is None or self.has_cache or self.config.is_causal
@@ -73,6 +77,7 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
         batch_size = batch_size or 1
         is_fixed = inputs.ids.fixed(1) is not None
         packs_chats = inputs.mask is None and (is_fixed or batch_size > 1)
+        samples = chain.from_iterable(map(in_pieces, samples))
         if most_batches:
             samples = _drawn_passages(samples, most_batches * batch_size, length)
         rows = Windows(tokenizer, length, str(data), packs_chats).rows(samples, is_fixed)
@@ -80,6 +85,7 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
     else:
         tokenizer.truncate_to(length)
         batch_size = batch_size or _TEXTS_PER_BATCH
+        samples = (_shortened(sample, tokenizer, length) for sample in samples)
         if most_batches:
             samples = draw(samples, most_batches * batch_size)
         rows = (_encoded(sample, tokenizer) for sample in samples)
@@ -131,6 +137,11 @@ def _named(specs: Sequence[InputSpec], pattern: re.Pattern[str]) -> InputSpec | 
     exact = [spec for spec in specs if pattern.fullmatch(spec.name)]
     containing = [spec for spec in specs if pattern.search(spec.name.lower())]
     return next(iter(exact or containing), None)
+
+
+def _shortened(sample: Sample, tokenizer: Tokenizer, length: int) -> Sample:
+    second_text = sample.second_text and tokenizer.start_of(sample.second_text, length)
+    return replace(sample, text=tokenizer.start_of(sample.text or "", length), second_text=second_text)
 
 
 def _encoded(sample: Sample, tokenizer: Tokenizer) -> TokenRow:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice, pairwise
 
 from calibrant.data.sample import Sample
-from calibrant.data.tokenizer import Tokenizer
+from calibrant.data.tokenizer import CHARACTERS_AT_ONCE, Tokenizer
 from calibrant.errors import warn
 
 
@@ -43,30 +43,81 @@ class Windows:
 
     def _add_text(self, sample: Sample) -> Iterator[TokenRow]:
         for text in filter(None, (sample.text, sample.second_text)):
-            self._text += self._tokenizer.bare_ids(text + "\n") + self._closing
+            if sample.is_excerpt:
+                self._text += self._tokenizer.bare_ids(text)
+            else:
+                self._text += self._tokenizer.bare_ids(text + "\n") + self._closing
         while len(self._text) >= self._length:
             yield self._window(self._text[: self._length])
             self._text[: self._length] = self._opening
 
     def _add_chat(self, sample: Sample) -> Iterator[TokenRow]:
-        ids = self._tokenizer.bare_ids(sample.text or "")  # the template has written the special tokens
-        if len(ids) > self._length and not self._has_warned:
-            warn(
-                f"Chats are cut to their first {self._length} tokens; {sample.name} has {len(ids)}. "
-                "To use more of them, give --max-length."
-            )
-            self._has_warned = True
+        ids = self._chat_ids(sample)
         if not self._packs_chats:
-            yield TokenRow(replace(sample, label=None, classes=()), ids[: self._length])
+            text = (sample.text or "")[:CHARACTERS_AT_ONCE]
+            yield TokenRow(replace(sample, text=text, label=None, classes=()), ids)
             return
         self._chats += ids
         if len(self._chats) >= self._length:
             yield self._window(self._chats[: self._length])
             self._chats = []  # the last chat is cut short, so that the next window begins with a chat too
 
+    def _chat_ids(self, sample: Sample) -> list[int]:
+        """A long chat loses its end. A long system prompt or question gives way too, to leave room for the answer."""
+        text = sample.text or ""
+        # The template has written the special tokens.
+        ids = self._tokenizer.bare_ids(self._tokenizer.start_of(text, self._length + 1))
+        if len(ids) <= self._length:
+            return ids
+        if not self._has_warned:
+            warn(f"Chats such as {sample.name} are cut to {self._length} tokens. To use more, give --max-length.")
+            self._has_warned = True
+        bounds = [0, *sample.turn_starts, len(text)]
+        *leading, rest = (self._both_ends(text[start:stop]) for start, stop in pairwise(bounds))
+        share = _even_share([*map(len, leading), len(rest)], self._length)
+        if all(len(part) <= share for part in leading):
+            return ids[: self._length]
+        # The middle goes, since the ends hold the template's own tokens.
+        end = share // 2
+        kept = [part if len(part) <= share else part[: share - end] + part[len(part) - end :] for part in leading]
+        return list(islice(chain(*kept, rest), self._length))
+
+    def _both_ends(self, text: str) -> list[int]:
+        """The tokens of a text, without the middle if it is far longer than a window."""
+        start = self._tokenizer.start_of(text, self._length)
+        if len(text) > 2 * len(start):
+            text = start + text[-len(start) :]
+        return self._tokenizer.bare_ids(text)
+
     def _window(self, ids: list[int]) -> TokenRow:
         self._count += 1
         return TokenRow(Sample(f"{self._origin}, window {self._count}", text=self._tokenizer.decode(ids)), ids)
+
+
+def in_pieces(sample: Sample) -> Iterator[Sample]:
+    """A very long text as several, cut between words, so that each is tokenized by itself and only if it is used."""
+    text = sample.text or ""
+    if sample.is_chat or len(text) <= CHARACTERS_AT_ONCE:
+        yield sample
+        return
+    start = 0
+    while len(text) - start > CHARACTERS_AT_ONCE:
+        end = start + CHARACTERS_AT_ONCE
+        space = text.rfind(" ", start + 1, end)
+        stop = end if space < 0 else space
+        yield replace(sample, text=text[start:stop], second_text=None, is_excerpt=True)
+        start = stop
+    yield replace(sample, text=text[start:])
+
+
+def _even_share(lengths: Sequence[int], room: int) -> int:
+    """The most that each part may keep, so that together they fit. What a short one leaves goes to the others."""
+    for taken, length in enumerate(sorted(lengths)):
+        share = room // (len(lengths) - taken)
+        if length > share:
+            return share
+        room -= length
+    return max(lengths)
 
 
 def _special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

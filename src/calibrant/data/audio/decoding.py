@@ -16,6 +16,7 @@ SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
 LOWEST_RATE = 1_000
 HIGHEST_RATE = 768_000
 _MOST_HOURS = 24
+_FRAMES_SKIPPED_AT_ONCE = 1 << 20
 # Read on both sides of a stretch, so that the resampler's filter and an MP3 decoder have settled where it begins.
 _MARGIN_SECONDS = 0.25
 _MOST_MISSING_SECONDS = 0.5  # the length in the header of an MP3 file may be an estimate
@@ -66,7 +67,7 @@ def read_stretch(recording: Recording, rate: int, start: int, stop: int, channel
     last_frame = min(math.ceil((stop + margin) * recording.rate / rate), recording.frames)
 
     with _opened(recording.file) as sound:
-        sound.seek(first_frame)
+        _skip_to(sound, first_frame)
         samples = sound.read(last_frame - first_frame, dtype="float32", always_2d=True)
     _check(samples, recording, expected=last_frame - first_frame)
 
@@ -84,6 +85,15 @@ def _opened(file: Path) -> Iterator[Any]:
     soundfile = import_extra("soundfile", "audio")
     with reporting_damage(file), soundfile.SoundFile(file) as sound:
         yield sound
+
+
+def _skip_to(sound: Any, frame: int) -> None:
+    """The codecs of telephones, such as GSM and G.721, can only be read from the start."""
+    if sound.seekable():
+        sound.seek(frame)
+        return
+    for start in range(0, frame, _FRAMES_SKIPPED_AT_ONCE):
+        sound.read(min(_FRAMES_SKIPPED_AT_ONCE, frame - start), dtype="int16")
 
 
 def _check(samples: np.ndarray, recording: Recording, expected: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.data.images.choosing import choose_processor
-from calibrant.data.images.decoding import image_size, read_image
+from calibrant.data.images.decoding import ImageReader, image_size
 from calibrant.data.images.geometry import Box, Size
 from calibrant.data.images.layout import ImageInput, image_input
 from calibrant.data.images.processor import MASK, PIXELS, Processor
@@ -31,7 +31,7 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
     """Neighbouring images share a batch if the processor gives them the same size."""
     layout = image_input(data, specs)
     choice = choose_processor(data, layout)
-    feeder = _Feeder(choice.processor, layout, specs)
+    feeder = _Feeder(ImageReader(files), choice.processor, layout, specs)
     batch_size = 1
     if layout.has_batch_axis:
         batch_size = layout.spec.fixed(0) or data.batch_size or _BATCH_SIZE
@@ -49,6 +49,7 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
 class _Feeder:
     """Gives a processor's outputs to the model's inputs: the pixels to the image input, and the others by name."""
 
+    reader: ImageReader
     processor: Processor
     layout: ImageInput
     specs: Sequence[InputSpec]
@@ -66,7 +67,7 @@ class _Feeder:
         return shapes
 
     def feed(self, file: Path, shapes: Shapes) -> dict[str, np.ndarray]:
-        image = read_image(file, self.layout.channels)
+        image = self.reader.read(file, self.layout.channels)
         try:
             arrays = self.processor.process(image)
         except CalibrantError as error:
