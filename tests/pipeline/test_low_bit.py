@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import calibrant
-from calibrant import CalibrantWarning, Recipe
+from calibrant import Recipe
 from tests.support import (
     build,
     cnn,
@@ -70,9 +70,12 @@ def test_tied_and_shared_weights_fuse_too(tmp_path):
     }
 
 
-def test_a_tied_head_without_data_gets_a_warning():
-    with pytest.warns(CalibrantWarning, match="logits_node is a tied head"):
-        calibrant.quantize(transformer(), weights="int4", verify=False)
+def test_without_data_a_tied_head_keeps_8_bits_unless_a_rule_names_it():
+    default = calibrant.quantize(transformer(), weights="int4", verify=False).model
+    recipe = Recipe(weights="int4").rule("logits_node", weights="int4")
+    ruled = calibrant.quantize(transformer(), recipe=recipe, verify=False).model
+    assert sqnr(transformer(), default, token_feeds()) > sqnr(transformer(), ruled, token_feeds())
+    assert default.ByteSize() < ruled.ByteSize()
 
 
 def test_data_beats_nearest_rounding_at_the_same_size():

@@ -159,3 +159,13 @@ def test_16_bits_leave_room_for_larger_values_than_were_seen():
     louder = [{"x": 1.8 * feed["x"]} for feed in DATA]
     result = quantized(model)
     assert sqnr(model, result, louder, optimize=False) > sqnr(model, result, DATA, optimize=False) - 1
+
+
+@pytest.mark.parametrize("rows", [9, 12])
+@pytest.mark.parametrize("layer", ["c = Conv(x, w)", "d = Conv(x, w) c = Add(d, x)", "c = MatMul(x, square)"])
+@pytest.mark.parametrize("activation", ["s = Sigmoid(c) y = Mul(c, s)", "y = Softplus(c)"])
+def test_silu_and_softplus_are_right_on_maps_of_9_to_12_rows(rows, layer, activation):
+    shape = [1, rows, 8, 16] if "MatMul" in layer else [1, 8, rows, 16]
+    model = build(f"(float{shape} x) => (float{shape} y) {{ {layer} {activation} }}", w=(8, 8, 1, 1), square=(16, 16))
+    data = feeds(*shape, count=4)
+    assert worst_decibels(model, data[0], on_htp(quantized(model, data).model).run(None, data[0])) > 30

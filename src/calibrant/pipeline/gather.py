@@ -47,7 +47,7 @@ def gather(
     placement = planner.place()
     if data is None and stats is None:
         _check_without_data(placement)
-        return Gathered(planner, None, Split())
+        return Gathered(planner.without_data(), None, Split())
 
     walked = layers_to_walk(placement) if data else []
     may_be_walked = [placed.layer for placed in walked]
@@ -82,12 +82,6 @@ def _check_without_data(placement: Placement) -> None:
         raise CalibrantError(
             "Quantizing activations needs samples. Give --data or --stats, or --activations none or dynamic."
         )
-    for placed in placement.tied_layers():
-        if placed.scheme and placed.scheme.format.bits < 8:
-            warn(
-                f"{placed.name} is a tied head, and rounding one to 4 bits without data can ruin a model. "
-                "Give --data, or a rule with int8 weights for it."
-            )
 
 
 def _warn_of_missing_ranges(placement: Placement, stats: Statistics) -> None:

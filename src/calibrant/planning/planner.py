@@ -19,6 +19,7 @@ from calibrant.planning.place import place
 from calibrant.planning.placement import Defect, Placement
 from calibrant.planning.plan import Plan
 from calibrant.planning.rules import Override, RuleSet
+from calibrant.planning.schemes import activation_format
 from calibrant.planning.settings import AUTO, NONE
 from calibrant.planning.solver import Solver, Walk
 from calibrant.planning.table import build_table
@@ -26,6 +27,8 @@ from calibrant.planning.target import Target
 from calibrant.stats import Statistics
 
 _BY_DEFAULT = "by auto, since it would cause too much of the error at the output"
+_TIED = "without data, a head that is tied to its embedding table keeps 8 bits"
+_PLAIN_INT8 = {"weights": "int8", "granularity": None, "block_size": None, "symmetric_weights": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,7 @@ class Planner:
     defects: Mapping[str, Defect]
     stats: Statistics = field(default_factory=Statistics)
     walk: Walk | None = None
+    pinned: Mapping[str, Override] = field(default_factory=dict)  # they hold in every placement
 
     @classmethod
     def of(cls, network: Network, rules: RuleSet, target: Target) -> Planner:
@@ -50,7 +54,22 @@ class Planner:
         return replace(self, stats=stats, defects={**self.defects, **activation_defects(placement, self.target, stats)})
 
     def place(self, overrides: Mapping[str, Override] | None = None) -> Placement:
-        return place(self.network, self.rules, self.target, self.defects, overrides)
+        return place(self.network, self.rules, self.target, self.defects, {**self.pinned, **(overrides or {})})
+
+    def without_data(self) -> Planner:
+        """A tied head keeps 8 bits, unless a rule names it.
+
+        Rounded to nearest at 4 bits it can ruin the model, and it would need codes apart from its table's.
+        """
+        placement = self.place()
+        gathered = {op.inputs[0] for op in self.network.ops if op.kind == "Gather"}
+        heads = [head for head in map(placement.tied_layer, gathered) if head and head.name not in placement.ruled]
+        pinned = {
+            head.name: Override({**_PLAIN_INT8, "activations": activation_format(head.settings, self.target)}, _TIED)
+            for head in heads
+            if head.scheme and head.scheme.format.bits < 8
+        }
+        return replace(self, pinned=pinned)
 
     def plan(self) -> Plan:
         """The plan when no budget is set."""

@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import calibrant
 from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.maps import to_proto
 from calibrant.backends.onnx.normalize import at_opset, flattened
+from tests import support
 from tests.backends.onnx.graphs import assert_same_outputs, build
 from tests.support import normal
 
@@ -86,3 +88,23 @@ def test_resize_of_opset_10(mode, tenths):
 @given(st.lists(st.integers(0, 2), min_size=4, max_size=4))
 def test_crop(border):
     assert_meaning_is_kept(7, f"y = Crop <border = {border}> (x)")
+
+
+LATE_NODES = {
+    "GroupNormalization": (18, "y = GroupNormalization <num_groups = 2> (c, pair, pair)"),
+    "ReduceMean": (13, "m = ReduceMean <axes = [2]> (c) y = Add(c, m)"),
+    "Split": (13, "a, b = Split <axis = 1> (c) y = Concat <axis = 1> (b, a)"),
+    "GridSample": (16, 'y = GridSample <mode = "bicubic"> (c, grid)'),
+    "BatchNormalization": (13, "r = Relu(c) y = BatchNormalization(r, four, four, four, four)"),
+}
+
+
+@pytest.mark.parametrize("options", [{"target": "qnn"}, {"activations": "uint16"}], ids=str)
+@pytest.mark.parametrize("kind", LATE_NODES)
+def test_a_plan_still_fits_once_the_opset_is_raised_for_it(kind, options):
+    opset, nodes = LATE_NODES[kind]
+    given = {"pair": CONSTANTS["pair"], "four": 1 + np.abs(normal(4)), "grid": normal(1, 6, 7, 2, scale=0.4)}
+    text = f"(float[1, 4, 6, 7] x) => (float[1, 4, 6, 7] y) {{ c = Conv(x, w) {nodes} }}"
+    model = support.build(text, opset, w=(4, 4, 1, 1), **{name: given[name] for name in given if name in nodes})
+    data = support.feeds(1, 4, 6, 7, count=8)
+    assert support.sqnr(model, calibrant.quantize(model, data, verify=False, **options).model, data) > 30

@@ -8,12 +8,17 @@ from calibrant.backends.onnx.normalize import with_types
 from calibrant.backends.onnx.passes.affine import fold_affine
 from calibrant.backends.onnx.passes.gelu import fuse_gelu
 from calibrant.backends.onnx.passes.htp import rewrite_for_htp
+from calibrant.backends.onnx.passes.htp_activations import flatten_activations
 from calibrant.backends.onnx.passes.shapes import fix_shapes
 from calibrant.backends.onnx.write.model import LATE_REWRITES
 from calibrant.errors import CalibrantError
 from calibrant.network.adaptation import Adaptation
 
-_REWRITES: dict[str, Callable[[ir.Model], ir.Model]] = {"gelu": fuse_gelu, "htp": rewrite_for_htp}
+_REWRITES: dict[str, Callable[[ir.Model], ir.Model]] = {
+    "gelu": fuse_gelu,
+    "htp": rewrite_for_htp,
+    "htp activations": flatten_activations,
+}
 
 
 def adapt_float_model(model: ir.Model, adaptation: Adaptation) -> ir.Model:

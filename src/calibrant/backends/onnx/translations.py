@@ -109,11 +109,15 @@ def _dropout_with_mask(new: Rewriter, source: int) -> list[ir.Value]:
 def _group_norm(new: Rewriter) -> list[ir.Value]:
     """Opset 21 wants a gain and a shift for each channel, where opset 18 has them for each group."""
     x = new.node.inputs[0]
+    channels = x.shape[1] if x is not None and x.shape is not None else None
     groups = new.integers([new.node.attributes["num_groups"].as_int()])
     group_size = new.op("Div", new.op("Shape", x, start=1, end=2), groups)
     grouped_shape = new.op("Concat", groups, group_size, axis=0)
 
     def for_each_channel(values: ir.Value | None) -> ir.Value:
+        if values is not None and is_stored(values) and isinstance(channels, int):
+            array = stored(values).numpy()
+            return new.constant(array.repeat(channels // array.size), array.dtype)
         repeated = new.op("Expand", new.op("Unsqueeze", values, new.integers([1])), grouped_shape)
         return new.op("Reshape", repeated, new.integers([-1]))
 

@@ -1,12 +1,13 @@
 """Writes a whole plan into a copy of the graph."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import all_nodes, all_values, set_input
+from calibrant.backends.onnx.edit import all_nodes, all_values, is_stored, set_input, stored
 from calibrant.backends.onnx.normalize import at_opset
 from calibrant.backends.onnx.rescalings import record_rescalings
 from calibrant.backends.onnx.write.activations import write_activations
@@ -74,6 +75,8 @@ def _write_constant(editor: QdqEditor, plan: ConstantPlan, target: Target) -> No
     node = editor.nodes[plan.op]
     old = node.inputs[plan.index]
     assert old is not None
+    if node.op_type == "GroupNormalization" and is_stored(old):
+        plan = _for_each_channel(plan, stored(old).size)
     if plan.grid and plan.codes is not None and node.op_type in target.stored_only:
         codes = editor.codes(f"{old.name}_quantized", plan.codes, plan.grid.scheme.format)
         new = editor.foldable(node, str(old.name), codes, plan.grid)
@@ -82,6 +85,15 @@ def _write_constant(editor: QdqEditor, plan: ConstantPlan, target: Target) -> No
     else:
         new = editor.constant(f"{old.name}_rescaled", np.asarray(plan.values, np.float32))
     set_input(node, plan.index, new)
+
+
+def _for_each_channel(plan: ConstantPlan, channels: int) -> ConstantPlan:
+    """The plan was made before the opset was raised, when that operator took a value for each group."""
+
+    def repeated(array: np.ndarray | None) -> np.ndarray | None:
+        return None if array is None else array.repeat(channels // array.size)
+
+    return replace(plan, values=repeated(plan.values), codes=repeated(plan.codes))
 
 
 def _drop_exporter_notes(model: ir.Model) -> None:
