@@ -17,6 +17,8 @@ from calibrant.files import MAX_TEXT_BYTES, PathLike, atomic_write, check_versio
 Arrays = dict[str, np.ndarray]
 
 _METADATA_KEY = "calibrant"
+_LARGE_CONTENT = "calibrant.content"  # the array that holds a content which is too large for the header
+_MOST_HEADER_BYTES = 100_000_000  # that safetensors reads
 # How our header begins once safetensors has quoted it as a string in its own, which it puts first in the file.
 _BEFORE_KIND = rb'"calibrant":"{\"kind\": \"'
 
@@ -33,6 +35,8 @@ def write_archive(path: PathLike, kind: str, version: int, content: Mapping[str,
     """
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     header = {"kind": kind, "version": version, "checksum": _checksum(content, arrays), "content": content}
+    if len(json.dumps(json.dumps(header))) > MAX_TEXT_BYTES:  # as for a million batches
+        arrays[_LARGE_CONTENT] = np.frombuffer(json.dumps(header.pop("content")).encode(), np.uint8)
     with atomic_write(path) as temporary:
         # safetensors ignores the umask, so an empty file shows which permissions the user expects.
         temporary.touch()
@@ -41,6 +45,8 @@ def write_archive(path: PathLike, kind: str, version: int, content: Mapping[str,
             safetensors.numpy.save_file(arrays, temporary, {_METADATA_KEY: json.dumps(header)})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
+        if _header_size(temporary) > _MOST_HEADER_BYTES:
+            raise CalibrantError(f"{path} would hold too many arrays to be read again. Save fewer tensors in one file.")
         temporary.chmod(mode)
 
 
@@ -75,11 +81,14 @@ def read_archive(path: PathLike, kind: str, newest: int) -> Iterator[tuple[dict[
         actual = f" It is a {found} file." if found else ""
         raise CalibrantError(f"{path} is not a Calibrant {kind} file.{actual} Check the path.")
     try:
-        _check_header_size(path)
+        if _header_size(path) > _MOST_HEADER_BYTES:
+            raise ValueError(f"its header is larger than {_MOST_HEADER_BYTES // 10**6} MB")
         with safetensors.safe_open(path, "numpy") as file:
             header = _header(file, path)
             check_version(header["version"], newest, path)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if "content" not in header:
+            header["content"] = parse_json(arrays.pop(_LARGE_CONTENT).tobytes().decode(), path)
         if header["checksum"] != _checksum(header["content"], arrays):
             raise ValueError("its checksum does not match")
         yield header["content"], arrays
@@ -89,11 +98,9 @@ def read_archive(path: PathLike, kind: str, newest: int) -> Iterator[tuple[dict[
         raise CalibrantError(f"{path} is damaged or truncated ({error}). Copy or create it again.") from error
 
 
-def _check_header_size(path: PathLike) -> None:
+def _header_size(path: PathLike) -> int:
     with Path(path).open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-    if size > MAX_TEXT_BYTES:
-        raise ValueError(f"its header is larger than {MAX_TEXT_BYTES >> 20} MiB")
+        return int.from_bytes(file.read(8), "little")
 
 
 def _header(file: Any, path: PathLike) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """Reading and writing files safely: bounded in size, tolerant of editors, and never half-written."""
 
+import glob
 import json
 import os
+import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,8 @@ MAX_TEXT_BYTES = 64 << 20
 MAX_NESTING = 64
 
 _LONGEST_STEM = 50  # characters of up to four bytes each, so that a temporary name stays within 255 bytes
+# Hugging Face's cache links each file of a snapshot to a blob of the same repository.
+_HUB_REPOSITORY = re.compile(r"(.*[/\\]models--[^/\\]+)[/\\]snapshots[/\\]")
 
 
 @contextmanager
@@ -34,8 +39,11 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary = _hidden_beside(target, "partial")
         try:
+            temporary.touch()
+            _take_permissions(temporary, target)
             yield temporary
             _flush(temporary)
+            _take_permissions(temporary, target)  # again, since the block may have put another file there
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
@@ -54,6 +62,7 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         earlier = _hidden_beside(target, "replaced")
         temporary.mkdir(parents=True)
         try:
+            _take_permissions(temporary, target)
             yield temporary
             for file in filter(Path.is_file, temporary.rglob("*")):
                 _flush(file)
@@ -65,6 +74,33 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
                 earlier.rename(target)
             shutil.rmtree(temporary, ignore_errors=True)
         shutil.rmtree(earlier, ignore_errors=True)
+
+
+def remove_leftovers(target: Path) -> None:
+    """Clear up after a write to `target` that was killed. No other may be under way."""
+    pattern = f".{glob.escape(target.name[:_LONGEST_STEM])}.{'[0-9a-f]' * 8}"
+    for earlier in target.parent.glob(f"{pattern}.replaced"):
+        if not target.exists():
+            earlier.rename(target)
+    for leftover in [*target.parent.glob(f"{pattern}.partial"), *target.parent.glob(f"{pattern}.replaced")]:
+        remove(leftover)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, if it is there."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.unlink(missing_ok=True)
+
+
+def _take_permissions(temporary: Path, target: Path) -> None:
+    """What only some could read stays so when it is replaced."""
+    if not target.exists():
+        return
+    earlier = target.stat()
+    with suppress(OSError):  # not every file system has them
+        temporary.chmod(stat.S_IMODE(earlier.st_mode) | stat.S_IRUSR | stat.S_IWUSR)
+        if temporary.stat().st_gid != earlier.st_gid:
+            shutil.chown(temporary, group=earlier.st_gid)
 
 
 def _hidden_beside(target: Path, suffix: str) -> Path:
@@ -88,10 +124,20 @@ def _explaining_failure(target: Path) -> Iterator[None]:
         ) from error
 
 
-def write_text(path: PathLike, text: str) -> None:
-    """Write UTF-8 atomically. Bytes of a file name that were not text are spelt out."""
+def write_bytes(path: PathLike, content: bytes, limit: int | None = None) -> None:
+    """Write atomically. `limit` is that of the file's reader."""
+    if limit is not None and len(content) > limit:
+        raise CalibrantError(
+            f"{path} would be larger than the limit of {limit >> 20} MiB, and could not be read again, so it was not "
+            "written. Save less in one file."
+        )
     with atomic_write(path) as temporary:
-        temporary.write_bytes(text.encode(errors="backslashreplace"))
+        temporary.write_bytes(content)
+
+
+def write_text(path: PathLike, text: str, limit: int | None = None) -> None:
+    """As `write_bytes`, in UTF-8. Bytes of a file name that were not text are spelt out."""
+    write_bytes(path, text.encode(errors="backslashreplace"), limit)
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
@@ -131,6 +177,13 @@ def _check_replaceable(target: Path) -> None:
         raise CalibrantError(f"{target} is a folder. Give the name of the file to write.")
     if target.exists() and not target.is_file():
         raise CalibrantError(f"{target} is a device or a pipe, which a file must not replace. Give the name of a file.")
+
+
+def stays_inside(file: Path, folder: Path) -> bool:
+    """Whether a file lies in a model's folder, also after following links."""
+    root = folder.resolve()
+    repository = _HUB_REPOSITORY.match(str(root))
+    return file.resolve().is_relative_to(repository[1] if repository else root)
 
 
 def existing_file(path: PathLike) -> Path:

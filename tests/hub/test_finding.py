@@ -158,3 +158,13 @@ def test_a_local_folder_wins_over_the_hub(hub):
     make(hub[0] / "whisper-onnx", CHECKPOINT)
     folder = find_folder("whisper-onnx")
     assert (folder.path, folder.hub_name) == (Path("whisper-onnx"), None)
+
+
+def test_offline_the_files_that_transformers_has_cached_are_enough(tmp_path, monkeypatch):
+    snapshot = make(tmp_path / "snapshot", CHECKPOINT)
+
+    def offline(*arguments, **settings):
+        raise huggingface_hub.errors.IncompleteSnapshotError("README.md is missing", str(snapshot))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    assert find_folder("owner/tiny").weights == (snapshot / "model.safetensors",)

@@ -62,7 +62,7 @@ def test_an_exported_folder_needs_no_pytorch(embedder, tmp_path):
 def test_every_job_takes_a_folder(embedder, tmp_path, cli):
     texts = tmp_path / "texts.txt"
     result = calibrant.quantize(embedder, texts, stats=calibrant.calibrate(embedder, texts), output=tmp_path / "out")
-    assert str(result.comparison) in (tmp_path / "out/README.md").read_text(encoding="utf-8")
+    assert f"{result.comparison.sqnr_db:.1f} dB" in (tmp_path / "out/README.md").read_text(encoding="utf-8")
     of_folder = calibrant.compare(embedder, tmp_path / "out", texts)
     assert of_folder.sqnr_db == calibrant.compare(embedder, result, texts).sqnr_db < 80
     assert [

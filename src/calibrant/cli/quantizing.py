@@ -100,7 +100,7 @@ def quantize(
     max_size
         The most that the model may weigh, as in 92MB; exit 1 if that cannot be met.
     resume
-        For GGUF and compressed-tensors: go on with the run for this output that was killed.
+        For GGUF and compressed-tensors: warn if no killed run is there. One that is goes on without this flag too.
     verify
         Measure accuracy, latency and kernels.
     report
@@ -112,6 +112,7 @@ def quantize(
     json
         Print the result as JSON.
     """
+    from calibrant.measure.report import check_report_path
     from calibrant.pipeline.overwriting import protect_inputs
     from calibrant.pipeline.result import input_files, place_for, saved_path
     from calibrant.pipeline.routing import choose_target, takes_checkpoints
@@ -122,6 +123,7 @@ def quantize(
     samples = reading.data(data, labelled=eval_data is None)
     eval_samples = reading.data(eval_data)
     _check_side_outputs([save_plan, report], output, model)
+    check_report_path(report)
     protect_inputs(outputs, [samples, eval_samples, stats, plan, recipe])
     result = calibrant.quantize(
         model,
@@ -168,5 +170,11 @@ def quantize(
 def _check_side_outputs(paths: list[Path | None], output: Path, model: str) -> None:
     """The model's own output may be a folder, and `quantize` checks it."""
     check_outputs(paths, [model])
-    if any(path and path.resolve() == output.resolve() for path in paths):
-        raise CalibrantError(f"{output} is given for two outputs. Give each its own path.")
+    for path in filter(None, paths):
+        if path.resolve() in (output.resolve(), Path(f"{output}.data").resolve()):
+            raise CalibrantError(f"{path} is given for two outputs. Give each its own path.")
+        if path.resolve().is_relative_to(output.resolve()) or output.resolve().is_relative_to(path.resolve()):
+            raise CalibrantError(
+                f"One of {path} and {output} lies inside the other. The model's folder is replaced whole, and is made "
+                "to be published, so give the report and the plan a place outside it."
+            )

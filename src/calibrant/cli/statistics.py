@@ -45,7 +45,7 @@ def calibrate(
     shard
         I/N: observe every Nth batch, starting with the Ith, counted from 1.
     resume
-        Go on from the checkpoint that an interrupted run left beside the output.
+        Warn if no interrupted run has left a checkpoint. One that is there is gone on from without this flag too.
     """
     from calibrant.pipeline.opening import input_files_of
     from calibrant.pipeline.overwriting import protect_inputs
@@ -56,10 +56,15 @@ def calibrate(
     check_outputs([output, checkpoint], input_files_of(model))
     protect_inputs([output, checkpoint], [samples])
     stats = calibrant.calibrate(
-        model, samples, rows=rows, shard=part, checkpoint=checkpoint, resume=resume, **running.arguments()
+        model,
+        samples,
+        rows=rows,
+        shard=part,
+        checkpoint=checkpoint,
+        resume=resume,
+        output=output,
+        **running.arguments(),
     )
-    stats.save(output)
-    checkpoint.unlink(missing_ok=True)
     print(f"{len(stats)} tensors from {len(stats.batches)} batches")
     if rows:
         say(

@@ -3,16 +3,15 @@
 import json
 import re
 
-from calibrant.errors import printable
+import yaml
+
+from calibrant.errors import printable, warn
 from calibrant.files import read_bytes
 from calibrant.hub.folder import ModelFolder
 from calibrant.version import __version__
 
-# Lines of the source's card that hold for the quantized model too.
-_INHERITED = re.compile(
-    r"^(license|license_name|license_link|pipeline_tag): *[\"']?([\w.:/-]+)[\"']?\s*$", re.MULTILINE
-)
-_FRONT_MATTER = re.compile(r"---\r?\n(.*?)\n---", re.DOTALL)
+_INHERITED = ("license", "license_name", "license_link", "pipeline_tag")  # they hold for the quantized model too
+_FRONT_MATTER = re.compile(r"---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
 
 
 def model_card(source: ModelFolder, evidence: str) -> str:
@@ -20,13 +19,13 @@ def model_card(source: ModelFolder, evidence: str) -> str:
 
     Args:
         source: The float model.
-        evidence: The comparison with it, as plain text.
+        evidence: The figures that are safe to publish, as plain text.
     """
     metadata: dict[str, object] = {"tags": ["calibrant", "quantized"], **_inherited(source)}
     if source.hub_name:
         metadata |= {"base_model": source.hub_name, "base_model_relation": "quantized"}
     front_matter = "\n".join(f"{key}: {json.dumps(value)}" for key, value in metadata.items())
-    name = printable(source.hub_name or source.path.resolve().name)
+    name = printable(source.public_name)
     lines = "\n".join(map(printable, evidence.splitlines()))
     name_quote = _quote_for(name, shortest=1)
     fence = _quote_for(lines, shortest=3)
@@ -39,11 +38,21 @@ def model_card(source: ModelFolder, evidence: str) -> str:
     )
 
 
-def _inherited(source: ModelFolder) -> dict[str, str]:
+def _inherited(source: ModelFolder) -> dict[str, str | list[str]]:
     if source.card is None:
         return {}
-    front_matter = _FRONT_MATTER.match(read_bytes(source.card).decode("utf-8-sig", errors="replace"))
-    return dict(_INHERITED.findall(front_matter[1])) if front_matter else {}
+    front_matter = _FRONT_MATTER.match(read_bytes(source.card).decode("utf-8-sig", errors="replace").lstrip())
+    try:
+        metadata = yaml.safe_load(front_matter[1]) if front_matter else None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        warn(f"The metadata of {source.card} is not valid YAML, so the output's card names no licence. Add it there.")
+        return {}
+    given = metadata if isinstance(metadata, dict) else {}
+    return {key: given[key] for key in _INHERITED if _is_text(given.get(key))}
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(each, str) for each in value))
 
 
 def _quote_for(text: str, shortest: int) -> str:

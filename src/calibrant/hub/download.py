@@ -9,7 +9,7 @@ from typing import Any
 
 from calibrant.errors import CalibrantError, import_extra, printable, suggestion
 from calibrant.files import PathLike
-from calibrant.hub import layouts
+from calibrant.hub import companions, layouts
 from calibrant.hub.folder import Role
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)  # "gpt2" or "owner/model"
@@ -30,7 +30,7 @@ def download_model(name: str, *, checkpoint: bool) -> Path:
         name: The model's name on the Hub.
         checkpoint: Fetch the safetensors even if there are graphs.
     """
-    folder = download(name, [*layouts.COMPANIONS, layouts.SHARD_INDEX, "README.md"])
+    folder = download(name, [*companions.PATTERNS, layouts.SHARD_INDEX, "README.md"])
     # "config.json" keeps the client from warning that nothing matched. The commit keeps the files of one version.
     small = ["config.json", *map(glob.escape, layouts.module_files(folder))]
     commit = folder.name
@@ -68,6 +68,9 @@ def download(name: str, patterns: Iterable[str], commit: str | None = None) -> P
     except hub.errors.GatedRepoError as error:
         raise CalibrantError(f"{name} is gated. Accept its terms on the Hub, then run: hf auth login") from error
     except Exception as error:  # the client raises many kinds, its HTTP library's among them
+        # Offline, the cache may hold only what transformers fetched. What is missing is named when it is read.
+        if partly_cached := getattr(error, "snapshot_path", None):
+            return Path(partly_cached)
         cause = printable(str(error).strip().partition("\n")[0])
         raise CalibrantError(
             f"{name} is no file or folder here, and could not be downloaded from the Hub ({cause}).{nearby(name)} "

@@ -7,6 +7,7 @@ from pathlib import Path
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike, existing_file
 from calibrant.hub import layouts
+from calibrant.hub.companions import companions_in
 from calibrant.hub.download import download_model, is_hub_name, nearby
 from calibrant.hub.folder import Layout, ModelFolder, Role
 
@@ -35,7 +36,7 @@ def find_folder(model: PathLike | ModelFolder, *, checkpoint: bool = False) -> M
     hub_name = name if is_hub_name(name) else None
     path = download_model(name, checkpoint=checkpoint) if hub_name else Path(name)
     layouts.check_modules(path)
-    found = ModelFolder(name, path, Layout.ONNX, companions=layouts.companions_in(path), hub_name=hub_name)
+    found = ModelFolder(name, path, Layout.ONNX, companions=companions_in(path), hub_name=hub_name)
     if (path / "README.md").is_file():
         found = replace(found, card=path / "README.md")
 

@@ -41,6 +41,7 @@ class ModelFolder:
         companions: What goes with the model whatever its precision: configs, the tokenizer and the licence.
         hub_name: The model's name on the Hub, if it came from there.
         card: Its README.md, if it has one.
+        origin: The checkpoint's folder, if `path` only holds its export.
     """
 
     name: str
@@ -51,6 +52,12 @@ class ModelFolder:
     companions: tuple[Path, ...] = ()
     hub_name: str | None = None
     card: Path | None = None
+    origin: Path | None = None
+
+    @property
+    def public_name(self) -> str:
+        """What an output may call the model. The name of a folder on this machine is the user's own affair."""
+        return self.hub_name or str(self.config.get("model_type") or "model")
 
     @property
     def config(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Recognises the layout of a folder, and which of its files belong to the model."""
+"""Recognises the layout of a folder, and finds its graphs or its weights."""
 
 from pathlib import Path, PurePosixPath
 
@@ -9,51 +9,13 @@ from calibrant.hub.folder import Role, read_config, read_modules
 GENAI_CONFIG = "genai_config.json"
 SHARD_INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+MANIFEST = "calibrant.json"  # in an output folder; it lists what was written
 GRAPH_FOLDERS = ("", "onnx/")
 
-# Files are taken by name, since a user's folder may also hold their data, which must not travel with the model.
-COMPANIONS = (
-    "config.json",
-    "generation_config.json",
-    GENAI_CONFIG,
-    "preprocessor_config.json",
-    "processor_config.json",
-    "audio_processor_config.json",
-    "normalizer.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "bpe.codes",
-    "tokenizer.model",
-    "spiece.model",
-    "spm.model",
-    "sentencepiece*.model",
-    "*.spm",
-    "*.tiktoken",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "modules.json",
-    "config_sentence_transformers.json",
-    "sentence_*_config.json",
-    "LICEN[CS]E*",
-    "NOTICE*",
-)
 _MODULE_FILES = ("config.json", SINGLE_SHARD)
 
 # Graphs of transformers.js's multimodal models, without which the decoder beside them cannot run.
 OTHER_PARTS = ("embed_tokens.onnx", "vision_encoder.onnx", "audio_encoder.onnx")
-
-
-def companions_in(folder: Path) -> tuple[Path, ...]:
-    """The files that go with the model whatever its precision."""
-    found = {file for pattern in COMPANIONS for file in folder.glob(pattern)}
-    found.update(folder / name for name in module_files(folder))
-    return tuple(sorted(file for file in found if file.is_file()))
 
 
 def module_files(folder: Path) -> list[str]:
@@ -100,7 +62,8 @@ def graphs_in(folder: Path) -> dict[Role, Path]:
     """The graphs that have optimum's names, beside the configs or in onnx/; empty if there is none."""
     for place in GRAPH_FOLDERS:
         graphs = {role: file for role in Role if (file := folder / place / f"{role}.onnx").is_file()}
-        if graphs:
+        is_an_output = place and (folder / place / MANIFEST).exists() and not (folder / MANIFEST).exists()
+        if graphs and not is_an_output:
             return _whole_model(graphs, folder / place)
     return {}
 
@@ -123,6 +86,12 @@ def _whole_model(graphs: dict[Role, Path], place: Path) -> dict[Role, Path]:
         f"{place} holds {some_names([file.name for file in graphs.values()])} but no {Role.DECODER_MERGED}.onnx or "
         f"{Role.DECODER}.onnx. Export the whole model again, or give the .onnx file itself."
     )
+
+
+def would_be_read(path: Path, folder: Path) -> bool:
+    """Whether an output at this path would be taken for the float model of `folder`."""
+    places = [(folder / place).resolve() for place in GRAPH_FOLDERS]
+    return path.resolve() in [*places, *(place / f"{role}.onnx" for place in places for role in Role)]
 
 
 def lone_graph(folder: Path) -> Path | None:

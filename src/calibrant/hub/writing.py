@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +11,11 @@ import xxhash
 
 from calibrant.errors import CalibrantError, some_names
 from calibrant.files import PathLike, atomic_folder, check_version, check_writable
+from calibrant.hub.companions import copy_companions, tidy_configs
 from calibrant.hub.folder import ModelFolder, read_config
+from calibrant.hub.layouts import MANIFEST, would_be_read
 
-MANIFEST = "calibrant.json"  # lists what was written, so that a later run can tell whether the folder was touched
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 1  # of the manifest, by which a later run tells whether the folder was touched
 
 
 @contextmanager
@@ -30,33 +30,13 @@ def write_folder(path: PathLike, source: ModelFolder, card: str) -> Iterator[Pat
     check_output_folder(path, source)
     with atomic_folder(path) as staged:
         copy_companions(source, staged)
-        _forget_other_files(staged / "config.json")
         (staged / "README.md").write_text(card, encoding="utf-8")
         yield staged
+        tidy_configs(staged)
         digests = {name: _digest(staged / name) for name in _files_in(staged)}
         manifest = {"format_version": _FORMAT_VERSION, "xxh3_64": digests}
         (staged / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         check_output_folder(path)  # again, since the block may have taken hours
-
-
-def copy_companions(source: ModelFolder, folder: Path) -> tuple[Path, ...]:
-    """Copy a model's configs and tokenizer into `folder`, and return the copies."""
-    copies = tuple(folder / file.relative_to(source.path) for file in source.companions)
-    for file, copy in zip(source.companions, copies, strict=True):
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    return copies
-
-
-def _forget_other_files(config_file: Path) -> None:
-    """transformers.js may be told to fetch a file of another precision, or external data. The output has neither."""
-    config = read_config(config_file)
-    settings = config.get("transformers.js_config")
-    if isinstance(settings, dict):
-        settings.pop("use_external_data_format", None)
-        settings.pop("device_config", None)
-        settings["dtype"] = "fp32"  # its word for the file without a suffix
-        config_file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def check_output_folder(path: PathLike, source: ModelFolder | None = None) -> None:
@@ -67,8 +47,10 @@ def check_output_folder(path: PathLike, source: ModelFolder | None = None) -> No
         source: The float model, which is never replaced.
     """
     target = Path(path)
-    if source and source.path.resolve().is_relative_to(target.resolve()):
+    if source and (source.origin or source.path).resolve().is_relative_to(target.resolve()):
         raise CalibrantError(f"Writing {path} would overwrite the input {source.name}. Choose another output path.")
+    if source:
+        check_not_read_back(target, source)
     check_writable(target)
     if not target.exists():
         return
@@ -80,6 +62,15 @@ def check_output_folder(path: PathLike, source: ModelFolder | None = None) -> No
         raise CalibrantError(
             f"{target} holds {some_names(foreign, most=3)}, which Calibrant did not write or which changed since. "
             "Nothing was replaced. Choose another path, or remove the folder."
+        )
+
+
+def check_not_read_back(path: Path, source: ModelFolder) -> None:
+    """Raise if the next command would take this output for the float model."""
+    if would_be_read(path, source.origin or source.path):
+        raise CalibrantError(
+            f"{path} is where the float graphs of {source.name} are looked for, so the output would be taken for the "
+            "float model from then on. Choose another output path."
         )
 
 

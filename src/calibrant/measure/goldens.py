@@ -121,7 +121,8 @@ def update_goldens(network: Network, name: str, folder: PathLike) -> int:
     files = _files(tensors, folder)
     for tensor_name, tensor in tensors.items():
         fields = {field: values.tolist() for field, values in tensor.fields.items()}
-        write_text(files[tensor_name], json.dumps({"version": VERSION, "tensor": tensor_name, **fields}) + "\n")
+        golden = json.dumps({"version": VERSION, "tensor": tensor_name, **fields}) + "\n"
+        write_text(files[tensor_name], golden, MAX_GOLDEN_BYTES)
     for file in _other_files(folder, files.values()):
         with file.open("rb") as stale:
             is_ours = stale.read(len(_MARK)) == _MARK.encode()

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import jinja2
 
-from calibrant.errors import printable
-from calibrant.files import PathLike, write_text
+from calibrant.errors import CalibrantError, printable
+from calibrant.files import PathLike, existing_file, write_text
 from calibrant.measure import wording
 from calibrant.measure.advice import next_step
 from calibrant.measure.analysis import Analysis
@@ -33,6 +33,7 @@ from calibrant.tasks.detection import Detection
 from calibrant.tasks.texts import differing_runs
 from calibrant.version import __version__
 
+_DOCTYPE = b"<!doctype html"
 _MOST_TENSORS = 3000
 
 
@@ -50,8 +51,19 @@ _HEADLINES = {
 }
 
 
+def check_report_path(path: PathLike | None) -> None:
+    """A page replaces only another page, and so never a model or its weights."""
+    if path is None or not Path(path).is_file() or Path(path).suffix.lower() in (".html", ".htm"):
+        return
+    with existing_file(path).open("rb") as file:
+        start = file.read(len(_DOCTYPE))
+    if start.lower() not in (b"", _DOCTYPE):
+        raise CalibrantError(f"{path} is no HTML page, and the report would overwrite it. Choose another path.")
+
+
 def write_report(path: PathLike, figures: Figures, plan: Plan | None, samples: bool, loading: str = "") -> None:
     """Without `samples`, the page holds no name, text, label or photo of the user's data."""
+    check_report_path(path)
     details = details_of(figures)
     analysis = analysis_of(figures)
     masked = [tensor.name for tensor in analysis.tensors if tensor.holds_masks]

@@ -63,15 +63,23 @@ def summary_rows(figures: Figures, read: Sequence[str] = (), loading: str = "") 
     budget = details_of(figures).budget
     if budget:
         rows.append(("budget", describe_budget(budget)))
-    share = figures.quantized_bytes / figures.float_bytes
-    rows.append(("size", f"{megabytes(figures.float_bytes)} -> {megabytes(figures.quantized_bytes)} ({share:.0%})"))
-    timed = [(_LATENCY_LABELS[latency.work], describe_latency(latency)) for latency in latencies_of(figures)]
-    rows += timed or [("latency", NOT_MEASURED)]
+    rows.append(size_row(figures))
+    rows += latency_rows(figures)
     rows += _kernel_rows(figures)
     rows += _weight_rows(figures)
     rows += details_of(figures).facts
     rows += [("note", remark) for remark in remarks_of(figures)]
     return [*rows, ("next", next_step(figures, loading))]
+
+
+def size_row(figures: Figures) -> Row:
+    share = figures.quantized_bytes / figures.float_bytes
+    return "size", f"{megabytes(figures.float_bytes)} -> {megabytes(figures.quantized_bytes)} ({share:.0%})"
+
+
+def latency_rows(figures: Figures) -> list[Row]:
+    timed = [(_LATENCY_LABELS[latency.work], describe_latency(latency)) for latency in latencies_of(figures)]
+    return timed or [("latency", NOT_MEASURED)]
 
 
 def describe_verdict(figures: Figures) -> str:
@@ -146,7 +154,7 @@ def _accuracy_rows(figures: Figures) -> Iterator[Row]:
         yield "  with labels", describe_metric(scoring)
     if scoring:
         yield "  against float", describe_agreement(scoring)
-    shown = _listed_outputs(figures.outputs)
+    shown = listed_outputs(figures.outputs)
     for output in shown:
         yield f"  {output.name}", describe_output(output)
     if len(shown) < len(figures.outputs):
@@ -155,7 +163,7 @@ def _accuracy_rows(figures: Figures) -> Iterator[Row]:
         yield "" if place else "  worst samples", f"{worst.sample.name}: {worst.change.text}"
 
 
-def _listed_outputs(outputs: Sequence[OutputComparison]) -> Sequence[OutputComparison]:
+def listed_outputs(outputs: Sequence[OutputComparison]) -> Sequence[OutputComparison]:
     """All, or the worst few. A decoder's logits must not get lost among its caches."""
     if len(outputs) <= _MOST_LISTED:
         return outputs

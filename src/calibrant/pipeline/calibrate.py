@@ -7,7 +7,7 @@ from typing import Any
 from calibrant.backends.model import Providers
 from calibrant.data import Data
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike
+from calibrant.files import PathLike, check_outputs
 from calibrant.pipeline.backend import backend_of
 from calibrant.pipeline.checkpoint import Checkpoint
 from calibrant.pipeline.collect import Compute, collect
@@ -35,6 +35,7 @@ def calibrate(
     providers: Providers = None,
     workers: int | None = None,
     executor: Any = None,
+    output: PathLike | None = None,
 ) -> Statistics:
     """Observe every float activation of a model, so that the statistics serve any target and method.
 
@@ -44,11 +45,12 @@ def calibrate(
         batch_size: Cut or join the data into batches of this many samples.
         rows: Rows of each layer's input to keep for the method "auto". They are pieces of the data; 0 keeps none.
         shard: `(i, n)` observes every nth batch, starting with the ith, counted from 1.
-        checkpoint: A file to save progress to.
-        resume: Go on from that file.
+        checkpoint: A file to save progress to, and to go on from if it is there. A run that made it removes it.
+        resume: Warn if it is not there.
         providers: ONNX Runtime's execution providers. By default the CPU's.
         workers: Batches observed at once. By default one for each core, up to 8.
         executor: A `concurrent.futures.Executor`, a Dask client or a Dask scheduler's address, to observe on.
+        output: Where to save the statistics. The checkpoint is removed once they are there.
     """
     if len(shard) != 2 or not all(type(part) is int for part in shard) or not 1 <= shard[0] <= shard[1]:
         raise CalibrantError(f"A shard is I/N with I from 1 to N, not {'/'.join(map(str, shard))}.")
@@ -57,7 +59,8 @@ def calibrate(
     source = open_model(model, Data.of(data, batch_size))
     assert source.data
     loaded = source.stored
-    protect_inputs([checkpoint], [loaded.files, data])
+    check_outputs([checkpoint, output], [])
+    protect_inputs([checkpoint, output], [loaded.files, data])
     prepared = prepare_for(loaded, providers, progress.fingerprint())
     network = prepared.network
     # The default target quantizes every tensor that any other has rows for.
@@ -67,4 +70,7 @@ def calibrate(
     prober = prober_for(prepared, network.floats) if rows else None
     stats = collect(prepared, source.data, needs, compute, rows=rows, checkpoint=progress, shard=shard, prober=prober)
     warn_about_data(stats, network.inputs, is_shard=shard[1] > 1)
+    if output is not None:
+        stats.save(output)
+    progress.finish(is_saved=output is not None)
     return stats

@@ -14,12 +14,16 @@ from typing import Any
 from calibrant.backends.model import Stored
 from calibrant.backends.onnx.load import LoadedModel, load
 from calibrant.data import Data, complete_data
-from calibrant.errors import CalibrantError, import_extra
+from calibrant.errors import CalibrantError, import_extra, some_names, warn
 from calibrant.files import PathLike, check_outputs
 from calibrant.hub import Layout, ModelFolder, Role, check_output_folder, find_folder, model_card, write_folder
+from calibrant.hub.companions import copy_companions
 from calibrant.hub.heads import task_of
-from calibrant.hub.writing import copy_companions
+from calibrant.hub.layouts import SHARD_INDEX, SINGLE_SHARD
+from calibrant.hub.writing import check_not_read_back
+from calibrant.measure.publishing import public_figures
 from calibrant.pipeline.result import Output, Result, output_of, with_output
+from calibrant.pipeline.stale_exports import is_stale
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,7 @@ def open_folder(
     model: PathLike | ModelFolder, data: Data | None = None, evaluation: Data | None = None
 ) -> OpenedFolder:
     """Find the model, export it if it is a checkpoint, and complete the data from it."""
-    found = find_folder(model)
+    found = _without_stale_graphs(find_folder(model))
     data = data and complete_data(data, found.path)
     evaluation = evaluation and complete_data(evaluation, found.path)
     folder = _exported(found) if found.layout is Layout.CHECKPOINT else found
@@ -53,6 +57,25 @@ def open_folder(
         return OpenedFolder(folder, None, data, evaluation, None)
     graph = _load_graph(folder)
     return OpenedFolder(folder, graph, data, evaluation, task_of(folder, _logits(graph), _is_pairs(data or evaluation)))
+
+
+def _without_stale_graphs(folder: ModelFolder) -> ModelFolder:
+    """Training goes on in a folder, and leaves an earlier export behind. From the Hub only one form is fetched."""
+    has_checkpoint = any((folder.path / name).is_file() for name in (SINGLE_SHARD, SHARD_INDEX))
+    if folder.layout is not Layout.ONNX or folder.hub_name or not has_checkpoint:
+        return folder
+    try:
+        checkpoint = find_folder(folder.path, checkpoint=True)
+    except CalibrantError:
+        return folder  # it is not whole, so the graphs are all there is
+    graphs = list(folder.graphs.values())
+    if not is_stale(graphs, checkpoint.weights):
+        return folder
+    warn(
+        f"{some_names([str(graph) for graph in graphs])} was not exported from the safetensors that {folder.name} now "
+        "holds, so those are exported anew. To quantize that graph instead, give its own path."
+    )
+    return replace(checkpoint, name=folder.name)
 
 
 def _exported(checkpoint: ModelFolder) -> ModelFolder:
@@ -69,7 +92,15 @@ def _exported(checkpoint: ModelFolder) -> ModelFolder:
     except BaseException:
         shutil.rmtree(temporary, ignore_errors=True)
         raise
-    folder = replace(checkpoint, path=path, layout=Layout.ONNX, graphs=graphs, weights=(), companions=companions)
+    folder = replace(
+        checkpoint,
+        path=path,
+        origin=checkpoint.path,
+        layout=Layout.ONNX,
+        graphs=graphs,
+        weights=(),
+        companions=companions,
+    )
     weakref.finalize(folder, shutil.rmtree, temporary, ignore_errors=True)
     return folder
 
@@ -100,7 +131,7 @@ class FolderOutput:
     Attributes:
         folder: The float model. None of its graphs or weights is copied.
         graphs: What takes the place of each graph. Those of other roles are left out.
-        evidence: The comparison, as text for the card.
+        evidence: The figures for the card.
     """
 
     folder: ModelFolder
@@ -118,6 +149,7 @@ class FolderOutput:
     def save(self, path: PathLike) -> None:
         """Write the folder, or the graph alone if `path` ends in .onnx."""
         if _is_graph_file(path):
+            check_not_read_back(Path(path), self.folder)
             self._only_graph().save(path)
             return
         with write_folder(path, self.folder, model_card(self.folder, self.evidence)) as staged:
@@ -132,7 +164,7 @@ class FolderOutput:
 
 def as_folder(result: Result, folder: ModelFolder) -> Result:
     """The result of quantizing a folder's one graph, which then saves as a folder."""
-    output = FolderOutput(folder, {Role.MODEL: output_of(result)}, str(result.comparison))
+    output = FolderOutput(folder, {Role.MODEL: output_of(result)}, public_figures(result.comparison))
     return with_output(result, output, folder)
 
 
@@ -144,6 +176,7 @@ def check_folder_output(path: PathLike, folder: ModelFolder) -> None:
         raise _several_graphs(folder)
     else:
         check_outputs([path], folder.files)
+        check_not_read_back(Path(path), folder)
 
 
 def _is_graph_file(path: PathLike) -> bool:

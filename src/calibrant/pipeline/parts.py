@@ -10,6 +10,7 @@ from calibrant.data.tokenizer import Tokenizer
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
 from calibrant.measure.figures import with_fact
+from calibrant.measure.publishing import public_figures
 from calibrant.pipeline.budget import Budget
 from calibrant.pipeline.folders import FolderOutput, OpenedFolder
 from calibrant.pipeline.result import OneFile, Result, with_output
@@ -60,5 +61,5 @@ def as_parts_folder(result: Result, quantized: Parts) -> Result:
         note = f"The merged decoder does the work of {' and '.join(unused)}, so only it was quantized and is saved."
         result = replace(result, comparison=with_fact(result.comparison, "files", note))
     graphs = {role: OneFile(graph) for role, graph in quantized.graphs.items()}
-    output = PartsOutput(quantized, FolderOutput(source, graphs, str(result.comparison)))
+    output = PartsOutput(quantized, FolderOutput(source, graphs, public_figures(result.comparison)))
     return with_output(result, output, source)

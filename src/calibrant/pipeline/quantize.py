@@ -12,6 +12,8 @@ from calibrant.calibrators import Calibrator
 from calibrant.data import Data
 from calibrant.errors import CalibrantError
 from calibrant.files import PathLike
+from calibrant.hub import find_folder, names_folder
+from calibrant.hub.companions import check_links
 from calibrant.pipeline.budget import Budget, parse_size
 from calibrant.pipeline.collect import Compute
 from calibrant.pipeline.job import Job
@@ -102,7 +104,7 @@ def quantize(
         labels: The labels of `eval_data`, or else of `data`, in any form that `Data` takes.
         max_size: A budget: the most bytes that the model may have, as a number or a text such as "92MB".
         output: Where to save the model. Its suffix can name the target, and a bad path is refused before the work.
-        resume: For GGUF and compressed-tensors: go on with the run for this `output` that was killed.
+        resume: For GGUF and compressed-tensors: warn if no killed run for this `output` is there to go on with.
         input_type: For LiteRT and Circle: "float32", "int8", "uint8" or "int16", or one of them for each input.
         output_type: Likewise, for the outputs.
     """
@@ -150,6 +152,8 @@ def quantize(
             f"A run for {runtime.name} cannot be resumed. Use calibrate, which can, and then quantize from its "
             "statistics."
         )
+    if names_folder(model):
+        check_links(find_folder(model))
     if output is not None:
         check_model_output(output, model)
         protect_inputs([output], job.protected)

@@ -83,7 +83,7 @@ class Recipe:
         for method in methods:
             if type(method) not in (str, *CALIBRATORS.values()):
                 raise CalibrantError(f"A file cannot hold your own calibrator {method!r}. Pass it as method=.")
-        write_text(path, json.dumps(self._rule_set.to_document(), indent=2) + "\n")
+        write_text(path, json.dumps(self._rule_set.to_document(), indent=2) + "\n", MAX_FILE_BYTES)
 
     @classmethod
     def load(cls, path: PathLike) -> Recipe:

@@ -63,7 +63,7 @@ class RuleSet:
 
 def _rule_document(rule: Rule) -> dict[str, Any]:
     document = {"match": rule.match}
-    if rule.op:
+    if rule.op is not None:
         document["op"] = rule.op
     return document | _as_json(dict(sorted(rule.changes.items())))
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import webencodings
 
 from calibrant.errors import CalibrantError
-from calibrant.files import MAX_TEXT_BYTES, PathLike, atomic_write, decode_text, existing_file, read_bytes
+from calibrant.files import MAX_TEXT_BYTES, PathLike, decode_text, existing_file, read_bytes, write_bytes
 from calibrant.stats.activation import ActivationStats, add_summary
 from calibrant.stats.statistics import Statistics
 from calibrant.stats.summary import summarize
@@ -151,8 +151,7 @@ class CalibrationCache(Mapping[str, float]):
         Args:
             path: Where to write it. An earlier file there is replaced only once the new one is whole.
         """
-        with atomic_write(path) as temporary:
-            temporary.write_bytes(self.to_bytes())
+        write_bytes(path, self.to_bytes(), MAX_TEXT_BYTES)
 
     def to_statistics(self) -> Statistics:
         """Statistics whose extremes give exactly these scales. One that is not positive and finite is left out."""

@@ -130,6 +130,8 @@ def edit_config(folder, **changes):
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
         ({"architectures": ["pipeline"]}, "which transformers .* does not have"),
         ({"hidden_size": 64}, "could not be loaded"),
+        ({"vocab_size": 10**10}, "asks for .* weights, but its files hold"),
+        ({"num_hidden_layers": 10**7}, "num_hidden_layers = 10000000"),
     ],
 )
 def test_a_checkpoint_that_is_not_what_it_says_is_refused(tmp_path, changes, message):

@@ -1,5 +1,6 @@
 """Checkpoints to GGUF and compressed-tensors, judged by the libraries that read those."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -169,6 +170,12 @@ def test_text_is_split_and_joined_by_generated_text(tied, tmp_path):
     assert "and 0 that the float model generated" not in str(result)
 
 
+def test_too_little_text_is_made_up_with_generated_text(tied):
+    result = calibrant.quantize(tied, CALIBRATION[:1], eval_data=TEST, **COMPRESSED)
+    generated = re.search(r"Calibrated on 128 tokens of the data, and ([\d,]+) that", str(result))[1]
+    assert int(generated.replace(",", "")) >= 1024 - 128
+
+
 def test_calibration_text_is_never_called_held_out(tied):
     result = calibrant.quantize(tied, CALIBRATION, eval_data=CALIBRATION[:1], **COMPRESSED)
     assert result.comparison.data == "calibration"
@@ -224,7 +231,9 @@ def test_rules_set_types_and_what_stays_float_is_listed(tied, tmp_path):
 
 KILLED = """
 import os, sys, numpy, calibrant
+from calibrant.pipeline.language import texts
 from calibrant.pipeline.language.solving import StageSolver
+texts._FEWEST_TOKENS = 256
 solve = StageSolver.__call__
 StageSolver.__call__ = lambda self, group, gram: os._exit(9) if "1.mlp" in group[0].name else solve(self, group, gram)
 calibrant.quantize(sys.argv[1], list(numpy.load(sys.argv[2])), weights="q4_0", output=sys.argv[3], verify=False)
@@ -236,7 +245,7 @@ def test_a_killed_run_is_resumed_to_the_same_file(tied, four_bits, tmp_path, mon
     path = tmp_path / "model.gguf"
     assert subprocess.run([sys.executable, "-c", KILLED, tied, tmp_path / "tokens.npy", path]).returncode == 9
     assert not path.exists()
-    options = {"weights": "q4_0", "output": path, "verify": False, "resume": True}
+    options = {"weights": "q4_0", "output": path, "verify": False}
     with pytest.raises(CalibrantError, match="had another model, other data"):
         calibrant.quantize(tied, CALIBRATION[::-1], **options)
 
@@ -287,6 +296,8 @@ def test_what_cannot_be_done_is_refused_before_a_weight_is_read(tied, monkeypatc
         (lambda folder: edit_json(folder / "config.json", lambda c: c.update(model_type="new")), "cannot read"),
         (lambda folder: edit_json(folder / "config.json", lambda c: c.update(num_hidden_layers=3)), "layers.2"),
         (lambda folder: edit_json(folder / "config.json", lambda c: c.update(intermediate_size=64)), "shape"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(num_hidden_layers=10**7)), "tensors"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(vocab_size=10**10)), "asks for"),
         (lambda folder: edit_json(folder / "config.json", lambda c: c.update(quantization_config={})), "already"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"<html>"), "safetensors"),
         (lambda folder: edit_tensors(folder, lambda t: t["model.layers.1.mlp.up_proj.weight"].fill(np.nan)), "NaN"),

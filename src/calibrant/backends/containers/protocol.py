@@ -137,7 +137,7 @@ class Container(Protocol):
             parts: Holds every slot that is not left in float. Other tensors come from the source.
             types: The type of each slot.
             path: The file or folder to write.
-            evidence: What was measured, for a format that has a model card.
+            evidence: The figures that are safe to publish, for a format that has a model card.
         """
 
     def open(self, path: Path) -> Written:

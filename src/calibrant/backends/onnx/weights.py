@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,10 @@ from google.protobuf.message import DecodeError
 from calibrant.backends.onnx.edit import all_nodes, lazy_tensor
 from calibrant.backends.onnx.limits import check_tensor
 from calibrant.errors import CalibrantError
+from calibrant.files import stays_inside
 
 # What protobuf, onnx-ir and NumPy raise on a damaged model.
 MALFORMED = (DecodeError, ValueError, TypeError, LookupError, RuntimeError, AssertionError)
-
-# Hugging Face's cache links each file of a snapshot to a blob of the same repository.
-_HUB_REPOSITORY = re.compile(r"(.*[/\\]models--[^/\\]+)[/\\]snapshots[/\\]")
 
 
 def own_weights(model: ir.Model, name: str, path: Path | None) -> list[Path]:
@@ -84,9 +81,7 @@ def _external_file(tensor: ir.ExternalTensor, model_name: str, path: Path | None
         raise CalibrantError(f"The weight {tensor.name!r} lies in a file that was not loaded. Give the model's path.")
     folder = (Path(tensor.base_dir) if path is None else path.parent).resolve()
     file = folder / tensor.location
-    repository = _HUB_REPOSITORY.match(str(folder))
-    link_root = Path(repository[1]) if repository else folder
-    if not (Path(os.path.normpath(file)).is_relative_to(folder) and file.resolve().is_relative_to(link_root)):
+    if not (Path(os.path.normpath(file)).is_relative_to(folder) and stays_inside(file, folder)):
         raise CalibrantError(
             f"{model_name} keeps {tensor.name!r} in {tensor.location}, outside its own folder. Move it there."
         )

@@ -21,8 +21,10 @@ from calibrant.data import Data, describe_reading
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.files import PathLike, atomic_write, check_outputs
 from calibrant.hub import ModelFolder, check_output_folder, find_folder
+from calibrant.hub.companions import check_links
 from calibrant.measure.comparison import Comparison
 from calibrant.measure.figures import BudgetOutcome, with_budget, with_fact
+from calibrant.measure.publishing import public_figures
 from calibrant.pipeline.job import Job
 from calibrant.pipeline.language import texts
 from calibrant.pipeline.language.choosing import Mix, choose_mix, size_limit
@@ -50,7 +52,7 @@ def quantize_checkpoint(
         data: Text to calibrate on. Without it, the model generates some.
         evaluation: Text to verify on. Without it, some is held out.
         output: Where to write the model. Without it, it waits in a temporary folder for `Result.save`.
-        resume: Go on with the run for this output that was killed.
+        resume: Warn if there is no killed run for this output. One that is there goes on in any case.
     """
     refuse_what_does_not_apply(job)
     if resume and output is None:
@@ -61,6 +63,7 @@ def quantize_checkpoint(
             "Give the checkpoint's folder or Hub name; `save_pretrained` writes such a folder."
         )
     files = CheckpointFiles(find_folder(model, checkpoint=True))
+    check_links(files.folder)
     inputs = [*files.folder.files, *job.protected]
     temporary = None if output else tempfile.TemporaryDirectory(prefix="calibrant-", ignore_cleanup_errors=True)
     path = Path(temporary.name, "model") if temporary else Path(output or "").absolute()
@@ -142,7 +145,7 @@ class _Run:
                 shutil.move(work.draft, temporary)
             return
         shutil.rmtree(work.draft, ignore_errors=True)  # a folder is written again, with the figures in its card
-        self.container.finish(work.parts, plan.types, path, str(comparison))
+        self.container.finish(work.parts, plan.types, path, public_figures(comparison))
 
     @property
     def _rounds_inputs(self) -> bool:
@@ -169,7 +172,7 @@ class _Run:
 
     def _generate(self) -> dict[str, np.ndarray]:
         # Beside the user's text it adds about half to the walk's time. A GGUF run is long anyway, for its mix.
-        needs_text = self._rounds_weights and (self.data is None or self.job.target is GGUF)
+        needs_text = self._rounds_weights and (texts.is_too_short(self.given) or self.job.target is GGUF)
         count = texts.tokens_to_generate(self.model, self.given) if needs_text else 0
         windows = texts.generate(self.model, count, self._holds_out_generated)
         return {str(index): tokens for index, tokens in enumerate(windows)}

@@ -30,7 +30,7 @@ _WINDOW = 512  # tokens, of text that does not come from the user
 _GENERATED_SHARE = 0.25
 _HELD_OUT_TOKENS = 4096  # of generated text
 _CODE_TOKENS = 2048
-_FEWEST_TOKENS = 2048  # of calibration text; with fewer, a warning
+_FEWEST_TOKENS = 2048  # of calibration text; with fewer, the model generates the rest
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,10 @@ def given_texts(model: CheckpointModel, data: Data | None, hold_out: bool) -> Te
     splitter = Splitter(hold_out=hold_out, walk_share=lambda window: tokens_of(window).size / needed, fewest=1)
     splitter.skim(_windows(skimmed_batches(data, SPECS), model))
     calibration = splitter.split().walking
-    if token_count(calibration) < _FEWEST_TOKENS:
+    if token_count(calibration) < _FEWEST_TOKENS and not can_generate(model):
         warn(
             f"{data} gives only {token_count(calibration)} tokens to calibrate on. Give {_tokens_to_walk(model):,} or "
-            "more, or leave out --data to calibrate on text that the model generates."
+            "more."
         )
     return Texts(calibration, splitter.split().held_out)
 
@@ -113,9 +113,14 @@ def check_text_can_be_had(model: CheckpointModel, data: Data | None) -> None:
 
 def tokens_to_generate(model: CheckpointModel, given: Texts) -> int:
     """Those that calibrate beside the user's text, or in its place."""
-    if given.calibration:
-        return int(_GENERATED_SHARE * token_count(given.calibration))
-    return _tokens_to_walk(model)
+    if is_too_short(given):
+        return _tokens_to_walk(model) - token_count(given.calibration)
+    return int(_GENERATED_SHARE * token_count(given.calibration))
+
+
+def is_too_short(given: Texts) -> bool:
+    """Rounding that is fitted to so little text does worse on all other."""
+    return token_count(given.calibration) < _FEWEST_TOKENS
 
 
 def generate(model: CheckpointModel, count: int, hold_out: bool) -> list[np.ndarray]:

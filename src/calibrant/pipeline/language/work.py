@@ -13,7 +13,7 @@ import numpy as np
 
 from calibrant.backends.containers import Parts
 from calibrant.errors import CalibrantError, warn
-from calibrant.files import atomic_write, check_version, read_json, write_text
+from calibrant.files import atomic_write, check_version, read_json, remove, remove_leftovers, write_text
 
 _FORMAT_VERSION = 1
 _SUFFIX = ".unfinished"
@@ -68,7 +68,9 @@ def working_on(output: Path, job_digest: str, resume: bool) -> Iterator[Work]:
     except filelock.Timeout as error:
         raise CalibrantError(f"Another run is writing {output}. Wait for it, or choose another output.") from error
     with lock:
+        folder.chmod(0o700)  # it holds activations of the user's text
         _begin(folder, job_digest, resume)
+        remove_leftovers(output)
         work = Work(folder)
         try:
             yield work
@@ -80,23 +82,24 @@ def working_on(output: Path, job_digest: str, resume: bool) -> Iterator[Work]:
 
 
 def _begin(folder: Path, job_digest: str, resume: bool) -> None:
-    has_earlier_run = (folder / _JOB).exists()
-    if resume and has_earlier_run:
-        earlier = read_json(folder / _JOB)
+    """An earlier run of this job goes on. That of another is kept, if it has finished any tensor."""
+    work = Work(folder)
+    earlier = read_json(folder / _JOB) if (folder / _JOB).exists() else None
+    if earlier is not None:
         check_version(earlier.get("format_version"), _FORMAT_VERSION, folder / _JOB)
-        if earlier.get("job") != job_digest:
+        if earlier.get("job") == job_digest:
+            for leftover in [work.draft, *folder.rglob(".*.partial")]:
+                remove(leftover)
+            return
+        if resume or work.parts.types():
             raise CalibrantError(
-                f"The run in {folder} had another model, other data, other settings or another version of Calibrant. "
-                "Repeat its command, or leave out --resume to start again."
+                f"The unfinished run in {folder} had another model, other data, other settings or another version of "
+                "Calibrant. Repeat its command to finish it, or delete that folder to start again."
             )
-        return
     if resume:
         warn(f"There is no unfinished run in {folder}, so this one starts from the beginning.")
-    elif has_earlier_run:
-        warn(f"The unfinished run in {folder} is started again. With --resume it would have gone on.")
     (folder / _JOB).unlink(missing_ok=True)
-    shutil.rmtree(Work(folder).parts.folder, ignore_errors=True)
-    shutil.rmtree(Work(folder).draft, ignore_errors=True)
-    for file in [*folder.glob("*.npz"), Work(folder).draft]:
-        file.unlink(missing_ok=True)
+    for entry in folder.iterdir():
+        if entry.name != _LOCK:
+            remove(entry)
     write_text(folder / _JOB, json.dumps({"format_version": _FORMAT_VERSION, "job": job_digest}))

@@ -102,7 +102,7 @@ class GgufContainer:
         """Write all that comes before the tensors' values."""
         folder = self._source.folder
         writer = gguf.GGUFWriter(path, self._family.architecture)
-        writer.add_name(printable(folder.hub_name or folder.path.resolve().name))
+        writer.add_name(printable(folder.public_name))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_file_type(self._label(types))
         for key, value in {**self._hyperparameters.keys, **self._vocabulary}.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ import transformers
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from calibrant.backends.torch.fitting import check_layer_counts
 from calibrant.errors import CalibrantError
 from calibrant.hub import ModelFolder
+from calibrant.hub.companions import is_licence
 
 _DTYPES = {
     "F64": np.float64,
@@ -35,6 +38,7 @@ class CheckpointFiles:
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
         self.name = folder.name
+        check_layer_counts(folder)
         self.config = _causal_config(folder)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, np.dtype] = {}
@@ -59,9 +63,9 @@ class CheckpointFiles:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the config and the shards' contents."""
+        """Of the contents of the configs, the tokenizer and the shards."""
         digest = xxhash.xxh3_128()
-        for path in (self.folder.path / "config.json", *self.folder.weights):
+        for path in (*filterfalse(is_licence, self.folder.companions), *self.folder.weights):
             with path.open("rb") as file:
                 while chunk := file.read(1 << 22):
                     digest.update(chunk)

@@ -17,6 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from calibrant.backends.torch.checkpoint.files import CheckpointFiles
+from calibrant.backends.torch.fitting import check_config_fits
 from calibrant.errors import CalibrantError, some_names
 from calibrant.stats import as_float32
 
@@ -37,6 +38,7 @@ class Parameters:
     """The module, whose parameters take no memory and hold NaN, except while they are `loaded`."""
 
     def __init__(self, files: CheckpointFiles) -> None:
+        check_config_fits(files.folder, lambda: _empty_module(files.config))
         self.module = _empty_module(files.config)
         # A tied parameter has several names in the module, and is known here by the first.
         self._aliases: dict[str, list[str]] = {}

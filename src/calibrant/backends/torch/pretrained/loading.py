@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from calibrant.backends.torch.fitting import check_config_fits, check_layer_counts
 from calibrant.backends.torch.pretrained.backbones import without_timm
 from calibrant.errors import CalibrantError, printable
 from calibrant.hub import ModelFolder
@@ -24,7 +25,9 @@ def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
     if folder.config.get("quantization_config"):
         raise CalibrantError(f"{folder.name} is already quantized. Give the float model that it was made from.")
     model_class = _model_class(folder)
+    check_layer_counts(folder)
     with refusing(folder, "loaded"):
+        check_config_fits(folder, lambda: _untrained(model_class, folder))
         model, report = model_class.from_pretrained(
             folder.path,
             **without_timm(folder),
@@ -39,6 +42,14 @@ def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
         if name in missing and tensor.is_floating_point():
             tensor.fill_(torch.nan)
     return model.eval(), missing
+
+
+def _untrained(model_class: Any, folder: ModelFolder) -> Any:
+    config = without_timm(folder).get("config")
+    if model_class is transformers.AutoModel:
+        config = config or transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
+        return model_class.from_config(config, trust_remote_code=False)
+    return model_class(config or model_class.config_class.from_pretrained(folder.path))
 
 
 def _model_class(folder: ModelFolder) -> Any:
