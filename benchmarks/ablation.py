@@ -7,7 +7,7 @@ import calibrant
 from benchmarks import datasets
 from benchmarks.measuring import outputs, print_table, session, sqnr
 from benchmarks.models import onnx_path
-from calibrant.planning.settings import ALGORITHMS
+from calibrant.core.recipes.settings import ALGORITHMS
 
 SAMPLES = {"resnet50": 64, "efficientnet": 128, "minilm": 400, "dinov2": 24}
 

@@ -95,8 +95,8 @@ def _models(name, scratch, *data):
 
 
 def _export(name):
-    from calibrant.files import atomic_write
-    from calibrant.pipeline.folders import open_folder
+    from calibrant.graph.jobs.folders import open_folder
+    from calibrant.support.files import atomic_write
 
     file = CACHE / "hub" / f"{name.partition('/')[2]}.onnx"
     if not file.exists():

@@ -13,12 +13,12 @@ from benchmarks.measuring import median_seconds, print_table, process_cost, sess
 from benchmarks.models import onnx_path
 from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.prepare import prepare
+from calibrant.core.recipes.rules import RuleSet
 from calibrant.data import Data, InputSpec, batches
-from calibrant.pipeline.collect import Compute, collect
-from calibrant.planning.needs import Needs
-from calibrant.planning.place import place
-from calibrant.planning.rules import RuleSet
-from calibrant.targets import ONNXRUNTIME
+from calibrant.graph.jobs.collect import Compute, collect
+from calibrant.graph.planning.needs import Needs
+from calibrant.graph.planning.place import place
+from calibrant.graph.targets import ONNXRUNTIME
 
 
 def histogram_speed():

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from calibrant import CalibrantError
-from calibrant.archive import archive_kind, archive_version, read_archive, write_archive
+from calibrant.support.archive import archive_kind, archive_version, read_archive, write_archive
 
 CONTENT = {"name": "量", "numbers": [1, 2.5, None]}
 ARRAYS = {"matrix": np.arange(6, dtype="f").reshape(2, 3).T, "scalar": np.array(7), "empty": np.empty((0, 2), "u1")}
@@ -62,7 +62,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(path):
     program = """
 import resource, sys, numpy
 from calibrant import CalibrantError
-from calibrant.archive import write_archive
+from calibrant.support.archive import write_archive
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 try:
     write_archive(sys.argv[1], "plan", 2, {}, {"large": numpy.zeros(5000)})

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from calibrant import CalibrantError
-from calibrant.files import (
+from calibrant.support.files import (
     MAX_NESTING,
     atomic_write,
     check_outputs,

@@ -5,8 +5,8 @@ import numpy  # noqa: F401  (loads BLAS)
 import pytest
 import threadpoolctl
 
-from calibrant import parallel
-from calibrant.progress import listening
+from calibrant.support import parallel
+from calibrant.support.progress import listening
 
 
 def test_items_run_at_once_and_come_back_in_order(monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from calibrant.progress import broadcast, listening, track
+from calibrant.support.progress import broadcast, listening, track
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 
 import calibrant
 from calibrant.cli import app
-from calibrant.stats import sensitivities
+from calibrant.core.stats import sensitivities
 from tests.support import feeds, sqnr
 
 RELEASED = Path(__file__).parent / "released"

@@ -14,11 +14,11 @@ from benchmarks.verdict.subjects import SUBJECTS, run_model
 from calibrant import Data
 from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.normalize import flattened
+from calibrant.core.network.weighted import weighted_nodes
 from calibrant.data import batches
-from calibrant.network.weighted import weighted_nodes
-from calibrant.pipeline.backend import backend_of, load_model
-from calibrant.pipeline.verification import Verifier
-from calibrant.targets import as_target
+from calibrant.graph.jobs.backend import backend_of, load_model
+from calibrant.graph.jobs.verification import Verifier
+from calibrant.graph.targets import as_target
 
 INNER_LAYERS = 3
 HEADER = ["model", "task", "copies", "broken", "of those, close", "harmless", "of those, collapsed", "untouched is"]

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from calibrant.version import __version__
 
 if TYPE_CHECKING:
-    from calibrant.calibrators import MSE, BatchPercentile, Calibrator, Entropy, MinMax, MovingAverage, Percentile
+    from calibrant.api.compare import compare
+    from calibrant.api.quantize import quantize
+    from calibrant.core.calibrators import MSE, BatchPercentile, Calibrator, Entropy, MinMax, MovingAverage, Percentile
+    from calibrant.core.numerics import Scheme
+    from calibrant.core.recipes.recipe import Recipe
+    from calibrant.core.stats import ActivationStats, Statistics
     from calibrant.data import Data
     from calibrant.errors import CalibrantError, CalibrantWarning
-    from calibrant.measure.comparison import Comparison
-    from calibrant.numerics import Scheme
-    from calibrant.pipeline.calibrate import calibrate
-    from calibrant.pipeline.compare import compare
-    from calibrant.pipeline.quantize import quantize
-    from calibrant.pipeline.result import Result
-    from calibrant.planning.plan import Plan
-    from calibrant.planning.recipe import Recipe
-    from calibrant.stats import ActivationStats, Statistics
+    from calibrant.evaluate.comparison import Comparison
+    from calibrant.flow.result import Result
+    from calibrant.graph.jobs.calibrate import calibrate
+    from calibrant.graph.planning.plan import Plan
 
 __all__ = [
     "MSE",
@@ -45,18 +45,18 @@ __all__ = [
 
 # Imported on first use, so that `import calibrant` and `calibrant --help` load nothing heavy.
 _HOMES = {
-    "calibrators": ("MSE", "BatchPercentile", "Calibrator", "Entropy", "MinMax", "MovingAverage", "Percentile"),
+    "core.calibrators": ("MSE", "BatchPercentile", "Calibrator", "Entropy", "MinMax", "MovingAverage", "Percentile"),
     "data": ("Data",),
     "errors": ("CalibrantError", "CalibrantWarning"),
-    "numerics": ("Scheme",),
-    "pipeline.calibrate": ("calibrate",),
-    "pipeline.compare": ("compare",),
-    "pipeline.quantize": ("quantize",),
-    "pipeline.result": ("Result",),
-    "planning.plan": ("Plan",),
-    "planning.recipe": ("Recipe",),
-    "stats": ("ActivationStats", "Statistics"),
-    "measure.comparison": ("Comparison",),
+    "core.numerics": ("Scheme",),
+    "graph.jobs.calibrate": ("calibrate",),
+    "api.compare": ("compare",),
+    "api.quantize": ("quantize",),
+    "flow.result": ("Result",),
+    "graph.planning.plan": ("Plan",),
+    "core.recipes.recipe": ("Recipe",),
+    "core.stats": ("ActivationStats", "Statistics"),
+    "evaluate.comparison": ("Comparison",),
 }
 
 

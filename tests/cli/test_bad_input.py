@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import calibrant
 from calibrant import CalibrantError
-from calibrant.archive import write_archive
 from calibrant.data import InputSpec, batches
 from calibrant.interop import one, tensorrt
+from calibrant.support.archive import write_archive
 from tests.support import feeds, mlp, normal, write_case
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import calibrant
 from calibrant import CalibrantError, Data
-from calibrant.pipeline.overwriting import protect_inputs
+from calibrant.flow.overwriting import protect_inputs
 from tests.support import feeds, mlp
 
 WRITERS = {

@@ -44,7 +44,7 @@ def test_without_a_word_on_the_pixels_nothing_is_done(photos, cli, tmp_path):
 
 
 def test_photos_to_verify_on_are_refused_before_calibrating(photos, monkeypatch):
-    monkeypatch.setattr("calibrant.pipeline.job.gather", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("calibrant.graph.jobs.job.gather", lambda *_, **__: 1 / 0)
     with pytest.raises(CalibrantError, match="wants its pixels"):
         calibrant.quantize(first_channel(), np.ones((4, 3, 8, 8)), eval_data=photos)
 

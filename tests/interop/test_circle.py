@@ -9,7 +9,6 @@ import pytest
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning
 from calibrant.interop import one
-from calibrant.measure.figures import details_of
 from tests.backends.litert import building as litert
 from tests.interop.circles import RELU, VALID, Circle, computed, image_model, opened, table, text_model
 from tests.support import cnn, decibels, feeds, normal
@@ -205,7 +204,7 @@ def test_statistics_and_plans_give_the_same_file_and_the_report_has_each_step(im
     result = calibrant.quantize(image, stats=stats, eval_data=IMAGES, input_type="uint8", output=out)
     assert opened(out).inputs[0].type == "uint8"
     assert calibrant.quantize(image, plan=result.plan, input_type="uint8", verify=False).model == out.read_bytes()
-    steps = details_of(result.comparison).analyse().steps
+    steps = result.comparison.analyse().steps
     assert {"stem", "norm", "pooled", "y"} <= {step.tensor for step in steps}
     inspected = json.loads(cli("inspect", out, "--json").out)
     assert (inspected["format"], [layer["quantized"] for layer in inspected["layers"]]) == ("Circle", [True] * 3)

@@ -145,7 +145,7 @@ def test_a_state_of_another_scheme_is_refused_though_its_shapes_fit(saved, loade
 def test_a_4_bit_float_is_not_stored_as_int4(monkeypatch):
     import ml_dtypes
 
-    from calibrant.numerics.formats import FORMATS, FloatFormat
+    from calibrant.core.numerics.formats import FORMATS, FloatFormat
 
     monkeypatch.setitem(FORMATS, "fp4", FloatFormat("fp4", ml_dtypes.float4_e2m1fn, opset=23))
     with pytest.raises(CalibrantError, match="cannot compute with fp4"):

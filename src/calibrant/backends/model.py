@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+from calibrant.core.network.adaptation import Adaptation
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import Layer
+from calibrant.core.stats import Collector
 from calibrant.data import Batch, Data, Feed, InputSpec
-from calibrant.files import PathLike
-from calibrant.measure.analysis import Analysis
-from calibrant.measure.runnable import Runnable
-from calibrant.network.adaptation import Adaptation
-from calibrant.network.graph import Network
-from calibrant.network.layers import Layer
-from calibrant.planning.needs import Needs
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
-from calibrant.stats import Collector
+from calibrant.evaluate.analysis import Analysis
+from calibrant.evaluate.runnable import Runnable
+from calibrant.flow.section import Section
+from calibrant.graph.planning.needs import Needs
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
+from calibrant.support.files import PathLike
 
 Written = TypeVar("Written", covariant=True)
 
@@ -37,10 +38,6 @@ class Original(Protocol):
         """Data for this model, as the export takes it."""
 
 
-Live = Mapping[str, Any]
-"""One batch's values at a cut through the model, by name. Looking an array up may read it from disk."""
-
-
 class Observer(Protocol):
     """Runs the float model and counts its tensors. It is pickled on its way to another process."""
 
@@ -53,35 +50,6 @@ class Tracer(Protocol):
 
     def trace(self, feed: Feed, origin: str) -> Mapping[str, np.ndarray]:
         """Every tensor of the main graph, by name."""
-
-
-class BlockRunner(Protocol):
-    """A block that is loaded. Both methods give the values that the block adds, and may run on several threads."""
-
-    def run_float(self, live: Live, batch: Batch) -> Live:
-        """Run the block with the model's own weights."""
-
-    def run_rounded(self, live: Live, batch: Batch) -> Live:
-        """Run the block with the rounded weights of all layers solved so far."""
-
-
-class Block(Protocol):
-    """The part of a model between two cuts. It ends just before a group of layers that read one tensor."""
-
-    @property
-    def next_layers(self) -> Sequence[Layer]:
-        """That group. After the block, its input is live under the first layer's `input`, if the batch reaches it."""
-
-    @property
-    def kept(self) -> Collection[str]:
-        """The names that stay live after the block. All other values are freed."""
-
-    def load(self, rounded: Mapping[str, np.ndarray]) -> AbstractContextManager[BlockRunner]:
-        """Hold the block's weights for as long as the context lasts.
-
-        `rounded` has the matrices of the layers that were solved since the last block, by layer name. The backend
-        keeps those that later blocks still need.
-        """
 
 
 class Model(Protocol[Written]):
@@ -102,10 +70,10 @@ class Model(Protocol[Written]):
     def observer(self, needs: Needs) -> AbstractContextManager[Observer]:
         """An observer of these tensors and views, for as long as the context lasts."""
 
-    def blocks(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Block]:
-        """The blocks that lead to each of these linear layers, from the input on.
+    def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
+        """The sections that lead to each of these linear layers, from the input on.
 
-        Before the first block, a batch's feed is live. A layer that no block leads to cannot be walked.
+        Before the first section, a batch's feed is live. A layer that no section leads to cannot be walked.
         """
 
     def write(self, plan: Plan, target: Target) -> Written:

@@ -6,7 +6,7 @@ from pathlib import Path
 import calibrant
 from calibrant.cli.options import Output
 from calibrant.cli.terminal import say
-from calibrant.files import check_outputs
+from calibrant.support.files import check_outputs
 
 _MODEL = "Xenova/all-MiniLM-L6-v2"
 

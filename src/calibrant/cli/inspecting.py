@@ -14,7 +14,7 @@ def inspect(file: str, /, *, json: Switch = False) -> None:
     json
         Print it as JSON.
     """
-    from calibrant.pipeline.inspection import inspect_file
+    from calibrant.graph.jobs.inspection import inspect_file
 
     document = inspect_file(file)
     if json:

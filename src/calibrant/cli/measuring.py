@@ -10,7 +10,7 @@ from calibrant.cli.options import Reading, Switch
 from calibrant.cli.status import CHECK_FAILED, SUCCESS
 from calibrant.cli.terminal import print_json
 from calibrant.errors import printable
-from calibrant.files import check_outputs
+from calibrant.support.files import check_outputs
 
 
 def compare(
@@ -51,8 +51,8 @@ def compare(
     json
         Print the result as JSON.
     """
-    from calibrant.pipeline.opening import input_files_of
-    from calibrant.pipeline.overwriting import protect_inputs
+    from calibrant.flow.overwriting import protect_inputs
+    from calibrant.graph.jobs.opening import input_files_of
 
     samples = reading.data(data)
     if report:
@@ -80,8 +80,8 @@ def check(quantized_model: Path, /, *, expected: Path, update: Switch = False) -
     update
         Write the goldens from this model.
     """
-    from calibrant.measure.goldens import check_model, update_goldens
-    from calibrant.pipeline.backend import as_given, load_model
+    from calibrant.evaluate.goldens import check_model, update_goldens
+    from calibrant.graph.jobs.backend import as_given, load_model
 
     network = as_given(load_model(quantized_model)).network
     if update:

@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 from calibrant.cli.options import Output
 from calibrant.cli.status import CHECK_FAILED, SUCCESS
 from calibrant.errors import printable
-from calibrant.files import check_outputs
+from calibrant.support.files import check_outputs
 
 app = App(name="one", help="Samsung ONE's quantization modes and golden comparison.")
 

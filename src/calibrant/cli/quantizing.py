@@ -10,7 +10,7 @@ from calibrant.cli.options import Output, Reading, Running, Switch
 from calibrant.cli.status import CHECK_FAILED, SUCCESS
 from calibrant.cli.terminal import print_json, say
 from calibrant.errors import CalibrantError
-from calibrant.files import check_outputs
+from calibrant.support.files import check_outputs
 
 
 def quantize(
@@ -112,12 +112,13 @@ def quantize(
     json
         Print the result as JSON.
     """
-    from calibrant.measure.report import check_report_path
-    from calibrant.pipeline.overwriting import protect_inputs
-    from calibrant.pipeline.result import input_files, place_for, saved_path
-    from calibrant.pipeline.routing import choose_target, takes_checkpoints
+    from calibrant.api.routing import choose_target
+    from calibrant.evaluate.report import check_report_path
+    from calibrant.flow.overwriting import protect_inputs
+    from calibrant.flow.result import place_for
+    from calibrant.llm.formats import CheckpointFormat
 
-    if save_plan and takes_checkpoints(choose_target(target, model, output)):
+    if save_plan and isinstance(choose_target(target, model, output), CheckpointFormat):
         raise CalibrantError("A language model's file is its own plan. Leave out --save-plan; --json lists the types.")
     outputs = [output, save_plan, report]
     samples = reading.data(data, labelled=eval_data is None)
@@ -152,8 +153,8 @@ def quantize(
         output_type=output_type,
         **running.arguments(),
     )
-    check_outputs([report, save_plan], input_files(result))  # now with the model's external data
-    written = saved_path(result)
+    check_outputs([report, save_plan], result.inputs)  # now with the model's external data
+    written = result.saved_path
     if save_plan:
         save_plan = place_for(save_plan, result.comparison)
         result.plan.save(save_plan)

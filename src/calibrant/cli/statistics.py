@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import calibrant
 from calibrant.cli.options import Output, Reading, Running, Switch, as_shard
 from calibrant.cli.terminal import say
-from calibrant.files import check_outputs
+from calibrant.support.files import check_outputs
 
 _ONNXRUNTIME_TABLES = ("calibration.json", "calibration.cache", "calibration.flatbuffers")
 _TENSORRT_ALGORITHMS = {
@@ -47,8 +47,8 @@ def calibrate(
     resume
         Warn if no interrupted run has left a checkpoint. One that is there is gone on from without this flag too.
     """
-    from calibrant.pipeline.opening import input_files_of
-    from calibrant.pipeline.overwriting import protect_inputs
+    from calibrant.flow.overwriting import protect_inputs
+    from calibrant.graph.jobs.opening import input_files_of
 
     part = as_shard(shard)
     samples = reading.data(data)
@@ -84,7 +84,7 @@ def merge(*files: Path, output: Output) -> None:
     output
         The .calib file to write.
     """
-    from calibrant.pipeline.merge import merge_files
+    from calibrant.graph.jobs.merge import merge_files
 
     check_outputs([output], [])  # it may be one of the files, which a running total is added to
     stats = merge_files(files)

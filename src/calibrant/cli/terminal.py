@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from calibrant.errors import CalibrantWarning, printable
-from calibrant.progress import listening
+from calibrant.support.progress import listening
 
 _BOLD = "\x1b[1m"
 _RESET = "\x1b[0m"

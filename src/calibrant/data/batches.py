@@ -11,6 +11,7 @@ from itertools import islice
 import numpy as np
 import xxhash
 
+from calibrant.core.stats import BatchRecord
 from calibrant.data.cutting import Rows, cut_whole_set, in_batches, rows_of
 from calibrant.data.decoder import derived_inputs, derived_names, with_declared_caches
 from calibrant.data.drawing import draw, drawn_positions
@@ -24,7 +25,6 @@ from calibrant.data.sample import Sample
 from calibrant.data.sources import can_be_read_again, has_an_end, items
 from calibrant.data.spec import Feed, InputSpec
 from calibrant.errors import CalibrantError, warn
-from calibrant.stats import BatchRecord
 
 # A loader makes every batch that it is asked for, so `max_batches` draws from at most this many times as many.
 _LOADER_REACH = 64

@@ -9,7 +9,7 @@ from typing import Any
 from calibrant.data.label_values import find_key
 from calibrant.data.records import Record
 from calibrant.errors import CalibrantError
-from calibrant.files import parse_json
+from calibrant.support.files import parse_json
 
 Message = dict[str, Any]
 

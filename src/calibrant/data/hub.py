@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from calibrant.errors import CalibrantError, import_extra
-from calibrant.files import PathLike, existing_file
+from calibrant.support.files import PathLike, existing_file
 
 _MODEL_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # "gpt2" or "owner/model"
 

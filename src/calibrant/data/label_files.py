@@ -16,7 +16,7 @@ from calibrant.data.numpy_files import open_npy
 from calibrant.data.records import Record, is_json_document, read_records, records_in_document
 from calibrant.data.sample import Boxes
 from calibrant.errors import CalibrantError, some_names
-from calibrant.files import existing_file, read_json
+from calibrant.support.files import existing_file, read_json
 
 LabelValues = Sequence[Any] | np.ndarray | dict[str, Any]
 

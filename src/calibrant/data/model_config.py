@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError
-from calibrant.files import read_json
+from calibrant.support.files import read_json
 
 _CAUSAL_ARCHITECTURE = re.compile(r"(ForCausalLM|LMHeadModel)$")
 # These families number positions from one past the id of their padding token, as fairseq did.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike
+from calibrant.support.files import PathLike
 
 CLASS_FOLDERS = "folders"
 IMAGENET_NAME = "imagenet"  # as a preprocessor: a centre crop, and ImageNet's normalization

@@ -10,7 +10,7 @@ from calibrant.data.lines import read_lines
 from calibrant.data.parquet import read_parquet
 from calibrant.data.tables import HeaderTest, read_table
 from calibrant.errors import CalibrantError
-from calibrant.files import parse_json, read_json
+from calibrant.support.files import parse_json, read_json
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")

@@ -21,7 +21,7 @@ from calibrant.data.records import Record
 from calibrant.data.spec import InputSpec
 from calibrant.data.unused_options import warn_of_unused_options
 from calibrant.errors import CalibrantError, some_names, warn
-from calibrant.files import existing_file
+from calibrant.support.files import existing_file
 
 __all__ = ["Converted", "can_be_read_again", "forked", "has_an_end", "items", "listing_of", "natural_order"]
 

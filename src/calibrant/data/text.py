@@ -22,7 +22,7 @@ from calibrant.data.spec import InputSpec
 from calibrant.data.tokenizer import Tokenizer
 from calibrant.data.tokens import TokenInputs, tokenized
 from calibrant.errors import CalibrantError, warn
-from calibrant.files import parse_json
+from calibrant.support.files import parse_json
 
 PLAIN_SUFFIXES = (".txt", ".raw")
 SUFFIXES = (*PLAIN_SUFFIXES, *records.SUFFIXES)

@@ -8,7 +8,7 @@ from typing import Any
 from calibrant.data.hub import companion_file
 from calibrant.data.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from calibrant.errors import CalibrantError, import_extra
-from calibrant.files import read_text
+from calibrant.support.files import read_text
 
 CHARACTERS_AT_ONCE = 1 << 16
 _MAX_TOKENIZER_BYTES = 256 << 20

@@ -8,7 +8,7 @@ from typing import Any
 from calibrant.data.hub import companion_file
 from calibrant.data.model_config import read_settings
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike, read_text
+from calibrant.support.files import PathLike, read_text
 
 
 @dataclass(frozen=True)

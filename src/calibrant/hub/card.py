@@ -6,8 +6,8 @@ import re
 import yaml
 
 from calibrant.errors import printable, warn
-from calibrant.files import read_bytes
 from calibrant.hub.folder import ModelFolder
+from calibrant.support.files import read_bytes
 from calibrant.version import __version__
 
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag")  # they hold for the quantized model too

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from calibrant.errors import CalibrantError
-from calibrant.files import stays_inside
 from calibrant.hub.folder import ModelFolder, read_config
 from calibrant.hub.layouts import GENAI_CONFIG, module_files
+from calibrant.support.files import stays_inside
 
 _CONFIGS = (
     *("config.json", "generation_config.json", GENAI_CONFIG),

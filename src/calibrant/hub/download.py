@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError, import_extra, printable, suggestion
-from calibrant.files import PathLike
 from calibrant.hub import companions, layouts
 from calibrant.hub.folder import Role
+from calibrant.support.files import PathLike
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)  # "gpt2" or "owner/model"
 _FILE_SUFFIXES = (".onnx", ".ort", ".tflite", ".circle", ".gguf", ".safetensors", ".pt", ".pth", ".bin", ".json")

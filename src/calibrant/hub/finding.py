@@ -3,13 +3,14 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike, existing_file
 from calibrant.hub import layouts
 from calibrant.hub.companions import companions_in
 from calibrant.hub.download import download_model, is_hub_name, nearby
 from calibrant.hub.folder import Layout, ModelFolder, Role
+from calibrant.support.files import PathLike, existing_file, suffix_of
 
 
 def names_folder(model: object) -> bool:
@@ -61,3 +62,11 @@ def _no_model(folder: ModelFolder, checkpoint: bool) -> CalibrantError:
         f"{folder.name} holds no {wanted}. Pickled weights, such as pytorch_model.bin, can run code and are never "
         "read. If you trust them, load them with transformers and write safetensors with save_pretrained."
     )
+
+
+def is_quantized_checkpoint(model: Any) -> bool:
+    """Whether this is a GGUF file, or a folder whose config says that its safetensors are quantized."""
+    if names_folder(model):
+        folder = find_folder(model)
+        return not folder.graphs and "quantization_config" in folder.config
+    return suffix_of(model) == ".gguf"

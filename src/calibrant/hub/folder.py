@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError
-from calibrant.files import read_json
+from calibrant.support.files import read_json
 
 
 class Layout(StrEnum):

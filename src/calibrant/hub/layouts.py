@@ -3,8 +3,8 @@
 from pathlib import Path, PurePosixPath
 
 from calibrant.errors import CalibrantError, some_names
-from calibrant.files import existing_file
 from calibrant.hub.folder import Role, read_config, read_modules
+from calibrant.support.files import existing_file
 
 GENAI_CONFIG = "genai_config.json"
 SHARD_INDEX = "model.safetensors.index.json"

@@ -10,10 +10,10 @@ from pathlib import Path
 import xxhash
 
 from calibrant.errors import CalibrantError, some_names
-from calibrant.files import PathLike, atomic_folder, check_version, check_writable
 from calibrant.hub.companions import copy_companions, tidy_configs
 from calibrant.hub.folder import ModelFolder, read_config
 from calibrant.hub.layouts import MANIFEST, would_be_read
+from calibrant.support.files import PathLike, atomic_folder, check_version, check_writable
 
 _FORMAT_VERSION = 1  # of the manifest, by which a later run tells whether the folder was touched
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import flatbuffers
 
-from calibrant.calibrators import Calibrator
-from calibrant.files import PathLike, atomic_write, write_text
+from calibrant.core.calibrators import Calibrator
+from calibrant.core.numerics import Scheme
 from calibrant.interop.ranges import tensor_ranges
-from calibrant.numerics import Scheme
+from calibrant.support.files import PathLike, atomic_write, write_text
 
 __all__ = ["write_calibration_table"]
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from calibrant.calibrators import Calibrator, as_calibrator, checked_range
+from calibrant.core.calibrators import Calibrator, as_calibrator, checked_range
+from calibrant.core.numerics import Scheme
 from calibrant.errors import CalibrantError
-from calibrant.numerics import Scheme
-from calibrant.pipeline.opening import open_statistics
+from calibrant.graph.jobs.opening import open_statistics
 
 
 def tensor_ranges(stats: Any, method: Calibrator | str, scheme: Scheme) -> dict[str, tuple[float, float]]:

@@ -8,14 +8,14 @@ from numbers import Integral
 from typing import Any
 
 from calibrant.backends.onnx.load import load
-from calibrant.calibrators import Calibrator, Entropy, MinMax, as_calibrator
-from calibrant.calibrators.percentile import magnitude_percentile
+from calibrant.core.calibrators import Calibrator, Entropy, MinMax, as_calibrator
+from calibrant.core.calibrators.percentile import magnitude_percentile
+from calibrant.core.numerics import Scheme
+from calibrant.core.stats import ActivationStats
+from calibrant.core.stats.tensorrt_cache import DEFAULT_VERSION, CalibrationAlgoType, CalibrationCache
 from calibrant.errors import CalibrantError, warn
+from calibrant.graph.jobs.calibrate import calibrate as collect_statistics
 from calibrant.interop.ranges import tensor_ranges
-from calibrant.numerics import Scheme
-from calibrant.pipeline.calibrate import calibrate as collect_statistics
-from calibrant.stats import ActivationStats
-from calibrant.stats.tensorrt_cache import DEFAULT_VERSION, CalibrationAlgoType, CalibrationCache
 
 __all__ = [
     "CalibrationAlgoType",

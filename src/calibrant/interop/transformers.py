@@ -8,10 +8,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from calibrant.api.quantize import quantize
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.errors import CalibrantError, choose, import_extra
-from calibrant.pipeline.quantize import quantize
-from calibrant.pipeline.result import Result, output_of
+from calibrant.flow.result import Result
+from calibrant.graph.jobs.backend import OneFile
 
 import_extra("transformers.exporters", "transformers")
 
@@ -71,6 +72,5 @@ class CalibrantQuantizer(ExportQuantizer):
             )
         if result.comparison.verdict == "collapsed":
             raise CalibrantError("The model has collapsed. Give min_sqnr, or take it from `results[-1]`.")
-        written = output_of(result).stored
-        assert isinstance(written, LoadedModel)
-        return written.model.clone()
+        assert isinstance(result.output, OneFile) and isinstance(result.output.stored, LoadedModel)
+        return result.output.stored.model.clone()

@@ -23,13 +23,13 @@ from calibrant.backends.torch.layers import (
     weight_computed_by,
 )
 from calibrant.backends.torch.model import TorchModel
-from calibrant.calibrators import Calibrator
+from calibrant.core.calibrators import Calibrator
+from calibrant.core.recipes.recipe import Recipe
+from calibrant.core.stats import Statistics
 from calibrant.errors import CalibrantError, some_names, warn
-from calibrant.planning.plan import Plan
-from calibrant.planning.planner import Planner
-from calibrant.planning.recipe import Recipe, rule_set
-from calibrant.stats import Statistics
-from calibrant.targets.pytorch import PYTORCH
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.planner import Planner
+from calibrant.graph.targets.pytorch import PYTORCH
 
 __all__ = ["Int8Linear", "quantize_linear"]
 
@@ -59,7 +59,7 @@ def quantize_linear(
             "The statistics come from another module or other weights. Pass those of observe(module, data)."
         )
     patterns = [exclude] if isinstance(exclude, str) else exclude
-    rules = rule_set(Recipe(method=method, row_scaling=not static).exclude(*patterns))
+    rules = Recipe(method=method, row_scaling=not static).exclude(*patterns).rule_set
 
     module = with_settled_weights(module)
     layers = {name: layer for name, layer in linear_layers(module).items() if weight_computed_by(layer) != UNKNOWN_HOOK}

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from calibrant.calibrators import Calibrator, MinMax, ranges_of_groups
+from calibrant.core.calibrators import Calibrator, MinMax, ranges_of_groups
+from calibrant.core.numerics import Grid, Scheme
+from calibrant.core.stats import as_float32
 from calibrant.errors import CalibrantError
-from calibrant.numerics import Grid, Scheme
-from calibrant.stats import as_float32
 
 
 def matrix_scheme(scheme: Scheme) -> Scheme:

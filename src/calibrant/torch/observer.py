@@ -12,10 +12,10 @@ from calibrant.backends.torch.layers import fingerprint, linear_layers
 from calibrant.backends.torch.model import TorchModel
 from calibrant.backends.torch.observe import observed_parts
 from calibrant.backends.torch.probing import find_caller
+from calibrant.core.stats import DEFAULT_ROWS, Statistics, View
 from calibrant.data import Data
-from calibrant.pipeline.collect import Compute, collect
-from calibrant.planning.needs import Needs
-from calibrant.stats import DEFAULT_ROWS, Statistics, View
+from calibrant.graph.jobs.collect import Compute, collect
+from calibrant.graph.planning.needs import Needs
 
 
 def observe(module: torch.nn.Module, data: Any, *, rows: int = DEFAULT_ROWS) -> Statistics:

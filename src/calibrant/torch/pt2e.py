@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from calibrant.backends.torch.counting import summarize_tensor
-from calibrant.calibrators import Calibrator, as_calibrator, checked_range
+from calibrant.core.calibrators import Calibrator, as_calibrator, checked_range
+from calibrant.core.numerics import Scheme, scale_and_zero_point
+from calibrant.core.stats import ActivationStats, add_summary
 from calibrant.errors import CalibrantError
-from calibrant.numerics import Scheme, scale_and_zero_point
-from calibrant.stats import ActivationStats, add_summary
 
 try:
     from torchao.quantization.pt2e.observer import UniformQuantizationObserverBase

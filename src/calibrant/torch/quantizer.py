@@ -21,10 +21,10 @@ from calibrant.backends.torch.layers import (
     weight_computed_by,
 )
 from calibrant.backends.torch.storage import Holder, check_format, store
-from calibrant.calibrators import Calibrator, as_calibrator
+from calibrant.core.calibrators import Calibrator, as_calibrator
+from calibrant.core.numerics import Scheme
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, some_names, warn
-from calibrant.numerics import Scheme
 from calibrant.torch.matrix import as_matrix, as_tensor, calibrated_grid, matrix_scheme, row_axis
 from calibrant.torch.tuning import TunedWeight, tune
 

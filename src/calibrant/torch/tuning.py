@@ -1,4 +1,4 @@
-"""Tunes the weights of a module's linear layers to data, by the same walk over blocks as for ONNX models."""
+"""Tunes the weights of a module's linear layers to data, by the same walk as for ONNX models."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from torch import nn
 from calibrant.backends.torch.model import TorchModel
 from calibrant.backends.torch.probing import find_caller
 from calibrant.backends.torch.tape import record
+from calibrant.core.network.layers import find_layers
+from calibrant.core.numerics import Grid, Scheme
+from calibrant.core.recipes.settings import Settings
 from calibrant.data import Data
+from calibrant.data.split import Splitter, skimmed_batches
 from calibrant.errors import some_names, warn
-from calibrant.network.layers import find_layers
-from calibrant.numerics import Grid, Scheme
-from calibrant.pipeline.split import Splitter, skimmed_batches
-from calibrant.pipeline.walk import walk, walk_share
-from calibrant.planning.entries import Mode
-from calibrant.planning.placement import PlacedLayer
-from calibrant.planning.settings import Settings
+from calibrant.graph.jobs.walk import walk, walk_share
+from calibrant.graph.planning.entries import Mode
+from calibrant.graph.planning.placement import PlacedLayer
 
 
 class TunedWeight(NamedTuple):

@@ -7,8 +7,8 @@ import pytest
 
 import calibrant
 from calibrant.backends.litert.backend import LITERT
-from calibrant.planning.needs import Needs
-from calibrant.sensitivity.backward import backward
+from calibrant.graph.gradients.backward import backward
+from calibrant.graph.planning.needs import Needs
 from tests.backends.litert.building import KERNELS, RELU, Net, codes, operators, run, worst_sqnr
 from tests.backends.litert.graphs import FLOAT_STEPS, INTEGER_STEPS, random_graph
 from tests.support import normal

@@ -11,10 +11,10 @@ from PIL import Image
 import calibrant
 from calibrant import CalibrantError
 from calibrant.backends.litert.backend import LITERT
+from calibrant.core.stats import Collector
 from calibrant.data import Data, batches
-from calibrant.planning.needs import Needs
-from calibrant.stats import Collector
-from calibrant.targets.litert import LITERT as TARGET
+from calibrant.graph.planning.needs import Needs
+from calibrant.graph.targets.litert import LITERT as TARGET
 from tests.backends.litert.building import (
     RELU,
     Net,

@@ -5,9 +5,9 @@ import pytest
 
 from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.prepare import prepare
+from calibrant.core.stats import Collector
 from calibrant.data import Data, batches
-from calibrant.planning.needs import Needs
-from calibrant.stats import Collector
+from calibrant.graph.planning.needs import Needs
 from tests.backends.onnx.graphs import build
 from tests.support import feeds, initializers
 

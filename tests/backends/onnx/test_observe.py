@@ -9,7 +9,7 @@ import calibrant
 from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.prepare import prepare
 from calibrant.backends.onnx.segments import split
-from calibrant.planning.needs import Needs
+from calibrant.graph.planning.needs import Needs
 from tests.backends.onnx.graphs import build
 from tests.support import feeds, initializers, mlp, normal, token_feeds, transformer
 

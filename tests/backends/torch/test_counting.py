@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from calibrant.backends.torch.counting import summarize_on_device
-from calibrant.stats.summary import summarize
+from calibrant.core.stats.summary import summarize
 
 
 @given(arrays("f", st.integers(0, 200), elements=st.floats(width=32)))

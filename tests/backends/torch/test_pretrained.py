@@ -12,8 +12,8 @@ from calibrant import CalibrantError
 from calibrant.backends.torch.pretrained.graphs import graphs_of
 from calibrant.backends.torch.pretrained.loading import load_pretrained
 from calibrant.backends.torch.pretrained.samples import samples_for
+from calibrant.graph.jobs.folders import open_folder
 from calibrant.hub import Role, find_folder
-from calibrant.pipeline.folders import open_folder
 from tests.hub.folders import SMALL, chat_checkpoint, make
 from tests.support import normal, session
 

@@ -17,11 +17,11 @@ from calibrant.backends.litert.graph import FLOAT, Graph
 from calibrant.backends.litert.rescalings import recorded_gains
 from calibrant.backends.litert.session import Session
 from calibrant.backends.litert.stored import StoredModel
+from calibrant.core.network.weighted import weighted_nodes
 from calibrant.data import Batch
-from calibrant.measure.analysis import MASK, Analysis, QuantizedTensor, Step
-from calibrant.measure.metrics import Error
-from calibrant.network.weighted import weighted_nodes
-from calibrant.progress import track
+from calibrant.evaluate.analysis import MASK, Analysis, QuantizedTensor, Step
+from calibrant.evaluate.metrics import Error
+from calibrant.support.progress import track
 
 
 def analyse(reference: StoredModel, quantized: StoredModel, batches: Sequence[Batch]) -> Analysis:

@@ -16,10 +16,10 @@ from calibrant.backends.litert.trial import open_interpreter
 from calibrant.backends.model import Providers
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike, atomic_write
-from calibrant.measure.analysis import Analysis
-from calibrant.planning.target import Target
-from calibrant.targets.check import messages_for
+from calibrant.evaluate.analysis import Analysis
+from calibrant.graph.planning.target import Target
+from calibrant.graph.targets.check import messages_for
+from calibrant.support.files import PathLike, atomic_write
 
 
 class LiteRtBackend:

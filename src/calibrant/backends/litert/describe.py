@@ -14,7 +14,7 @@ import numpy as np
 
 from calibrant.backends.litert.graph import FLOAT, Graph, Names, Operator, Tensor
 from calibrant.backends.litert.layouts import WEIGHT_INDEX, WEIGHT_LAYOUTS, network_inputs
-from calibrant.network.graph import Constant, Network, Op
+from calibrant.core.network.graph import Constant, Network, Op
 
 _KINDS = {
     "ABS": "Abs",

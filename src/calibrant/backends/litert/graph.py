@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from calibrant.numerics import FORMATS, Grid, Scheme
+from calibrant.core.numerics import FORMATS, Grid, Scheme
 
 FLOAT = "float32"
 

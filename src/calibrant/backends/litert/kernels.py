@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 
 from calibrant.backends.litert.graph import FLOAT, Graph, Operator
 from calibrant.backends.litert.layouts import file_position
-from calibrant.measure.kernels import NodeKernel
-from calibrant.network.graph import Network
-from calibrant.network.weighted import WeightedNode, weighted_nodes
-from calibrant.planning.target import Target
+from calibrant.core.network.graph import Network
+from calibrant.core.network.weighted import WeightedNode, weighted_nodes
+from calibrant.evaluate.kernels import NodeKernel
+from calibrant.graph.planning.target import Target
 
 _CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
 

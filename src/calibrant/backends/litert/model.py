@@ -14,13 +14,13 @@ from calibrant.backends.litert.reading import refusing_damage
 from calibrant.backends.litert.schema import SCHEMAS
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.backends.litert.write.model import write_plan
-from calibrant.backends.model import Block
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import Layer
 from calibrant.data import Batch, InputSpec
-from calibrant.network.graph import Network
-from calibrant.network.layers import Layer
-from calibrant.planning.needs import Needs
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
+from calibrant.flow.section import Section
+from calibrant.graph.planning.needs import Needs
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class LiteRtModel:
     def observer(self, needs: Needs) -> AbstractContextManager[Observer]:
         return nullcontext(Observer(self.loaded.schema.for_interpreter(self.graph), self.name, needs))
 
-    def blocks(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Block]:
+    def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
         """Only weights below 8 bits are walked, and neither LiteRT's target nor Circle's has any."""
         return iter(())
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from calibrant.backends.litert.graph import DTYPES, Graph, Operator, Subgraph
 from calibrant.backends.litert.session import Session
+from calibrant.core.stats import Collector, View
 from calibrant.data import Batch, Feed
-from calibrant.planning.needs import Needs
-from calibrant.stats import Collector, View
+from calibrant.graph.planning.needs import Needs
 
 # A subgraph with one of these would not do the same when it is run again.
 _UNREPEATABLE = ("HASHTABLE", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "VAR_HANDLE")

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from calibrant.backends.litert.graph import Graph
-from calibrant.planning.entries import Rescaling
+from calibrant.graph.planning.entries import Rescaling
 
 _KEY = b"calibrant.rescalings.v1"
 _COUNTS = struct.Struct("<II")

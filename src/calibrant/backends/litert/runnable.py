@@ -14,11 +14,11 @@ from calibrant.backends.litert.reading import refusing_damage
 from calibrant.backends.litert.schema import TFLITE
 from calibrant.backends.litert.session import Session, runtime_name
 from calibrant.backends.litert.stored import StoredModel
+from calibrant.core.network.graph import Network
 from calibrant.data import Batch
-from calibrant.measure.kernels import Audit, account_for_weights
-from calibrant.measure.runnable import Execution, Run, Runtime
-from calibrant.network.graph import Network
-from calibrant.planning.target import Target
+from calibrant.evaluate.kernels import Audit, account_for_weights
+from calibrant.evaluate.runnable import Execution, Run, Runtime
+from calibrant.graph.planning.target import Target
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ import numpy as np
 
 from calibrant.backends.litert.graph import Graph, Operator, Tensor
 from calibrant.backends.litert.layouts import WEIGHT_LAYOUTS, network_inputs
-from calibrant.network.graph import Network, Op
-from calibrant.planning.target import Breach, Target
+from calibrant.core.network.graph import Network, Op
+from calibrant.graph.planning.target import Breach, Target
 
 
 def breaches(graph: Graph, network: Network, target: Target) -> Iterator[Breach]:

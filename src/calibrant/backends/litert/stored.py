@@ -21,7 +21,7 @@ from calibrant.backends.litert.schema import TFLITE, Schema
 from calibrant.data import InputSpec
 from calibrant.data.declared import Declared, declared_by
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike, read_bytes
+from calibrant.support.files import PathLike, read_bytes
 
 MAX_ATTACHED_BYTES = 256 << 20
 

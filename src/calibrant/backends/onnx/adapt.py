@@ -11,8 +11,8 @@ from calibrant.backends.onnx.passes.htp import rewrite_for_htp
 from calibrant.backends.onnx.passes.htp_activations import flatten_activations
 from calibrant.backends.onnx.passes.shapes import fix_shapes
 from calibrant.backends.onnx.write.model import LATE_REWRITES
+from calibrant.core.network.adaptation import Adaptation
 from calibrant.errors import CalibrantError
-from calibrant.network.adaptation import Adaptation
 
 _REWRITES: dict[str, Callable[[ir.Model], ir.Model]] = {
     "gelu": fuse_gelu,

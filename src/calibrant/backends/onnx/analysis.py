@@ -24,14 +24,14 @@ from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import Stage, staging
 from calibrant.backends.onnx.segments import split
 from calibrant.backends.onnx.session import release_pool
+from calibrant.core.network.graph import Network, Op
+from calibrant.core.network.qdq import find_qdq_tensors
+from calibrant.core.network.weighted import weighted_nodes
 from calibrant.data import Batch, Feed
-from calibrant.measure.analysis import MASK, Analysis, QuantizedTensor, Step
-from calibrant.measure.metrics import Error
-from calibrant.network.graph import Network, Op
-from calibrant.network.qdq import find_qdq_tensors
-from calibrant.network.weighted import weighted_nodes
-from calibrant.planning.entries import Rescaling
-from calibrant.progress import track
+from calibrant.evaluate.analysis import MASK, Analysis, QuantizedTensor, Step
+from calibrant.evaluate.metrics import Error
+from calibrant.graph.planning.entries import Rescaling
+from calibrant.support.progress import track
 
 _MOST_BYTES = 1 << 30  # of the float model's activations; later batches are left out
 

@@ -19,11 +19,11 @@ from calibrant.backends.onnx.runtimes import runnable_for
 from calibrant.backends.onnx.save import save
 from calibrant.backends.onnx.session import Providers
 from calibrant.data import Batch
-from calibrant.files import PathLike
-from calibrant.measure.analysis import Analysis
-from calibrant.planning.target import Target
-from calibrant.targets import ONNXRUNTIME
-from calibrant.targets.check import broken_rules
+from calibrant.evaluate.analysis import Analysis
+from calibrant.graph.planning.target import Target
+from calibrant.graph.targets import ONNXRUNTIME
+from calibrant.graph.targets.check import broken_rules
+from calibrant.support.files import PathLike
 
 
 class OnnxBackend:

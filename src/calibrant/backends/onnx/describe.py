@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import all_values, is_stored, is_stored_float, stored, stored_shape, subgraphs
 from calibrant.backends.onnx.origins import Origin, origin_of
-from calibrant.network.graph import Constant, Network, Op
+from calibrant.core.network.graph import Constant, Network, Op
 
 _PLAIN_ATTRIBUTES = ("FLOAT", "FLOATS", "INT", "INTS", "STRING")
 

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from calibrant.backends.onnx.marks import marked, marks_in, marks_of
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Providers, Session
+from calibrant.core.network.graph import Network
+from calibrant.core.network.weighted import INTEGER_KERNELS, WeightedNode, weighted_nodes
 from calibrant.data import Batch
-from calibrant.measure.kernels import NodeKernel
-from calibrant.network.graph import Network
-from calibrant.network.weighted import INTEGER_KERNELS, WeightedNode, weighted_nodes
+from calibrant.evaluate.kernels import NodeKernel
 
 _COMPUTING = re.compile("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN")
 

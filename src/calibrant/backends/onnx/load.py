@@ -21,7 +21,7 @@ from calibrant.backends.onnx.weights import MALFORMED, own_weights
 from calibrant.data import InputSpec
 from calibrant.data.declared import Declared, declared_by
 from calibrant.errors import CalibrantError
-from calibrant.files import read_bytes
+from calibrant.support.files import read_bytes
 
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights beside the file
 

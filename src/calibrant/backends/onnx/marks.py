@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from calibrant.network.graph import Network
+from calibrant.core.network.graph import Network
 
 _MARK = re.compile(r"<<\d+>>")
 

@@ -9,9 +9,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from calibrant.backends.model import Block
 from calibrant.backends.onnx.adapt import adapt_float_model
-from calibrant.backends.onnx.blocks import cut_into_blocks
 from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.folded import float_results
 from calibrant.backends.onnx.load import LoadedModel
@@ -19,15 +17,17 @@ from calibrant.backends.onnx.observe import Observer, Probe, Setup, probes_of_fo
 from calibrant.backends.onnx.passes.shapes import set_input_shapes
 from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import staging
+from calibrant.backends.onnx.sections import cut_into_sections
 from calibrant.backends.onnx.session import Providers, release_pool
 from calibrant.backends.onnx.write.model import write_plan
+from calibrant.core.network.adaptation import Adaptation
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import Layer
 from calibrant.data import Batch, InputSpec
-from calibrant.network.adaptation import Adaptation
-from calibrant.network.graph import Network
-from calibrant.network.layers import Layer
-from calibrant.planning.needs import Needs
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
+from calibrant.flow.section import Section
+from calibrant.graph.planning.needs import Needs
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +82,8 @@ class OnnxModel:
             yield Observer(Setup(self.name, probes, needs.views, traced, self.providers), stage)
         release_pool()
 
-    def blocks(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Block]:
-        return cut_into_blocks(self.ir_model, layers, self.name, self.providers)
+    def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
+        return cut_into_sections(self.ir_model, layers, self.name, self.providers)
 
     def write(self, plan: Plan, target: Target) -> LoadedModel:
         return LoadedModel(write_plan(self.ir_model, self.network, plan, target), "the quantized model")

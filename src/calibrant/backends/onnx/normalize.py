@@ -10,8 +10,8 @@ import onnx_ir.passes.common as passes
 from calibrant.backends.onnx.edit import all_nodes, all_values, is_large, is_op, is_stored, stored, stored_shape
 from calibrant.backends.onnx.maps import from_proto
 from calibrant.backends.onnx.translations import FIRST_STOP, hide_from_converter, translate_hidden
+from calibrant.core.network.operators import WEIGHTED
 from calibrant.errors import CalibrantError
-from calibrant.network.operators import WEIGHTED
 
 _DEFAULT_OPSET = 13  # for a model that uses no standard operator yet
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, every weight had to be an input too

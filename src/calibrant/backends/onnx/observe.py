@@ -20,10 +20,10 @@ from calibrant.backends.onnx.save import Stage, staging
 from calibrant.backends.onnx.segments import Cutter, can_fetch, split
 from calibrant.backends.onnx.session import Level, Providers, Session
 from calibrant.backends.onnx.taps import Tap, add_taps
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import find_layers
+from calibrant.core.stats import Collector, View
 from calibrant.data import Batch, Feed
-from calibrant.network.graph import Network
-from calibrant.network.layers import find_layers
-from calibrant.stats import Collector, View
 
 # A network counts as convolutional if more than this share of its layers are convolutions.
 _CONVOLUTIONAL_SHARE = 0.25

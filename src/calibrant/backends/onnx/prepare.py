@@ -16,8 +16,8 @@ from calibrant.backends.onnx.passes.pads import fold_pads
 from calibrant.backends.onnx.passes.tied import mark_tied_copies, merge_equal_weights, merge_transposes
 from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.session import Providers
+from calibrant.core.network.operators import RECURRENT
 from calibrant.errors import CalibrantError
-from calibrant.network.operators import RECURRENT
 
 _PER_CHANNEL_OPSET = 13  # the first whose QuantizeLinear takes a scale for each channel
 

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.numerics.transforms import ChannelTransform
-from calibrant.planning.entries import Rescaling
+from calibrant.core.numerics.transforms import ChannelTransform
+from calibrant.graph.planning.entries import Rescaling
 
 _KEY = "calibrant.rescalings.v1"
 

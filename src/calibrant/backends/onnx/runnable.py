@@ -16,13 +16,13 @@ from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.normalize import flattened
 from calibrant.backends.onnx.save import Stage
 from calibrant.backends.onnx.session import ORT_NAME, Providers, Session
+from calibrant.core.network.graph import Network
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
-from calibrant.files import read_json
-from calibrant.measure.kernels import Audit, NodeKernel, account_for_weights
-from calibrant.measure.runnable import Run
-from calibrant.measure.runtime import Execution, Runtime
-from calibrant.network.graph import Network
+from calibrant.evaluate.kernels import Audit, NodeKernel, account_for_weights
+from calibrant.evaluate.runnable import Run
+from calibrant.evaluate.runtime import Execution, Runtime
+from calibrant.support.files import read_json
 
 
 @dataclass(frozen=True, eq=False)

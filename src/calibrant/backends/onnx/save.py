@@ -18,7 +18,7 @@ import xxhash
 from calibrant.backends.onnx.edit import is_large, stored
 from calibrant.backends.onnx.maps import to_proto
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike, atomic_write
+from calibrant.support.files import PathLike, atomic_write
 
 LARGEST_SINGLE_FILE = (2 << 30) - (64 << 20)
 _ALIGNMENT = 64

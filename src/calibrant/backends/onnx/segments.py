@@ -10,7 +10,7 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import is_op, is_stored, stored, subgraphs
-from calibrant.network.operators import WEIGHTED
+from calibrant.core.network.operators import WEIGHTED
 
 # Smaller segments hold fewer activations at once, and cost more sessions and calls.
 _LAYERS_PER_SEGMENT = 2

@@ -16,7 +16,7 @@ from calibrant.backends.onnx.installation import check_runtime
 from calibrant.backends.onnx.save import Stage, staging
 from calibrant.data import Feed
 from calibrant.errors import CalibrantError
-from calibrant.parallel import default_threads
+from calibrant.support.parallel import default_threads
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
 check_runtime()

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import Editor, is_op, replace_output, subgraphs
-from calibrant.network.operators import CONTROL_FLOW
+from calibrant.core.network.operators import CONTROL_FLOW
 
 _LOOP_CONTROL_INPUTS = 2  # the trip count and the condition, which come before the loop's states
 

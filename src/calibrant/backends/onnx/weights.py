@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from calibrant.backends.onnx.edit import all_nodes, lazy_tensor
 from calibrant.backends.onnx.limits import check_tensor
 from calibrant.errors import CalibrantError
-from calibrant.files import stays_inside
+from calibrant.support.files import stays_inside
 
 # What protobuf, onnx-ir and NumPy raise on a damaged model.
 MALFORMED = (DecodeError, ValueError, TypeError, LookupError, RuntimeError, AssertionError)

@@ -2,7 +2,7 @@
 
 - Calling a module as its owner does: `binding`, `probing`, `calling`, `evaluation`.
 - Observing it: `observe`, `counting`.
-- The blocks of the walk: `tape`, `schedule`, `replay`, `blocks`.
+- The sections of the walk: `tape`, `schedule`, `replay`, `sections`.
 - Quantized copies: `copying`, `int8_linear`, `product`, `storage`.
 - To ONNX: `export`, `export_check`.
 """

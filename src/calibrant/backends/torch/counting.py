@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import torch
 
-from calibrant.stats import Histogram, Summary, kernels, summarize
+from calibrant.core.stats import Histogram, Summary, kernels, summarize
 
 
 def summarize_tensor(tensor: torch.Tensor) -> Summary:

@@ -13,8 +13,8 @@ from typing import Any
 from torch import nn
 
 from calibrant.backends.torch.layers import matrix_of, output_axis
-from calibrant.network.graph import Constant, Network, Op
-from calibrant.stats import as_float32
+from calibrant.core.network.graph import Constant, Network, Op
+from calibrant.core.stats import as_float32
 
 
 def tensor_name(module_name: str, side: str) -> str:

@@ -15,7 +15,7 @@ from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.session import Session
 from calibrant.data import Feed
 from calibrant.errors import CalibrantError
-from calibrant.measure.runnable import Run
+from calibrant.evaluate.runnable import Run
 
 # The error's norm, as a share of the output's. Float32 sums in another order stay far below it, and int8 is above it.
 _TOLERANCE = 1e-3

@@ -20,7 +20,7 @@ from calibrant.backends.torch.layers import is_transposed_linear
 from calibrant.backends.torch.lazy_weight import LazyWeight
 from calibrant.backends.torch.product import forget_packed, int8_product
 from calibrant.errors import warn
-from calibrant.planning.entries import ActivationPlan, LayerPlan
+from calibrant.graph.planning.entries import ActivationPlan, LayerPlan
 
 # 16-bit floats would underflow on these.
 _ALWAYS_FLOAT32 = ("gain", "offset", "scale", "correction", "row_scaling")

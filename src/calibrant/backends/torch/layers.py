@@ -11,8 +11,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from calibrant.core.stats import as_float32
 from calibrant.errors import CalibrantError, some_names, warn
-from calibrant.stats import as_float32
 
 # PyTorch's own pre-hooks that compute a layer's weight before each call, and the functions that install them.
 WEIGHT_HOOKS = {WeightNorm: "weight_norm", SpectralNorm: "spectral_norm", BasePruningMethod: "prune"}

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from calibrant.backends.model import Block, Observer
-from calibrant.backends.torch.blocks import cut_into_blocks
+from calibrant.backends.model import Observer
 from calibrant.backends.torch.calling import Caller
 from calibrant.backends.torch.copying import copy_of
 from calibrant.backends.torch.describe import describe, layer_name
@@ -17,13 +16,15 @@ from calibrant.backends.torch.evaluation import evaluating, turn_off_fused_path
 from calibrant.backends.torch.int8_linear import Int8Linear, replacement_for
 from calibrant.backends.torch.layers import python_parts
 from calibrant.backends.torch.observe import observing
+from calibrant.backends.torch.sections import cut_into_sections
 from calibrant.backends.torch.tape import Tape
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import Layer
 from calibrant.data import Batch, InputSpec
-from calibrant.network.graph import Network
-from calibrant.network.layers import Layer
-from calibrant.planning.needs import Needs
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
+from calibrant.flow.section import Section
+from calibrant.graph.planning.needs import Needs
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +61,9 @@ class TorchModel:
         assert self.caller
         return observing(self.caller, needs)
 
-    def blocks(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Block]:
+    def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
         assert self.caller
-        return cut_into_blocks(self.caller, self.layers, layers, batches)
+        return cut_into_sections(self.caller, self.layers, layers, batches)
 
     def write(self, plan: Plan, target: Target) -> nn.Module:
         """A copy with an `Int8Linear` for each layer whose input the plan quantizes."""

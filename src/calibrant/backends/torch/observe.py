@@ -18,9 +18,9 @@ from calibrant.backends.torch.counting import summarize_tensor
 from calibrant.backends.torch.describe import tensor_name
 from calibrant.backends.torch.evaluation import evaluating
 from calibrant.backends.torch.layers import is_linear, python_parts
+from calibrant.core.stats import BatchRecord, Collector, Summary, View, as_float32
 from calibrant.data import Batch
-from calibrant.planning.needs import Needs
-from calibrant.stats import BatchRecord, Collector, Summary, View, as_float32
+from calibrant.graph.planning.needs import Needs
 
 
 @dataclass

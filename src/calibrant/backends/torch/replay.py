@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from calibrant.backends.model import Live
 from calibrant.backends.torch.dispatch import tensors_in
 from calibrant.backends.torch.nested import map_leaves
 from calibrant.backends.torch.tape import LayerCall, Ref, Step, Storage, Tape, is_ref
+from calibrant.flow.section import Live
 
 
 class Replay:
-    """The values of one batch within one block. A live value is read when a step first needs it."""
+    """The values of one batch within one section. A live value is read when a step first needs it."""
 
     def __init__(self, tape: Tape, live: Live, device: torch.device) -> None:
         self._constants = tape.constants

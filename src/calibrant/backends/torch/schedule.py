@@ -1,4 +1,4 @@
-"""Decides which steps of a tape each block of the walk runs, and which values stay live after it.
+"""Decides which steps of a tape each section of the walk runs, and which values stay live after it.
 
 A value is *settled* once every layer that it depends on is solved: it is computed once, and kept until its last
 consumer is settled too. Only the later calls of a shared layer depend on unsolved layers, and are computed again.
@@ -15,7 +15,7 @@ from calibrant.backends.torch.tape import LayerCall, Ref, Step, Tape
 
 @dataclass(frozen=True)
 class Leg:
-    """What one block does for one batch."""
+    """What one section does for one batch."""
 
     steps: Sequence[Step | LayerCall]
     calls: Sequence[LayerCall]  # of the first layer of the group that follows

@@ -19,9 +19,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from calibrant.backends.torch.layers import output_axis
+from calibrant.core.numerics import Grid
+from calibrant.core.numerics.formats import NumberFormat
 from calibrant.errors import CalibrantError
-from calibrant.numerics import Grid
-from calibrant.numerics.formats import NumberFormat
 
 
 class Holder(NamedTuple):

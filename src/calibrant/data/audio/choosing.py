@@ -13,8 +13,8 @@ from calibrant.data.model_config import read_settings
 from calibrant.data.options import Data
 from calibrant.data.spec import InputSpec
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike
-from calibrant.validation import validated
+from calibrant.support.files import PathLike
+from calibrant.support.validation import validated
 
 _NAME = "preprocessor_config.json"
 _COMBINED_NAME = "processor_config.json"  # of a processor of several modalities, with the settings under a key

@@ -15,8 +15,8 @@ from calibrant.data.images.geometry import MAX_SIDE
 from calibrant.data.model_config import read_settings
 from calibrant.data.options import Data
 from calibrant.errors import CalibrantError
-from calibrant.files import PathLike, read_json
-from calibrant.validation import validated
+from calibrant.support.files import PathLike, read_json
+from calibrant.support.validation import validated
 
 T = TypeVar("T")
 

@@ -19,14 +19,14 @@ from calibrant.backends.litert.schema import CIRCLE
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.backends.litert.write.model import write_plan
 from calibrant.errors import CalibrantError, choose, some_names, warn
-from calibrant.files import PathLike
+from calibrant.graph.planning.entries import EdgeTypes
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
+from calibrant.graph.targets.circle import ONE_FOR_FILES
+from calibrant.graph.targets.strategies.circle import EDGE_TYPES
 from calibrant.interop.one.dump import Dump, Fields, named_apart, save_dump
-from calibrant.interop.one.subjects import EdgeTypes, Ranges
-from calibrant.pipeline.backend import suffix_of
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
-from calibrant.targets.circle import ONE_FOR_FILES
-from calibrant.targets.strategies.circle import EDGE_TYPES
+from calibrant.interop.one.subjects import Ranges
+from calibrant.support.files import PathLike, suffix_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +50,15 @@ class CircleSubject:
     def aliases(self) -> Mapping[str, str]:
         return {name_in_file(self.model.graph.tensors[name]): name for name in self.model.network.outputs}
 
-    def target(self, edges: EdgeTypes | None, dtype: str) -> Target:
-        if edges is None:
-            return ONE_FOR_FILES
+    @property
+    def target(self) -> Target:
+        return ONE_FOR_FILES
+
+    def edge_types(self, asked: EdgeTypes, dtype: str) -> EdgeTypes:
         network = self.model.network
-        return replace(
-            ONE_FOR_FILES,
-            input_types=self._edge_types(network.inputs, edges.inputs, dtype, "input"),
-            output_types=self._edge_types(network.outputs, edges.outputs, dtype, "output"),
+        return EdgeTypes(
+            self._edge_types(network.inputs, asked.inputs, dtype, "input"),
+            self._edge_types(network.outputs, asked.outputs, dtype, "output"),
         )
 
     def with_rounded_weights(self, plan: Plan) -> LiteRtModel:

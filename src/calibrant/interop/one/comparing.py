@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError, printable
-from calibrant.files import PathLike
+from calibrant.evaluate.goldens import MAX_GOLDEN_BYTES, QUANTIZED_FIELDS, mismatches
 from calibrant.interop.one.modes import Mode, as_mode
-from calibrant.measure.goldens import MAX_GOLDEN_BYTES, QUANTIZED_FIELDS, mismatches
+from calibrant.support.files import PathLike
 
 # What is compared, by stage. The other stages have QUANTIZED_FIELDS.
 _FIELDS = {"fake_quantization": ("weights",), "record_minmax": ("min", "max")}

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import find_layers
+from calibrant.core.recipes.recipe import MAX_FILE_BYTES
 from calibrant.errors import CalibrantError, choose, some_names, suggestion, warn
-from calibrant.files import PathLike, read_json
-from calibrant.network.graph import Network
-from calibrant.network.layers import find_layers
-from calibrant.planning.recipe import MAX_FILE_BYTES
-from calibrant.validation import validated
+from calibrant.support.files import PathLike, read_json
+from calibrant.support.validation import validated
 
 
 class Precision(NamedTuple):

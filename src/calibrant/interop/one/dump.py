@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from calibrant.errors import warn
-from calibrant.files import PathLike, atomic_write
+from calibrant.support.files import PathLike, atomic_write
 
 Fields = dict[str, np.ndarray]
 Dump = dict[str, Fields]

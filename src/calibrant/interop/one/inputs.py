@@ -11,7 +11,7 @@ from calibrant.data import Data, Feed, InputSpec
 from calibrant.data.item import MAX_BATCH_BYTES
 from calibrant.data.sources import natural_order
 from calibrant.errors import CalibrantError, choose, warn
-from calibrant.files import read_bytes, read_text
+from calibrant.support.files import read_bytes, read_text
 
 _LIST_FORMATS = ("list", "filelist")
 _FOLDER_FORMATS = ("dir", "directory")

@@ -12,18 +12,17 @@ from calibrant.backends.onnx.edit import Editor, set_input
 from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.prepare import prepare
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import Layer, find_layers
+from calibrant.core.numerics import Grid
 from calibrant.errors import CalibrantError, warn
-from calibrant.files import PathLike
+from calibrant.graph.planning.entries import EdgeTypes, LayerPlan
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
+from calibrant.graph.targets.one import ONE
 from calibrant.interop.one.dump import Dump, Fields, named_apart, save_dump
-from calibrant.interop.one.subjects import EdgeTypes, Ranges
-from calibrant.network.graph import Network
-from calibrant.network.layers import Layer, find_layers
-from calibrant.numerics import Grid
-from calibrant.pipeline.backend import suffix_of
-from calibrant.planning.entries import LayerPlan
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
-from calibrant.targets.one import ONE
+from calibrant.interop.one.subjects import Ranges
+from calibrant.support.files import PathLike, suffix_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +36,17 @@ class OnnxSubject:
     def open(cls, model: Any) -> OnnxSubject:
         return cls(prepare(load(model)))
 
-    def target(self, edges: EdgeTypes | None, dtype: str) -> Target:
-        if edges and (edges.inputs or edges.outputs):
+    @property
+    def target(self) -> Target:
+        return ONE
+
+    def edge_types(self, asked: EdgeTypes, dtype: str) -> EdgeTypes:
+        if asked.inputs or asked.outputs:
             raise CalibrantError(
                 "An ONNX model gives only a dump, which has no inputs or outputs to convert. "
                 "Leave out --input_type and --output_type, or give a .circle or .tflite model."
             )
-        return ONE
+        return asked
 
     def with_rounded_weights(self, plan: Plan) -> OnnxModel:
         editor = Editor(self.model.ir_model.clone())

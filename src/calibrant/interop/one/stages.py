@@ -9,31 +9,31 @@ from typing import Any
 import numpy as np
 
 from calibrant.backends.litert.backend import LITERT
-from calibrant.calibrators import BatchPercentile, Calibrator, MovingAverage
+from calibrant.core.calibrators import BatchPercentile, Calibrator, MovingAverage
+from calibrant.core.network.graph import Network
+from calibrant.core.recipes.rules import Override, RuleSet
+from calibrant.core.recipes.settings import Settings
+from calibrant.core.stats import Statistics
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, choose
-from calibrant.files import PathLike
+from calibrant.flow.overwriting import protect_inputs
+from calibrant.graph.jobs.backend import backend_of
+from calibrant.graph.jobs.collect import Compute, collect
+from calibrant.graph.planning.defects import constant_defects
+from calibrant.graph.planning.entries import FLOAT_EDGES, EdgeTypes
+from calibrant.graph.planning.needs import needs_of
+from calibrant.graph.planning.place import place
+from calibrant.graph.planning.placement import Defect, Placement
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.solver import Solver
+from calibrant.graph.planning.target import Target
 from calibrant.interop.one.circle_subject import CircleSubject
 from calibrant.interop.one.config import Config, Precision
 from calibrant.interop.one.inputs import raw_files, samples
 from calibrant.interop.one.modes import Mode, as_mode
 from calibrant.interop.one.onnx_subject import OnnxSubject
-from calibrant.interop.one.subjects import EdgeTypes, Outcome, Subject
-from calibrant.network.graph import Network
-from calibrant.pipeline.backend import backend_of
-from calibrant.pipeline.collect import Compute, collect
-from calibrant.pipeline.overwriting import protect_inputs
-from calibrant.pipeline.routing import type_names
-from calibrant.planning.defects import constant_defects
-from calibrant.planning.needs import needs_of
-from calibrant.planning.place import place
-from calibrant.planning.placement import Defect, Placement
-from calibrant.planning.plan import Plan
-from calibrant.planning.rules import Override, RuleSet
-from calibrant.planning.settings import Settings
-from calibrant.planning.solver import Solver
-from calibrant.planning.target import Target
-from calibrant.stats import Statistics
+from calibrant.interop.one.subjects import Outcome, Subject
+from calibrant.support.files import PathLike
 
 _PARALLEL_THREADS = 4
 
@@ -95,15 +95,16 @@ def run(
     method: Calibrator = BatchPercentile(max_percentile, min_percentile)
     if choose("recording mode", mode, ("percentile", "moving_average")) == "moving_average":
         method = MovingAverage(moving_avg_const, moving_avg_batch)
-    edges = _edges(chosen, input_type, output_type)
+    asked = _edges(chosen, input_type, output_type)
 
     subject: Subject = CircleSubject.open(model, output) if backend_of(model) is LITERT else OnnxSubject.open(model)
     network = subject.model.network
     protect_inputs([output], [subject.model.loaded.files, data, raw_files(data, data_format), config])
-    target = subject.target(edges, default.dtype)
+    target = subject.target
+    edges = FLOAT_EDGES if asked is None else subject.edge_types(asked, default.dtype)
     if tf_style_maxpool:
         target = replace(target, keeps_grid=target.keeps_grid | {"MaxPool"})
-    flow = _Flow(network, target, method, default, options.by_operator(network, subject.aliases))
+    flow = _Flow(network, target, edges, method, default, options.by_operator(network, subject.aliases))
 
     if weights_only:
         outcome = subject.quantized(flow.plan_for_weights_only(), target)
@@ -121,7 +122,7 @@ def run(
 def _edges(mode: Mode, inputs: str | Sequence[str] | None, outputs: str | Sequence[str] | None) -> EdgeTypes | None:
     """None in a stage that leaves all activations in float."""
     if mode.stage == "quantization":
-        return EdgeTypes(type_names(inputs), type_names(outputs))
+        return EdgeTypes.of(inputs, outputs)
     if inputs is not None or outputs is not None:
         raise CalibrantError(
             f"After {mode.name} a model still takes and gives floats. Leave out --input_type and --output_type, "
@@ -136,6 +137,7 @@ class _Flow:
 
     network: Network
     target: Target
+    edges: EdgeTypes
     method: Calibrator
     default: Precision
     by_operator: Mapping[str, Precision]
@@ -148,8 +150,8 @@ class _Flow:
             name: Override(precision.settings(with_activations), "set by the config")
             for name, precision in self.by_operator.items()
         }
-        target = self.target if with_activations else replace(self.target, input_types=(), output_types=())
-        return self._checked(place(self.network, self.rules(with_activations), target, defects, overrides))
+        edges = self.edges if with_activations else FLOAT_EDGES
+        return self._checked(place(self.network, self.rules(with_activations), self.target, defects, overrides, edges))
 
     def solve(self, placement: Placement, stats: Statistics) -> Plan:
         return Solver(self.network, RuleSet(placement.defaults), self.target, stats).solve(placement)

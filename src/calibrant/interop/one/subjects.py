@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from calibrant.backends.model import Model, Prepared
-from calibrant.files import PathLike
+from calibrant.graph.planning.entries import EdgeTypes
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
 from calibrant.interop.one.dump import Dump
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
+from calibrant.support.files import PathLike
 
 Ranges = Mapping[str, tuple[float, float]]
-
-
-@dataclass(frozen=True)
-class EdgeTypes:
-    """ONE's --input_type and --output_type: none, one for all, or one for each."""
-
-    inputs: Sequence[str] = ()
-    outputs: Sequence[str] = ()
 
 
 class Outcome(Protocol):
@@ -45,8 +37,12 @@ class Subject(Protocol):
     def aliases(self) -> Mapping[str, str]:
         """The network's names for the tensors that the file names otherwise."""
 
-    def target(self, edges: EdgeTypes | None, dtype: str) -> Target:
-        """ONE's rules for it. `dtype` is the default type; there are no `edges` in a stage that leaves them float."""
+    @property
+    def target(self) -> Target:
+        """ONE's rules for it."""
+
+    def edge_types(self, asked: EdgeTypes, dtype: str) -> EdgeTypes:
+        """The types of its inputs and outputs, which are `dtype` where none is asked for."""
 
     def with_rounded_weights(self, plan: Plan) -> Model[Any]:
         """The float model that ONE records ranges on."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from calibrant.backends.onnx.load import load
 from calibrant.backends.onnx.prepare import prepare
-from calibrant.network.layers import find_layers
+from calibrant.core.network.layers import find_layers
 from tests.backends.onnx.graphs import build, prepared_proto
 from tests.support import normal, operators
 

@@ -13,10 +13,10 @@ from calibrant.backends.litert.editing import Editor
 from calibrant.backends.litert.graph import Graph, Operator, Quantization, Subgraph, Tensor
 from calibrant.backends.litert.layouts import WEIGHT_LAYOUTS, file_position
 from calibrant.backends.litert.write.constants import Constants
-from calibrant.network.graph import Network
-from calibrant.network.layers import find_layers
-from calibrant.numerics import FORMATS
-from calibrant.planning.plan import Plan
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import find_layers
+from calibrant.core.numerics import FORMATS
+from calibrant.graph.planning.plan import Plan
 
 
 def with_rounded_weights(graph: Graph, network: Network, plan: Plan) -> Graph:

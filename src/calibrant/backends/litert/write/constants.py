@@ -10,9 +10,9 @@ import xxhash
 from calibrant.backends.litert.editing import Editor
 from calibrant.backends.litert.graph import Operator, Options, Quantization, Tensor
 from calibrant.backends.litert.layouts import WEIGHT_INDEX, WEIGHT_LAYOUTS, file_position
-from calibrant.network.layers import BIAS_INDEX, Layer
-from calibrant.numerics import Grid
-from calibrant.planning.entries import ConstantPlan, LayerPlan
+from calibrant.core.network.layers import BIAS_INDEX, Layer
+from calibrant.core.numerics import Grid
+from calibrant.graph.planning.entries import ConstantPlan, LayerPlan
 
 
 class Constants:

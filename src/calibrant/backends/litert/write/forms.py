@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from calibrant.backends.litert.editing import Editor
 from calibrant.backends.litert.graph import FLOAT, Quantization, Tensor
-from calibrant.numerics import Grid
+from calibrant.core.numerics import Grid
 
 Form = Grid | None  # None stands for float32
 

@@ -20,16 +20,16 @@ from calibrant.backends.litert.rescalings import with_rescalings
 from calibrant.backends.litert.write.constants import Constants
 from calibrant.backends.litert.write.forms import Form, Forms, same_form
 from calibrant.backends.litert.write.versions import with_versions
+from calibrant.core.network.graph import Network, Op
+from calibrant.core.network.layers import find_layers
+from calibrant.core.network.operators import SHAPE_QUERIES
+from calibrant.core.numerics import Grid, Scheme
 from calibrant.errors import CalibrantError, warn
-from calibrant.network.graph import Network, Op
-from calibrant.network.layers import find_layers
-from calibrant.network.operators import SHAPE_QUERIES
-from calibrant.numerics import Grid, Scheme
-from calibrant.planning.entries import ActivationPlan, ConstantPlan, Mode
-from calibrant.planning.plan import Plan
-from calibrant.planning.target import Target
-from calibrant.targets.strategies.everywhere import FUSE_ACTIVATIONS
-from calibrant.targets.strategies.whole import edge_types
+from calibrant.graph.planning.entries import ActivationPlan, ConstantPlan, Mode
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
+from calibrant.graph.targets.strategies.everywhere import FUSE_ACTIVATIONS
+from calibrant.graph.targets.strategies.whole import edge_types
 
 _MEMORY_PLAN = b"OfflineMemoryAllocation"  # metadata for microcontrollers, with an offset for each tensor
 # By the width of the codes, how many times finer than its inputs a sum may be. The kernel adds with 20 or 15 further
@@ -64,8 +64,8 @@ class _Decisions:
         self._activations: dict[str, list[ActivationPlan]] = defaultdict(list)
         for activation in plan.activations:
             self._activations[activation.tensor].append(activation)
-        self.inputs = self._edges(edge_types(network, network.inputs, target.input_types, "input"))
-        self.outputs = self._edges(edge_types(network, network.outputs, target.output_types, "output"))
+        self.inputs = self._edges(edge_types(network, network.inputs, plan.edges.inputs, "input"))
+        self.outputs = self._edges(edge_types(network, network.outputs, plan.edges.outputs, "output"))
 
     def common(self, tensor: str) -> Form:
         """The grid that all of a tensor's consumers get it on."""

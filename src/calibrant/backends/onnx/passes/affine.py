@@ -23,7 +23,7 @@ from calibrant.backends.onnx.edit import (
     stored_shape,
 )
 from calibrant.backends.onnx.origins import note_origin
-from calibrant.network.layers import BIAS_INDEX
+from calibrant.core.network.layers import BIAS_INDEX
 
 _FLOAT = ir.DataType.FLOAT
 

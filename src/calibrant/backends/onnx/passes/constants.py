@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import Editor, all_nodes, fixed_shape, input_at, is_op, is_stored, lazy_tensor, stored
 from calibrant.backends.onnx.origins import note_origin
-from calibrant.network.operators import CONTROL_FLOW, QDQ, WEIGHTED
+from calibrant.core.network.operators import CONTROL_FLOW, QDQ, WEIGHTED
 
 # The operators whose constant inputs are quantized, rescaled or read by the planner.
 WEIGHT_CONSUMERS = (*WEIGHTED, "Add", "BatchNormalization", "Clip", "Div", "Gather", "LayerNormalization", "Mul", "Sub")

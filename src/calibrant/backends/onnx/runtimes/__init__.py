@@ -9,7 +9,7 @@ from calibrant.backends.onnx.runtimes.qnn import QnnRunnable
 from calibrant.backends.onnx.runtimes.tensorrt import TensorRtRunnable
 from calibrant.backends.onnx.runtimes.vendor import VendorRunnable
 from calibrant.backends.onnx.session import Providers
-from calibrant.planning.target import Target
+from calibrant.graph.planning.target import Target
 
 # By `Target.runtime`, which is also the name of the extra that installs it.
 RUNTIMES: dict[str, type[VendorRunnable]] = {

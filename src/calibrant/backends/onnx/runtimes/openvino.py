@@ -14,14 +14,14 @@ from calibrant.backends.onnx.kernels import unquantized_operand
 from calibrant.backends.onnx.marks import marked, marks_in, marks_of, without_marks
 from calibrant.backends.onnx.runtimes.vendor import Refusal, VendorRunnable
 from calibrant.backends.onnx.save import staging
+from calibrant.core.network.graph import Network, Op
+from calibrant.core.network.weighted import weighted_nodes
 from calibrant.data import Batch, Feed
 from calibrant.errors import CalibrantError, import_extra
-from calibrant.measure.kernels import Audit, NodeKernel
-from calibrant.measure.runnable import Run
-from calibrant.measure.runtime import Execution, Runtime
-from calibrant.network.graph import Network, Op
-from calibrant.network.weighted import weighted_nodes
-from calibrant.parallel import default_threads
+from calibrant.evaluate.kernels import Audit, NodeKernel
+from calibrant.evaluate.runnable import Run
+from calibrant.evaluate.runtime import Execution, Runtime
+from calibrant.support.parallel import default_threads
 
 _MULTIPLYING = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq")
 _INTEGERS = ("u8", "i8")

@@ -18,13 +18,13 @@ from calibrant.backends.onnx.marks import marked, marks_in, marks_of, without_ma
 from calibrant.backends.onnx.runtimes.vendor import Refusal, VendorRunnable
 from calibrant.backends.onnx.save import staging
 from calibrant.backends.onnx.session import Session, ort
+from calibrant.core.network.operators import QDQ
+from calibrant.core.network.weighted import weighted_nodes
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError, import_extra, some_names
-from calibrant.measure.kernels import Audit, NodeKernel
-from calibrant.measure.runnable import Run
-from calibrant.measure.runtime import Execution, Runtime
-from calibrant.network.operators import QDQ
-from calibrant.network.weighted import weighted_nodes
+from calibrant.evaluate.kernels import Audit, NodeKernel
+from calibrant.evaluate.runnable import Run
+from calibrant.evaluate.runtime import Execution, Runtime
 
 # A process can register a name only once, so the usual one is left for the program that calls Calibrant.
 _PROVIDER = "CalibrantQNNExecutionProvider"

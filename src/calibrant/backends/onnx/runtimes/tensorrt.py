@@ -12,8 +12,8 @@ from calibrant.backends.onnx.runtimes.vendor import Refusal, VendorRunnable
 from calibrant.backends.onnx.save import staging
 from calibrant.data import Batch, Feed
 from calibrant.errors import import_extra
-from calibrant.measure.kernels import Audit
-from calibrant.measure.runtime import Execution, Runtime
+from calibrant.evaluate.kernels import Audit
+from calibrant.evaluate.runtime import Execution, Runtime
 
 
 class TensorRtRunnable(VendorRunnable):

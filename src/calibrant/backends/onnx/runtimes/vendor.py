@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from calibrant.backends.onnx.runnable import OnnxRunnable
 from calibrant.data import Batch
-from calibrant.measure.kernels import Audit
-from calibrant.measure.runtime import Runtime
+from calibrant.evaluate.kernels import Audit
+from calibrant.evaluate.runtime import Runtime
 
 _LONGEST_REASON = 400  # characters; the runtimes follow their cause with pages of context
 

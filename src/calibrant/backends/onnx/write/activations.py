@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import replace_output
 from calibrant.backends.onnx.write.qdq import QdqEditor
-from calibrant.planning.entries import ActivationPlan
+from calibrant.graph.planning.entries import ActivationPlan
 
 
 @dataclass(frozen=True)

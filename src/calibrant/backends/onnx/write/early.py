@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import Editor, is_op, is_stored, only_consumer, producer_of, stored
-from calibrant.network.operators import QDQ
+from calibrant.core.network.operators import QDQ
 
 
 class _Quantizer(NamedTuple):

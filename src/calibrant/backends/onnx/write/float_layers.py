@@ -1,7 +1,7 @@
 """Keeps a layer that was left in float from being quantized when ONNX Runtime's QNN provider loads the model."""
 
 from calibrant.backends.onnx.edit import Editor, all_nodes, input_at, is_op, is_stored_float, producer_of, set_input
-from calibrant.network.operators import WEIGHTED
+from calibrant.core.network.operators import WEIGHTED
 
 
 def shield_float_layers(editor: Editor) -> None:

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from calibrant.backends.onnx.edit import input_at, is_op, set_input
 from calibrant.backends.onnx.write.activations import QuantizedInputs
 from calibrant.backends.onnx.write.qdq import QdqEditor
-from calibrant.network.graph import Network
-from calibrant.network.layers import BIAS_INDEX, Layer
-from calibrant.numerics import Grid, Scheme
-from calibrant.planning.entries import LayerPlan, Mode, TablePlan
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import BIAS_INDEX, Layer
+from calibrant.core.numerics import Grid, Scheme
+from calibrant.graph.planning.entries import LayerPlan, Mode, TablePlan
 
 
 class _StoredMatrix(NamedTuple):

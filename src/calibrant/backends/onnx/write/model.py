@@ -17,12 +17,12 @@ from calibrant.backends.onnx.write.float_layers import shield_float_layers
 from calibrant.backends.onnx.write.layers import LayerWriter
 from calibrant.backends.onnx.write.ort_fusion import OrtLayerWriter
 from calibrant.backends.onnx.write.qdq import QdqEditor
-from calibrant.network.graph import Network
-from calibrant.network.layers import find_layers
-from calibrant.numerics import Scheme
-from calibrant.planning.entries import ConstantPlan
-from calibrant.planning.plan import Plan, schemes_in
-from calibrant.planning.target import Target
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import find_layers
+from calibrant.core.numerics import Scheme
+from calibrant.graph.planning.entries import ConstantPlan
+from calibrant.graph.planning.plan import Plan, schemes_in
+from calibrant.graph.planning.target import Target
 
 _OPSET_WITH_BLOCKS = 21
 

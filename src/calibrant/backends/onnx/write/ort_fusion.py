@@ -12,10 +12,10 @@ from calibrant.backends.onnx.edit import all_nodes, is_op, is_stored, producer_o
 from calibrant.backends.onnx.write.attention import streamline_attention
 from calibrant.backends.onnx.write.layers import LayerWriter
 from calibrant.backends.onnx.write.packed import Packer
-from calibrant.network.layers import Layer, joins_bias
-from calibrant.network.operators import MOVERS, SHAPE_QUERIES
-from calibrant.numerics import Grid, Scheme
-from calibrant.planning.entries import LayerPlan, Mode
+from calibrant.core.network.layers import Layer, joins_bias
+from calibrant.core.network.operators import MOVERS, SHAPE_QUERIES
+from calibrant.core.numerics import Grid, Scheme
+from calibrant.graph.planning.entries import LayerPlan, Mode
 
 
 class OrtLayerWriter(LayerWriter):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import xxhash
 
 from calibrant.backends.onnx.edit import Editor
-from calibrant.numerics import Grid
+from calibrant.core.numerics import Grid
 
 _DOMAIN = "com.microsoft"
 _BLOCK_SIZES = (16, 32, 64, 128, 256)

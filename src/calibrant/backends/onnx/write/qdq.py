@@ -7,7 +7,7 @@ import onnx_ir as ir
 import xxhash
 
 from calibrant.backends.onnx.edit import LARGE, Editor
-from calibrant.numerics import Grid, NumberFormat
+from calibrant.core.numerics import Grid, NumberFormat
 
 
 class QdqEditor(Editor):

@@ -27,7 +27,7 @@ from calibrant.backends.torch.pretrained.samples import Inputs, samples_for
 from calibrant.data import Feed
 from calibrant.errors import CalibrantError, some_names
 from calibrant.hub import ModelFolder, Role
-from calibrant.progress import track
+from calibrant.support.progress import track
 
 _SYMBOL = re.compile(r"\bs\d+\b")  # how PyTorch names a free size
 

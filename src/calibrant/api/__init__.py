@@ -1,0 +1,1 @@
+"""`quantize` and `compare`, which check their arguments and pick a flow."""

@@ -1,1 +1,0 @@
-"""Checkpoints in the compressed-tensors format, as vLLM and transformers load them."""

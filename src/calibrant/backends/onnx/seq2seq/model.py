@@ -1,0 +1,163 @@
+"""`PartsModel`: the joined graph as the pipeline sees it. It takes the encoder's batches, and adds the decoder's."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+import xxhash
+
+from calibrant.backends.model import Providers
+from calibrant.backends.onnx.load import LoadedModel
+from calibrant.backends.onnx.model import OnnxModel
+from calibrant.backends.onnx.observe import Observer
+from calibrant.backends.onnx.prepare import prepare
+from calibrant.backends.onnx.seq2seq.carrying import Twins, encoder_plan
+from calibrant.backends.onnx.seq2seq.generating import Generator
+from calibrant.backends.onnx.seq2seq.joining import describe_joined, joined, joined_feed
+from calibrant.backends.onnx.seq2seq.stored import Parts
+from calibrant.backends.onnx.session import Session
+from calibrant.core.network.graph import Network
+from calibrant.core.network.layers import Layer
+from calibrant.core.stats import Collector
+from calibrant.data import Batch, Feed, InputSpec
+from calibrant.errors import CalibrantError
+from calibrant.flow.section import Live, Section, SectionRunner
+from calibrant.graph.planning.needs import Needs
+from calibrant.graph.planning.plan import Plan
+from calibrant.graph.planning.target import Target
+from calibrant.hub import Role
+
+Complete = Callable[[Feed, str], Feed]
+"""From the encoder's feed to the joined graph's. The text names the batch in errors."""
+
+
+def completer(parts: Parts, providers: Providers) -> Complete:
+    """Adds the texts that this model generates. Like all observing, it uses one thread for a batch."""
+    generator = Generator(parts, lambda graph: Session.of(graph.model, graph.name, providers=providers, threads=1).run)
+
+    def complete(feed: Feed, origin: str) -> Feed:
+        return joined_feed(feed, generator.all_steps_at_once(generator.encode(feed, origin)))
+
+    return complete
+
+
+@dataclass(frozen=True, eq=False)
+class PartsModel:
+    """`backends.model.Prepared` describes its methods."""
+
+    loaded: Parts
+    graphs: Mapping[Role, OnnxModel]
+    whole: OnnxModel  # the joined graph
+    folded_away: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, parts: Parts, providers: Providers) -> PartsModel:
+        graphs = {role: prepare(graph, providers) for role, graph in parts.graphs.items()}
+        encoder = graphs[Role.ENCODER]
+        decoder = graphs[parts.first_step]
+        model = joined(encoder.ir_model, decoder.ir_model)
+        fingerprint = xxhash.xxh3_128_hexdigest(f"{encoder.network.fingerprint} {decoder.network.fingerprint}".encode())
+        whole = OnnxModel(LoadedModel(model, parts.name), model, describe_joined(model, fingerprint), providers)
+        return cls(parts, graphs, whole)
+
+    @property
+    def name(self) -> str:
+        return self.loaded.name
+
+    @property
+    def network(self) -> Network:
+        return self.whole.network
+
+    @property
+    def inputs(self) -> Sequence[InputSpec]:
+        return self.loaded.specs
+
+    @contextmanager
+    def observer(self, needs: Needs) -> Iterator[_GeneratingObserver]:
+        with self.whole.observer(needs) as observer:
+            yield _GeneratingObserver(observer, completer(self.loaded, self.whole.providers))
+
+    def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
+        complete = completer(self.loaded, self.whole.providers)
+        feeds = {batch.record.position: complete(batch.feed, batch.record.origin) for batch in batches}
+        del complete  # the walk holds one section's weights at a time
+        for section in self.whole.sections(layers, batches):
+            yield _FedSection(section, feeds)
+
+    def write(self, plan: Plan, target: Target) -> Parts:
+        plans = {Role.ENCODER: encoder_plan(plan)} | {role: twins.plan(plan) for role, twins in self._twins.items()}
+        if Role.DECODER_WITH_PAST in plans:  # the rescaled tensors have other names there, and no report shows them
+            plans[Role.DECODER_WITH_PAST] = replace(plans[Role.DECODER_WITH_PAST], rescalings=[])
+        graphs = {}
+        reasons = {}
+        for role, its_plan in plans.items():
+            graphs[role] = replace(self.graphs[role].write(its_plan, target), name=f"the quantized {role}")
+            reasons[role] = {layer.name: layer.reason for layer in its_plan.layers if layer.mode.has_float_input}
+        return replace(self.loaded, name="the quantized model", graphs=graphs, reasons=reasons)
+
+    @cached_property
+    def _twins(self) -> dict[Role, Twins]:
+        decoders = {role: graph for role, graph in self.graphs.items() if role is not Role.ENCODER}
+        return {role: Twins(self.network, graph.network, graph.name) for role, graph in decoders.items()}
+
+
+@dataclass(frozen=True)
+class _GeneratingObserver:
+    """An `Observer` and a `Tracer`. A batch's text is generated when its turn comes, and dropped afterwards."""
+
+    observer: Observer
+    complete: Complete
+
+    def __reduce__(self) -> NoReturn:
+        raise CalibrantError(
+            "An encoder with its decoder is not sent to an executor's workers. Leave out the executor, or run "
+            "`calibrant calibrate --shard` on each machine and merge the statistics."
+        )
+
+    def observe(self, batch: Batch, collector: Collector) -> None:
+        self.observer.observe(replace(batch, feed=self.complete(batch.feed, batch.record.origin)), collector)
+
+    def trace(self, feed: Feed, origin: str) -> Mapping[str, np.ndarray]:
+        return self.observer.trace(self.complete(feed, origin), origin)
+
+
+@dataclass(frozen=True)
+class _FedSection:
+    """A section that can also read the decoder's inputs. The joined graph's feeds go by the position of their batch."""
+
+    section: Section
+    feeds: Mapping[int, Feed]
+
+    @property
+    def next_layers(self) -> Sequence[Layer]:
+        return self.section.next_layers
+
+    @property
+    def kept(self) -> Collection[str]:
+        return self.section.kept
+
+    @contextmanager
+    def load(self, rounded: Mapping[str, np.ndarray]) -> Iterator[_FedRunner]:
+        with self.section.load(rounded) as runner:
+            yield _FedRunner(runner, self.feeds)
+
+
+@dataclass(frozen=True)
+class _FedRunner:
+    runner: SectionRunner
+    feeds: Mapping[int, Feed]
+
+    def run_float(self, live: Live, batch: Batch) -> Live:
+        return self.runner.run_float(self._with_feed(live, batch), batch)
+
+    def run_rounded(self, live: Live, batch: Batch) -> Live:
+        return self.runner.run_rounded(self._with_feed(live, batch), batch)
+
+    def _with_feed(self, live: Live, batch: Batch) -> Live:
+        return ChainMap(self.feeds[batch.record.position], live)  # type: ignore[arg-type]

@@ -1,0 +1,114 @@
+"""Cuts a module into the sections of the walk: each ends just before the layers that read one tensor.
+
+The module is called once for each batch, to record a tape. The sections run only the tapes, so they need no lock.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from calibrant.backends.torch.calling import Caller
+from calibrant.backends.torch.describe import residual_name
+from calibrant.backends.torch.layers import output_axis
+from calibrant.backends.torch.replay import Replay
+from calibrant.backends.torch.schedule import Leg, Schedule, groups_in_order, last_uses
+from calibrant.backends.torch.tape import LayerCall, Tape, norm_of, record
+from calibrant.core.network.layers import Layer
+from calibrant.core.stats import as_float32
+from calibrant.data import Batch
+from calibrant.errors import CalibrantError
+from calibrant.flow.section import Live
+from calibrant.support.progress import track
+
+_NORM_TOLERANCE = 0.02  # leaves room for 16-bit floats, whose sums depend on their order
+
+
+@dataclass(frozen=True)
+class _TapeSection:
+    next_layers: Sequence[Layer]
+    kept: Collection[str]
+    legs: Mapping[int, tuple[Tape, Leg]]  # by the batch's position
+    modules: Mapping[str, Any]  # by layer name
+    rounded: dict[str, torch.Tensor]  # shared by all sections: the matrices that some step still needs
+
+    @contextmanager
+    def load(self, rounded: Mapping[str, np.ndarray]) -> Iterator[_TapeSection]:
+        for name, matrix in rounded.items():
+            self.rounded[name] = torch.tensor(matrix).to(self.modules[name].weight)
+        yield self
+
+    def run_float(self, live: Live, batch: Batch) -> Live:
+        return self._run(live, batch, is_float=True)
+
+    def run_rounded(self, live: Live, batch: Batch) -> Live:
+        return self._run(live, batch, is_float=False)
+
+    @torch.no_grad()
+    def _run(self, live: Live, batch: Batch, is_float: bool) -> Live:
+        tape, leg = self.legs[batch.record.position]
+        layer = self.next_layers[0]
+        replay = Replay(tape, live, self.modules[layer.name].weight.device)
+        for step, freed in last_uses(leg).items():
+            if isinstance(step, LayerCall):
+                replay.run_layer(step, self._matrix(step.layer, is_float), self.modules[step.layer].bias)
+            else:
+                replay.run_operator(step)
+            for value in freed:
+                replay.free(value)
+
+        added = {value: replay.as_bytes(value) for value in leg.added}
+        inputs = [replay.tensor(call.input) for call in leg.calls]
+        if is_float:
+            for call, tensor in zip(leg.calls, inputs, strict=True):
+                _check_input(call, tensor, batch)
+        if rows := [as_float32(tensor).reshape(-1, layer.columns) for tensor in inputs if tensor.numel()]:
+            added[layer.input] = np.concatenate(rows)
+        if leg.residual:
+            added[residual_name(layer.name)] = as_float32(replay.tensor(leg.residual)).reshape(-1, layer.outputs)
+        return added
+
+    def _matrix(self, name: str, is_float: bool) -> torch.Tensor:
+        if not is_float and name in self.rounded:
+            return self.rounded[name]
+        module = self.modules[name]
+        return module.weight.movedim(output_axis(module), 0)
+
+
+def cut_into_sections(
+    caller: Caller, modules: Mapping[str, nn.Module], layers: Sequence[Layer], batches: Sequence[Batch]
+) -> Iterator[_TapeSection]:
+    """`modules` has the module of each layer, by its name."""
+    by_name = {layer.name: layer for layer in layers}
+    walked = {name: modules[name] for name in by_name}
+    schedules = {
+        batch.record.position: Schedule(record(caller, walked, batch))
+        for batch in track(batches, "Recording batches", len(batches))
+    }
+    solved: set[str] = set()
+    rounded: dict[str, torch.Tensor] = {}
+    for group in groups_in_order([schedule.tape for schedule in schedules.values()]):
+        first = by_name[group[0]]
+        legs = {position: (each.tape, each.advance_to(first.name, solved)) for position, each in schedules.items()}
+        kept = {first.input, residual_name(first.name)}.union(*(schedule.live for schedule in schedules.values()))
+        yield _TapeSection([by_name[name] for name in group], kept, legs, walked, rounded)
+
+        solved.update(group)
+        for name in list(rounded):
+            if not any(schedule.needs_weight(name) for schedule in schedules.values()):
+                del rounded[name]
+
+
+def _check_input(call: LayerCall, replayed: torch.Tensor, batch: Batch) -> None:
+    if math.isfinite(call.input_norm) and not math.isclose(norm_of(replayed), call.input_norm, rel_tol=_NORM_TOLERANCE):
+        raise CalibrantError(
+            f"On {batch.record.origin}, the input of {call.layer!r} does not follow from PyTorch's operators alone: "
+            "NumPy or an extension writes into a tensor. Register that code with torch.library, or give no data."
+        )

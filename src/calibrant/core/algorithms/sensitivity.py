@@ -1,0 +1,94 @@
+"""How much the errors in one tensor matter at the model's output.
+
+With g the gradient of the output, as `calibrant.graph.gradients` finds it, errors e in a tensor cost E[(g . e)**2]:
+
+- Rounding errors are independent, so those of variance v_c in channel c cost the sum of v_c * S_c, where S_c is the
+  sum of g**2 over the channel.
+- Clipping errors share a sign, and fall on the largest values, which may matter more than the others: a detector's
+  peaks are its objects. So each side is clipped halfway on paper, and its true cost (g . e)**2 is held against what
+  independent errors of that size would cost. The ratio is that side's `harm`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# One odd sample, such as a silent clip, must not decide: its reading counts at most this many times the median's.
+_LARGEST_READING = 8.0
+# Clipping is not a small error, so a low gradient proves nothing; and a few draws make a noisy ratio.
+_LEAST_HARM = 1.0
+_MOST_HARM = 1000.0
+_HEADER = 6  # the numbers in a reading before those for each channel
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """Costs are squared errors relative to the output's own energy, so 1e-3 is 30 dB."""
+
+    per_channel: np.ndarray  # the cost of independent errors of variance 1; a single value if channels are not known
+    lower_harm: float = 1.0
+    upper_harm: float = 1.0
+
+    @property
+    def total(self) -> float:
+        return float(self.per_channel.sum())
+
+    def __add__(self, other: Sensitivity) -> Sensitivity:
+        """For a tensor that has both uses."""
+        share = self.total / (self.total + other.total + 1e-60)
+        return Sensitivity(
+            self.per_channel + other.per_channel,
+            share * self.lower_harm + (1 - share) * other.lower_harm,
+            share * self.upper_harm + (1 - share) * other.upper_harm,
+        )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What the backward passes showed of one tensor."""
+
+    sensitivity: Sensitivity
+    variance: np.ndarray  # of each channel's values
+    spread: float  # from the lowest to the highest value in a run
+    elements: float  # in one sample
+
+
+def take_reading(values: np.ndarray, gradient: np.ndarray, samples: int) -> np.ndarray:
+    """One run's findings as a flat float32 array, which statistics store. Both are (before, channels, after)."""
+    count = values.shape[0] * values.shape[2]
+    per_channel = np.einsum("bca,bca->c", gradient, gradient).astype(np.float64)
+    centred = values - values.mean(axis=(0, 2), keepdims=True)
+    variance = np.einsum("bca,bca->c", centred, centred) / count
+
+    sides = []
+    for side in (-centred, centred):
+        side -= side.max(axis=(0, 2), keepdims=True) / 2
+        excess = np.maximum(side, 0, out=side)
+        true_cost = float(np.einsum("bca,bca->", gradient, excess)) ** 2
+        cost_if_independent = np.einsum("bca,bca->c", excess, excess) @ per_channel / count
+        sides += [true_cost, cost_if_independent]
+    header = [values.size / samples, values.max() - values.min(), *sides]
+    return np.nan_to_num(np.concatenate([header, per_channel, variance]).astype(np.float32))
+
+
+def combine_readings(readings: Sequence[np.ndarray]) -> Estimate:
+    # A tensor whose number of channels varies has no fixed ones; the first run then speaks for it.
+    stacked = np.array([reading for reading in readings if reading.shape == readings[0].shape], np.float64)
+    elements, spread = stacked[:, :2].mean(axis=0)
+    per_channel, variance = np.split(stacked[:, _HEADER:], 2, axis=1)
+
+    totals = per_channel.sum(axis=1)
+    limit = _LARGEST_READING * np.median(totals[totals > 0]) if totals.any() else 1.0
+    weights = limit / np.maximum(totals, limit) / len(stacked)
+    lower_true, lower_independent, upper_true, upper_independent = weights @ stacked[:, 2:_HEADER]
+    sensitivity = Sensitivity(
+        weights @ per_channel, _harm(lower_true, lower_independent), _harm(upper_true, upper_independent)
+    )
+    return Estimate(sensitivity, variance.mean(axis=0), float(spread), float(elements))
+
+
+def _harm(true_cost: float, cost_if_independent: float) -> float:
+    return float(np.clip(true_cost / (cost_if_independent + 1e-60), _LEAST_HARM, _MOST_HARM))

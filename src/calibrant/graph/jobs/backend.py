@@ -1,0 +1,65 @@
+"""Finds the backend of a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from calibrant.backends.litert.backend import LITERT
+from calibrant.backends.model import Backend, Stored
+from calibrant.backends.onnx.backend import ONNX
+from calibrant.backends.onnx.seq2seq.backend import PARTS
+from calibrant.errors import CalibrantError
+from calibrant.evaluate.runnable import Runnable
+from calibrant.graph.planning.target import Target
+from calibrant.graph.targets import TARGETS
+from calibrant.support.files import PathLike, suffix_of
+
+BACKENDS: tuple[Backend[Any], ...] = (ONNX, PARTS, LITERT)
+
+
+def backend_of(model: Any) -> Backend[Any]:
+    """That of a stored model, or of a file by its suffix. Anything else is taken for ONNX."""
+    for backend in BACKENDS:
+        if backend.holds(model) or suffix_of(model) in backend.suffixes:
+            return backend
+    return ONNX
+
+
+def load_model(model: Any) -> Stored:
+    """Open a model of one graph, whichever backend reads it."""
+    if suffix_of(model) == ".gguf":
+        raise CalibrantError(
+            f"{model} is a GGUF file, which only compare reads, beside its checkpoint. To quantize, give the "
+            "checkpoint's folder or Hub name. To list the file's tensors, use gguf-dump."
+        )
+    return backend_of(model).load(model)
+
+
+def as_given(stored: Stored) -> Runnable:
+    """The model on its reference runtime. Its network and metadata can be read without running it."""
+    return backend_of(stored).runnable(stored, None, None)
+
+
+def check_target(stored: Stored, target: Target) -> None:
+    """Refuse a target whose runtime does not load this kind of model."""
+    backend = backend_of(stored).name
+    if target.backend != backend:
+        fitting = ", ".join(name for name, other in TARGETS.items() if other.backend == backend)
+        raise CalibrantError(
+            f"{stored.name} cannot be written for {target.name}, which loads another kind of file. "
+            f"Convert the float model first, or choose a target from: {fitting}."
+        )
+
+
+@dataclass(frozen=True)
+class OneFile:
+    """The `Output` of a model of one graph."""
+
+    stored: Stored
+
+    def in_memory(self) -> Any:
+        return backend_of(self.stored).in_memory(self.stored)
+
+    def save(self, path: PathLike) -> None:
+        backend_of(self.stored).save(self.stored, path)

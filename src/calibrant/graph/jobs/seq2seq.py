@@ -1,0 +1,44 @@
+"""An encoder with its decoder: opening their folder for a job, and saving the result as a folder again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from calibrant.backends.onnx.seq2seq.stored import Parts, load_parts
+from calibrant.data.tokenizer import Tokenizer
+from calibrant.errors import CalibrantError
+from calibrant.evaluate.budget import Budget
+from calibrant.flow.result import Result
+from calibrant.graph.jobs.folders import OpenedFolder, as_folder
+from calibrant.graph.planning.target import Target
+
+
+def open_parts(opened: OpenedFolder) -> Parts:
+    """A tokenizer that the data names takes the place of the folder's."""
+    data = opened.data or opened.evaluation
+    return load_parts(opened.folder, data.tokenizer if data else None)
+
+
+def check_parts_job(parts: Parts, target: Target, budget: Budget, is_measured: bool) -> None:
+    """Refuse before the work what such a model cannot do."""
+    if not target.runs_on_onnxruntime:
+        raise CalibrantError(
+            f"{parts.name} is an encoder with its decoder, whose folder is for ONNX Runtime. Leave out the target, or "
+            f"quantize each of its files alone for {target.name}."
+        )
+    if budget.metric is not None:
+        raise CalibrantError(
+            f"A metric scores one session, and {parts.name} has several. Give max_drop alone, which then bounds the "
+            "word error rate or chrF."
+        )
+    if is_measured:
+        Tokenizer(parts.tokenizer)
+
+
+def as_parts_folder(result: Result, quantized: Parts) -> Result:
+    """The same result, which then saves as a folder."""
+    source = quantized.folder
+    if unused := [file.name for role, file in source.graphs.items() if role not in quantized.graphs]:
+        note = f"The merged decoder does the work of {' and '.join(unused)}, so only it was quantized and is saved."
+        result = replace(result, comparison=result.comparison.with_fact("files", note))
+    return as_folder(result, source, quantized, quantized.graphs)

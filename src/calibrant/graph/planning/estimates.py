@@ -1,0 +1,49 @@
+"""`Estimates`: what the statistics say about how much each tensor matters, and how large it is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from calibrant.core.algorithms.sensitivity import Estimate, combine_readings
+from calibrant.core.network.layers import Layer
+from calibrant.core.stats import Statistics, sensitivities
+
+
+def tensor_key(tensor: str) -> str:
+    """Names the readings for errors that all of a tensor's consumers see."""
+    return f"tensor:{tensor}"
+
+
+def input_key(layer: Layer) -> str:
+    """Names the readings for errors that only this layer sees in its input."""
+    return f"input:{layer.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """A tensor has none if it lies in a subgraph, or if the statistics are of format version 1."""
+
+    by_key: dict[str, Estimate] = field(default_factory=dict)
+    elements_per_sample: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, stats: Statistics) -> Estimates:
+        by_key = {key: combine_readings(readings) for key, readings in sensitivities(stats).items()}
+        samples = sum(record.samples for record in stats.batches) or 1
+        return cls(by_key, {tensor: seen.count / samples for tensor, seen in stats.items()})
+
+    def of_tensor(self, tensor: str) -> Estimate | None:
+        return self.by_key.get(tensor_key(tensor))
+
+    def of_input(self, layer: Layer) -> Estimate | None:
+        return self.by_key.get(input_key(layer))
+
+    def rows(self, layer: Layer) -> float:
+        """How many times one sample uses the layer's matrix; 1 where nothing was observed."""
+        if output := self.of_tensor(layer.output):
+            return output.elements / layer.outputs
+        return self.elements_per_sample.get(layer.input, layer.input_channels) / layer.input_channels
+
+    def elements(self, tensor: str) -> float:
+        estimate = self.of_tensor(tensor)
+        return estimate.elements if estimate else self.elements_per_sample.get(tensor, 0.0)

@@ -1,0 +1,154 @@
+"""Builds a checkpoint's module without its weights, and lends it those of one part at a time."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from calibrant.backends.torch.fitting import check_config_fits
+from calibrant.core.stats import as_float32
+from calibrant.errors import CalibrantError, some_names
+from calibrant.llm.checkpoint.files import CheckpointFiles
+
+Read = Callable[[str], np.ndarray]
+"""Gives a tensor by its name in the checkpoint: as the checkpoint has it, or as a written file does."""
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """Stored tensors that transformers joins or splits as it loads them, such as the experts of a mixture."""
+
+    converter: WeightConverter
+    first_target: str
+    stored: list[tuple[str, str]] = field(default_factory=list)  # names, each with the pattern that it matched
+
+
+class Parameters:
+    """The module, whose parameters take no memory and hold NaN, except while they are `loaded`."""
+
+    def __init__(self, files: CheckpointFiles) -> None:
+        check_config_fits(files.folder, lambda: _empty_module(files.config))
+        self.module = _empty_module(files.config)
+        # A tied parameter has several names in the module, and is known here by the first.
+        self._aliases: dict[str, list[str]] = {}
+        first_names: dict[nn.Parameter, str] = {}
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            self._aliases.setdefault(first_names.setdefault(parameter, name), []).append(name)
+        self._first_name = {alias: name for name, aliases in self._aliases.items() for alias in aliases}
+        self._stored_names, self._conversions = _match(self.module, files.shapes)
+        self._check(files)
+        for name in self._aliases:
+            self._release(name)
+        for name, buffer in self.module.named_buffers():
+            if name in self._stored_names:
+                stored = as_float32(files.read(self._stored_names[name]))
+                buffer.copy_(torch.from_numpy(stored).reshape(buffer.shape))
+
+    def stored_name(self, name: str) -> str | None:
+        """The checkpoint's name for a parameter, if it is stored just as the module has it."""
+        aliases = self._aliases[self._first_name[name]] if name in self._first_name else []
+        return next((self._stored_names[alias] for alias in aliases if alias in self._stored_names), None)
+
+    def names_in(self, part: str) -> set[str]:
+        """Those of the parameters within a part of the module. The empty name stands for all of it."""
+        parameters = self.module.get_submodule(part).named_parameters(prefix=part, remove_duplicate=False)
+        return {self._first_name[name] for name, _ in parameters}
+
+    @contextmanager
+    def loaded(self, names: Collection[str], read: Read) -> Iterator[None]:
+        """These parameters have their values, in float32, for as long as the context lasts."""
+        try:
+            for name in names:
+                self._assign(name, self._values(name, read))
+            yield
+        finally:
+            for name in names:
+                self._release(name)
+
+    def _values(self, name: str, read: Read) -> torch.Tensor:
+        if stored := self.stored_name(name):
+            return torch.from_numpy(as_float32(read(stored)))
+        conversion = self._conversions[name]
+        converter = copy.deepcopy(conversion.converter)
+        for stored, pattern in conversion.stored:
+            converter.add_tensor(conversion.first_target, stored, pattern, torch.from_numpy(as_float32(read(stored))))
+        converted = converter.convert(conversion.first_target, model=self.module, config=self.module.config)[name]
+        return converted[0] if isinstance(converted, list) else converted
+
+    def _assign(self, name: str, values: torch.Tensor) -> None:
+        parameter = nn.Parameter(values, requires_grad=False)
+        for alias in self._aliases[name]:
+            owner, _, attribute = alias.rpartition(".")
+            setattr(self.module.get_submodule(owner), attribute, parameter)
+
+    def _release(self, name: str) -> None:
+        self._assign(name, torch.tensor(math.nan).expand(self.module.get_parameter(name).shape))
+
+    def _check(self, files: CheckpointFiles) -> None:
+        missing = [name for name in self._aliases if not self.stored_name(name) and name not in self._conversions]
+        if missing:
+            raise CalibrantError(
+                f"{files.name} lacks {some_names(missing, 3)}, which {type(self.module).__name__} needs. "
+                "Check that config.json belongs to these weights, and that all shards are there."
+            )
+        for name in self._aliases:
+            stored = self.stored_name(name)
+            shape = tuple(self.module.get_parameter(name).shape)
+            if stored and files.shapes[stored] != shape:
+                raise CalibrantError(
+                    f"In {files.name}, {stored!r} has the shape {files.shapes[stored]}, but the config asks for "
+                    f"{shape}. Check that config.json belongs to these weights."
+                )
+
+
+def _empty_module(config: Any) -> Any:
+    """Parameters go to the meta device as they are made. Buffers, such as rotary frequencies, get their values."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"))
+
+    # PyTorch's annotation leaves out the replacement that such a hook may return.
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        module = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
+        )
+    return module.eval()
+
+
+def _match(module: Any, stored_names: Collection[str]) -> tuple[Mapping[str, str], Mapping[str, _Conversion]]:
+    """By transformers' own rules, where each parameter or buffer comes from: one stored tensor, or a conversion."""
+    rules = get_model_conversion_mapping(module)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state = module.state_dict()
+
+    renamed: dict[str, str] = {}
+    conversions: dict[str, _Conversion] = {}
+    for stored in sorted(stored_names, key=dot_natural_key):
+        name, pattern = rename_source_key(stored, renamings, converters, module.base_model_prefix, state)
+        if name not in state:
+            name, pattern = rename_source_key(stored, [], [], module.base_model_prefix, state)
+        if name not in state:
+            continue
+        if pattern is None:
+            renamed[name] = stored
+            continue
+        conversion = conversions.setdefault(name, _Conversion(converter_of[pattern], name))
+        conversion.stored.append((stored, pattern))
+        first, *others = conversion.converter.target_patterns
+        conversions |= {name.replace(first, other): conversion for other in others}
+    return renamed, conversions

@@ -1,0 +1,201 @@
+"""Which of a checkpoint's matrices both vLLM and transformers can load quantized, found from the model's classes."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+from calibrant.errors import CalibrantError
+from calibrant.llm.container import Role, Source
+from calibrant.llm.tensors import are_tied
+
+EXPERTS = r".*\.experts\.\d+\."  # matches the name of any one expert's layer
+
+# Neighbours that vLLM joins into one layer, which has one scheme. Its models list them in `packed_modules_mapping`.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("c_fc_0", "c_fc_1"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
+_STATE_PROJECTIONS = frozenset({"x_proj", "dt_proj"})
+_SMALLEST_GROUP = 32
+_OUTPUTS_PER_WORD = 8  # vLLM's kernels pack the outputs too, in words of 32 bits
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A matrix that can be quantized.
+
+    Args:
+        module: Its layer's name in transformers' model, which may differ from the checkpoint's.
+        role: Whether it is an expert's.
+        fused: The same for all that must share a scheme.
+    """
+
+    module: str
+    role: Role
+    fused: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a checkpoint's matrices are.
+
+    Args:
+        layers: Those that can be quantized, by their names in the checkpoint.
+        left_in_float: The others, with the reason.
+        float_modules: The linear layers that `layers` leaves out, as the config's `ignore` names them.
+        tied: Whether the embedding is also the head.
+        repeated: Stored tensors that only repeat the embedding.
+    """
+
+    layers: Mapping[str, Layer]
+    left_in_float: Mapping[str, str]
+    float_modules: tuple[str, ...]
+    tied: bool
+    repeated: frozenset[str]
+
+
+def survey(source: Source) -> Survey:
+    """Sort a checkpoint's matrices, without loading the model's weights."""
+    model = _skeleton(source)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    _check_not_replaced(modules.values())
+    decoder = set(model.get_decoder().modules())
+    loaded_as, converted = _loaded_names(source, model)
+    tied, repeated = _tying(source, model, loaded_as)
+
+    layers = {}
+    reasons = {}
+    for name, shape in source.shapes.items():
+        if len(shape) < 2 or name in repeated:
+            continue
+        module = loaded_as[name].rpartition(".")[0]
+        if not name.endswith(".weight"):
+            reasons[name] = "it is not the weight of one layer"
+        elif name in converted:
+            layers[name] = _expert(name, shape)
+        elif reason := _module_problem(model, decoder, module, modules.get(module)) or _shape_problem(shape):
+            reasons[name] = reason
+        else:
+            layers[name] = Layer(module, Role.LINEAR, _fused_name(name))
+
+    broken = {_fused_name(name) for name in reasons}
+    for name in [name for name, layer in layers.items() if layer.fused in broken]:
+        reasons[name] = "it shares a scheme with a layer that stays float"
+        del layers[name]
+
+    linear = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
+    float_modules = linear - {layer.module for layer in layers.values()}
+    # vLLM keeps the checkpoint's names, and has linear layers where transformers has routers of its own.
+    float_modules |= {name.removesuffix(".weight") for name in reasons if name.endswith(".weight")}
+    if any(".experts." in loaded_as[name] and len(source.shapes[name]) == 3 for name in reasons):
+        float_modules.add(f"re:{EXPERTS}")  # vLLM asks about each expert by name, also where they are stored stacked
+    return Survey(layers, reasons, tuple(sorted(float_modules)), tied, repeated)
+
+
+def _skeleton(source: Source) -> Any:
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(source.config), trust_remote_code=False)
+    except ValueError as error:
+        raise CalibrantError(
+            f"transformers has no causal language model of the type {source.config.model_type!r}. "
+            "Give one that AutoModelForCausalLM loads, or write this one as ONNX."
+        ) from error
+
+
+def _check_not_replaced(modules: Iterable[torch.nn.Module]) -> None:
+    """transformers gives a quantized Llama 4 other experts, and leaves them random if the float one's are stored."""
+    for kind in {type(module).__name__ for module in modules}:
+        if "compressed-tensors" in MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind, {}).get("quantization_methods", ()):
+            raise _unsupported(f"transformers expects its {kind} to be stored as other tensors once it is quantized")
+
+
+def _unsupported(cause: str) -> CalibrantError:
+    return CalibrantError(f"This model cannot be written as compressed-tensors: {cause}. Choose another target.")
+
+
+def _loaded_names(source: Source, model: Any) -> tuple[dict[str, str], set[str]]:
+    """The parameter that each stored tensor is loaded into, and the tensors that are joined or split on the way."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    state = model.state_dict()
+    loaded_as = {}
+    converted = set()
+    for name in source.shapes:
+        loaded_as[name], converter = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if converter:
+            converted.add(name)
+    return loaded_as, converted
+
+
+def _tying(source: Source, model: Any, loaded_as: Mapping[str, str]) -> tuple[bool, frozenset[str]]:
+    """Whether the head is the embedding, and the stored head if it is only a copy."""
+    stored_as = {parameter: name for name, parameter in loaded_as.items()}
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+    embedding = stored_as.get(names.get(model.get_input_embeddings(), ""), "")
+    head = stored_as.get(names.get(model.get_output_embeddings(), ""), "")
+    tied = are_tied(source, embedding, head)
+    return tied, frozenset({head} if tied and head and embedding else ())
+
+
+def _expert(name: str, shape: tuple[int, ...]) -> Layer:
+    """In a quantized model, transformers takes any weight that it joins or splits for a packed expert's."""
+    problem = _shape_problem(shape) if re.match(EXPERTS, name) else "transformers rearranges it on loading"
+    if problem:
+        raise _unsupported(f"{name!r} can neither stay float nor be quantized, since {problem}")
+    return Layer(name.removesuffix(".weight"), Role.EXPERT, fused="experts")  # it unpacks them all by one scheme
+
+
+def _module_problem(model: Any, decoder: set[torch.nn.Module], name: str, module: torch.nn.Module | None) -> str | None:
+    """Why a module stays float, if it does."""
+    if module is None:
+        return "the language model does not load it"
+    if isinstance(module, torch.nn.Embedding):
+        return "it is an embedding"
+    if module is model.get_output_embeddings():
+        return "it is the head"
+    if isinstance(module, Conv1D):
+        return "the format has no Conv1D layers"
+    path = name.split(".")
+    if _ROUTERS.intersection(path):
+        return "it routes tokens to experts"
+    if not isinstance(module, torch.nn.Linear):
+        return "it is not a linear layer"
+    if path[-1] in _STATE_PROJECTIONS:
+        return "a state-space kernel reads it as floats"
+    if not any(part.isdigit() for part in path) or module not in decoder:
+        return "it is outside the language model's blocks"
+    return None
+
+
+def _shape_problem(shape: tuple[int, ...]) -> str | None:
+    if len(shape) != 2:
+        return "it is not a linear layer"
+    outputs, inputs = shape
+    if inputs % _SMALLEST_GROUP or outputs % _OUTPUTS_PER_WORD:
+        return f"vLLM's kernels need inputs in multiples of {_SMALLEST_GROUP} and outputs of {_OUTPUTS_PER_WORD}"
+    return None
+
+
+def _fused_name(name: str) -> str:
+    parent, _, leaf = name.removesuffix(".weight").rpartition(".")
+    for members in _FUSED:
+        if leaf in members:
+            return f"{parent}.{'+'.join(members)}"
+    return name

@@ -1,0 +1,167 @@
+"""The architectures that llama.cpp computes as transformers does, and the tensors that it expects of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from calibrant.errors import CalibrantError, some_names
+from calibrant.llm.container import Role, Source
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+USE_ANOTHER_FORMAT = "Use --target compressed-tensors, or llama.cpp's own converter."
+
+# Old checkpoints store the rotary frequencies. transformers ignores them, and works them out from the config.
+_DERIVED = ".rotary_emb.inv_freq"
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a kind of model is named and computed in llama.cpp.
+
+    Args:
+        architecture: llama.cpp's name for it.
+        model_class: transformers' name for it.
+        interleaves_rope: llama.cpp rotates neighbouring channels, where transformers pairs the halves of a head.
+        rope_types: The scalings of the rotary embedding that llama.cpp applies for it.
+        biased: The layers that always have a bias.
+        bias_switches: The config's flags that add biases which llama.cpp applies too.
+        normalizes_heads: Queries and keys pass through a norm of their own.
+        free_head_size: A head may have another size than the width over the number of heads.
+    """
+
+    architecture: str
+    model_class: str
+    interleaves_rope: bool = False
+    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
+    biased: tuple[str, ...] = ()
+    bias_switches: tuple[str, ...] = ()
+    normalizes_heads: bool = False
+    free_head_size: bool = True
+
+
+_LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    interleaves_rope=True,
+    rope_types=("default", "linear", "yarn", "llama3"),
+    bias_switches=("attention_bias", "mlp_bias"),
+)
+
+# By the config's `model_type`. SmolLM and SmolLM2 are "llama".
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": replace(_LLAMA, model_class="MistralForCausalLM", bias_switches=()),
+    "qwen2": Family("qwen2", "Qwen2ForCausalLM", biased=("attn_q", "attn_k", "attn_v"), free_head_size=False),
+    "qwen3": Family("qwen3", "Qwen3ForCausalLM", normalizes_heads=True),
+}
+
+_SWITCHED_BIASES = {
+    "attention_bias": ("attn_q", "attn_k", "attn_v", "attn_output"),
+    "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of the file.
+
+    Args:
+        name: The checkpoint's name for it.
+        file_name: llama.cpp's.
+        shape: As in the checkpoint.
+        role: What a matrix does. None for a norm or a bias.
+        interleaved_heads: The number of heads within which its rows are reordered, or 0.
+    """
+
+    name: str
+    file_name: str
+    shape: tuple[int, ...]
+    role: Role | None = None
+    interleaved_heads: int = 0
+
+
+def family_of(config: Any) -> Family:
+    """The family of a config, if llama.cpp computes its layers as transformers does."""
+    family = FAMILIES.get(config.model_type)
+    if family is None:
+        raise CalibrantError(
+            f"Calibrant writes GGUF for models of the types {', '.join(FAMILIES)}, and this one is "
+            f"{config.model_type!r}. {USE_ANOTHER_FORMAT}"
+        )
+    for name in config.architectures or ():
+        if name.lower() != family.model_class.lower():
+            raise unsupported(f"the class {name!r}, where {family.model_class} is expected")
+    if config.hidden_act not in ("silu", "swish"):
+        raise unsupported(f"the activation {config.hidden_act!r}, where llama.cpp applies SiLU")
+    if not family.free_head_size and head_size(config) * config.num_attention_heads != config.hidden_size:
+        raise unsupported(f"a head_dim of {head_size(config)}, where llama.cpp divides the width among the heads")
+    return family
+
+
+def unsupported(feature: str) -> CalibrantError:
+    """The error for a model that llama.cpp would not load, or would compute differently."""
+    return CalibrantError(f"This model cannot be written as GGUF: it has {feature}. {USE_ANOTHER_FORMAT}")
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def entries_of(source: Source, family: Family, tied: bool) -> list[Entry]:
+    """The file's tensors in order, once the checkpoint is seen to hold just those."""
+    entries = list(_expected(source.config, family, tied))
+    known = {entry.name for entry in entries} | {HEAD}
+    if unknown := [name for name in source.shapes if name not in known and not name.endswith(_DERIVED)]:
+        raise unsupported(f"tensors that llama.cpp's {family.architecture} does not use: {some_names(unknown, 3)}")
+    if missing := [entry.name for entry in entries if entry.name not in source.shapes]:
+        raise CalibrantError(f"{source.folder.name} lacks {some_names(missing, 3)}. Download or save it again.")
+    for entry in entries:
+        if tuple(source.shapes[entry.name]) != entry.shape:
+            raise CalibrantError(
+                f"{entry.name!r} has the shape {source.shapes[entry.name]}, where config.json implies {entry.shape}. "
+                "Use the config that belongs to these weights."
+            )
+    return entries
+
+
+def _expected(config: Any, family: Family, tied: bool) -> Iterator[Entry]:
+    table = (config.vocab_size, config.hidden_size)
+    yield Entry(EMBEDDING, "token_embd.weight", table, Role.EMBEDDING)
+    block = list(_block(config, family))
+    for index in range(config.num_hidden_layers):
+        for entry in block:
+            yield replace(entry, name=f"model.layers.{index}.{entry.name}", file_name=f"blk.{index}.{entry.file_name}")
+    yield Entry("model.norm.weight", "output_norm.weight", (config.hidden_size,))
+    if not tied:
+        yield Entry(HEAD, "output.weight", table, Role.HEAD)
+
+
+def _block(config: Any, family: Family) -> Iterator[Entry]:
+    width = config.hidden_size
+    inner = config.intermediate_size
+    queries = config.num_attention_heads * head_size(config)
+    keys = config.num_key_value_heads * head_size(config)
+    biased = set(family.biased)
+    for switch in family.bias_switches:
+        if getattr(config, switch):
+            biased.update(_SWITCHED_BIASES[switch])
+
+    def linear(name: str, file_name: str, outputs: int, inputs: int, rotated_heads: int = 0) -> Iterator[Entry]:
+        heads = rotated_heads if family.interleaves_rope else 0
+        yield Entry(f"{name}.weight", f"{file_name}.weight", (outputs, inputs), Role.LINEAR, heads)
+        if file_name in biased:
+            yield Entry(f"{name}.bias", f"{file_name}.bias", (outputs,), interleaved_heads=heads)
+
+    yield Entry("input_layernorm.weight", "attn_norm.weight", (width,))
+    yield from linear("self_attn.q_proj", "attn_q", queries, width, config.num_attention_heads)
+    yield from linear("self_attn.k_proj", "attn_k", keys, width, config.num_key_value_heads)
+    yield from linear("self_attn.v_proj", "attn_v", keys, width)
+    yield from linear("self_attn.o_proj", "attn_output", width, queries)
+    if family.normalizes_heads:
+        yield Entry("self_attn.q_norm.weight", "attn_q_norm.weight", (head_size(config),))
+        yield Entry("self_attn.k_norm.weight", "attn_k_norm.weight", (head_size(config),))
+    yield Entry("post_attention_layernorm.weight", "ffn_norm.weight", (width,))
+    yield from linear("mlp.gate_proj", "ffn_gate", inner, width)
+    yield from linear("mlp.up_proj", "ffn_up", inner, width)
+    yield from linear("mlp.down_proj", "ffn_down", width, inner)

@@ -1,0 +1,212 @@
+"""`quantize_checkpoint`: one run of `quantize` for GGUF or compressed-tensors."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from calibrant.core.recipes.settings import AUTO, NONE
+from calibrant.core.stats import GramStats
+from calibrant.data import Data, describe_reading
+from calibrant.errors import CalibrantError, some_names, warn
+from calibrant.evaluate.budget import Budget, BudgetOutcome
+from calibrant.evaluate.comparison import Comparison
+from calibrant.evaluate.publishing import public_figures
+from calibrant.flow.overwriting import protect_inputs
+from calibrant.flow.result import Result, place_for
+from calibrant.hub import ModelFolder, check_output_folder, find_folder
+from calibrant.hub.companions import check_links
+from calibrant.llm import texts
+from calibrant.llm.checkpoint.files import CheckpointFiles
+from calibrant.llm.checkpoint.model import CheckpointModel, one_torch_thread
+from calibrant.llm.choosing import Mix, choose_mix, size_limit
+from calibrant.llm.container import Container, Role
+from calibrant.llm.outcome import CheckpointPlan, WrittenOutput, matrix_plans, unmeasured
+from calibrant.llm.request import CheckpointJob, Request, requests_for
+from calibrant.llm.rounding import Rounder
+from calibrant.llm.verification import with_accuracy
+from calibrant.llm.work import Work, working_on
+from calibrant.support.files import PathLike, atomic_write, check_outputs
+from calibrant.version import __version__
+
+
+def quantize_checkpoint(
+    job: CheckpointJob, model: Any, data: Data | None, evaluation: Data | None, output: PathLike | None, resume: bool
+) -> Result:
+    """Whatever can be refused is refused before the first weight is read.
+
+    Args:
+        job: The format, the settings and the size.
+        model: A checkpoint's folder, or its name on the Hub.
+        data: Text to calibrate on. Without it, the model generates some.
+        evaluation: Text to verify on. Without it, some is held out.
+        output: Where to write the model. Without it, it waits in a temporary folder for `Result.save`.
+        resume: Warn if there is no killed run for this output. One that is there goes on in any case.
+    """
+    if resume and output is None:
+        raise CalibrantError("There is nothing to resume from. Pass output= with the path that the earlier run had.")
+    if not isinstance(model, str | os.PathLike | ModelFolder):
+        raise CalibrantError(
+            f"The target {job.target.name} is written from a checkpoint's files, not from a {type(model).__name__}. "
+            "Give the checkpoint's folder or Hub name; `save_pretrained` writes such a folder."
+        )
+    files = CheckpointFiles(find_folder(model, checkpoint=True))
+    check_links(files.folder)
+    inputs = [*files.folder.files, *job.protected]
+    temporary = None if output else tempfile.TemporaryDirectory(prefix="calibrant-", ignore_cleanup_errors=True)
+    path = Path(temporary.name, "model") if temporary else Path(output or "").absolute()
+    _check_output(job, path, inputs)
+
+    run = _Run.of(job, files, data, evaluation)
+    with working_on(path, run.digest, resume) as work:
+        plan, comparison = run.solve(work)
+        path = place_for(path, comparison)
+        protect_inputs([path], inputs)
+        run.deliver(work, plan, comparison, path)
+    for message in comparison.warnings:
+        warn(message)
+    summaries = [describe_reading(each, texts.SPECS) for each in (run.data, run.evaluation) if each]
+    read = [summary for summary in summaries if summary is not None]
+    result = Result(
+        plan, None, comparison, True if job.max_bytes else None, WrittenOutput(path, temporary), inputs, read
+    )
+    return replace(result, saved_path=Path(output).with_name(path.name)) if output else result
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A job that has passed every check that needs no weights."""
+
+    job: CheckpointJob
+    model: CheckpointModel
+    container: Container
+    requests: Sequence[Request]
+    limit: int  # of the file's bytes
+    data: Data | None
+    evaluation: Data | None
+    given: texts.Texts
+
+    @classmethod
+    def of(cls, job: CheckpointJob, files: CheckpointFiles, data: Data | None, evaluation: Data | None) -> _Run:
+        settings = job.rules.defaults
+        container = job.target.container_for(files, settings.activations, settings.block_size)
+        model = CheckpointModel(files)
+        requests = requests_for(job, container)
+        limit = size_limit(container, requests, job.max_bytes)
+        data = texts.completed(data, model)
+        evaluation = texts.completed(evaluation, model)
+        texts.check_text_can_be_had(model, data)
+        if evaluation and not job.verify:
+            raise CalibrantError("--eval-data is only used to verify. Leave out either it or --no-verify.")
+        given = texts.given_texts(model, data, hold_out=job.verify and evaluation is None)
+        if evaluation:
+            given = replace(given, held_out=list(texts.windows_of(evaluation, model)))
+        return cls(job, model, container, requests, limit, data, evaluation, given)
+
+    @property
+    def digest(self) -> str:
+        """Of all that the written weights depend on."""
+        windows = [window.record.digest for window in self.given.calibration]
+        settings = [self.job.target.name, self.job.rules.to_document(), self.limit, self._holds_out_generated]
+        described = json.dumps([__version__, self.model.files.fingerprint, settings, windows])
+        return xxhash.xxh3_128_hexdigest(described.encode())
+
+    def solve(self, work: Work) -> tuple[CheckpointPlan, Comparison]:
+        """The model is written into the work folder and verified there, before it may replace anything."""
+        generated = work.once("generated", self._generate)
+        all_texts = texts.with_generated(self.given, list(generated.values()), self._holds_out_generated)
+        with one_torch_thread():
+            mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts))))
+            smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
+            Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
+            if self.job.verify:
+                self.container.finish(work.parts, mix.types, work.draft)
+            comparison = self._measure(mix.types, all_texts, work.draft)
+
+        matrices = matrix_plans(self.container, mix.types, self._reasons(mix.types), self._rounds_inputs)
+        recipe = self.job.rules.to_document()
+        plan = CheckpointPlan(self.model.files.fingerprint, self.job.target.name, recipe, matrices)
+        return plan, comparison
+
+    def deliver(self, work: Work, plan: CheckpointPlan, comparison: Comparison, path: Path) -> None:
+        if self.job.verify and work.draft.is_file():
+            with atomic_write(path) as temporary:
+                shutil.move(work.draft, temporary)
+            return
+        shutil.rmtree(work.draft, ignore_errors=True)  # a folder is written again, with the figures in its card
+        self.container.finish(work.parts, plan.types, path, public_figures(comparison))
+
+    @property
+    def _rounds_inputs(self) -> bool:
+        return self.job.rules.defaults.activations not in (AUTO, NONE)
+
+    @property
+    def _rounds_weights(self) -> bool:
+        return any(request.types[0] != self.container.float_type for request in self.requests)
+
+    @property
+    def _holds_out_generated(self) -> bool:
+        return self.job.verify and self.data is None and self.evaluation is None
+
+    def _reasons(self, types: Mapping[str, str]) -> dict[str, str]:
+        reasons = {slot.name: request.reason for request in self.requests for slot in request.slots}
+        return reasons | {name: f"{reasons[name]}; rounded without data" for name in self._unreached(types)}
+
+    def _unreached(self, types: Mapping[str, str]) -> list[str]:
+        """The rounded matrices that the walk does not come to, such as those of experts."""
+        slots = self.container.slots.values()
+        rounded = [slot for slot in slots if types[slot.name] != self.container.float_type]
+        reached = set(self.model.reached_weights) if rounded else set()
+        return [slot.name for slot in rounded if slot.role is not Role.EMBEDDING and slot.name not in reached]
+
+    def _generate(self) -> dict[str, np.ndarray]:
+        needs_text = self._rounds_weights and (texts.is_too_short(self.given) or self.job.target.adds_generated_text)
+        count = texts.tokens_to_generate(self.model, self.given) if needs_text else 0
+        windows = texts.generate(self.model, count, self._holds_out_generated)
+        return {str(index): tokens for index, tokens in enumerate(windows)}
+
+    def _choose(self, all_texts: texts.Texts) -> Mix:
+        return choose_mix(self.model, self.container, self.requests, all_texts.calibration, self.limit)
+
+    def _measure(self, types: Mapping[str, str], all_texts: texts.Texts, path: Path) -> Comparison:
+        job = self.job
+        comparison = unmeasured(self.model.files, job.target.name, self.container, types, self._reasons(types))
+        if self._rounds_weights:
+            comparison = comparison.with_fact("calibration", texts.describe(self.given, all_texts))
+        if unreached := self._unreached(types):
+            comparison = comparison.with_fact("calibration", f"Rounded without data: {some_names(unreached, 1)}.")
+        if job.max_bytes:
+            comparison = replace(comparison, budget=BudgetOutcome(str(Budget(max_bytes=job.max_bytes)), met=True))
+        if not job.verify:
+            return comparison
+        written = self.container.open(path)
+        return with_accuracy(comparison, self.model, self.container, written, *texts.to_report_on(all_texts))
+
+
+def _check_output(job: CheckpointJob, path: Path, inputs: Sequence[Path]) -> None:
+    protect_inputs([path], inputs)
+    if job.target.is_folder:
+        check_output_folder(path)
+    else:
+        check_outputs([path], inputs)
+
+
+def _as_arrays(mix: Mix) -> dict[str, np.ndarray]:
+    arrays = {"names": np.array(list(mix.types)), "types": np.array(list(mix.types.values()))}
+    if mix.embedding_moments:
+        arrays |= {"count": np.array(mix.embedding_moments.count), "gram": mix.embedding_moments.gram}
+    return arrays
+
+
+def _mix_from(arrays: Mapping[str, np.ndarray]) -> Mix:
+    types = dict(zip(arrays["names"].tolist(), arrays["types"].tolist(), strict=True))
+    return Mix(types, GramStats(int(arrays["count"]), arrays["gram"]) if "gram" in arrays else None)

@@ -1,0 +1,168 @@
+"""Turns the recipe into the types that each tensor may take, and refuses settings that a checkpoint cannot honour."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from calibrant.core.recipes.rules import RuleSet
+from calibrant.core.recipes.settings import Settings
+from calibrant.errors import CalibrantError, some_names, suggestion, warn
+from calibrant.llm.container import Container, Role, Slot
+from calibrant.llm.formats import CheckpointFormat
+
+_RULE_SETTINGS = frozenset({"exclude", "weights"})
+_DEFAULT_SETTINGS = _RULE_SETTINGS | {"activations", "block_size", "embeddings", "smoothing"}
+# With --weights alone, the embedding and the head get at least this many bits, as llama.cpp's head does.
+_TABLE_BITS = 6.5
+
+
+@dataclass(frozen=True)
+class CheckpointJob:
+    """The checked arguments of one run."""
+
+    target: CheckpointFormat
+    rules: RuleSet
+    max_bytes: int | None
+    verify: bool
+    protected: Sequence[Path]  # the files that the result must never overwrite, besides the model's
+
+
+@dataclass(frozen=True)
+class Request:
+    """Tensors that must take one type, and the types that are open to them."""
+
+    slots: Sequence[Slot]
+    types: Sequence[str]  # the smallest first
+    reason: str
+
+    @property
+    def is_open(self) -> bool:
+        return len(self.types) > 1
+
+    def size(self, type_name: str) -> int:
+        return sum(slot.options[type_name].size for slot in self.slots)
+
+
+def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str]) -> None:
+    """`graph_arguments` names those that the user gave, and that only a graph has a use for."""
+    usual = vars(Settings())
+    changed = [name for name, value in vars(job.rules.defaults).items() if value != usual[name]]
+    refused = [*(name for name in changed if name not in _DEFAULT_SETTINGS), *graph_arguments]
+    if refused:
+        raise CalibrantError(
+            f"The target {job.target.name} has no use for {', '.join(refused)}. Leave that out; it takes --weights, "
+            "--max-size, --exclude and --recipe, and compressed-tensors also --activations and --block-size."
+        )
+    for rule in job.rules.rules:
+        if extra := sorted(set(rule.changes) - _RULE_SETTINGS):
+            raise CalibrantError(
+                f"The rule {rule} sets {', '.join(extra)}, but for {job.target.name} a rule can set only weights and "
+                "exclude. Leave that out of the rule."
+            )
+
+
+def requests_for(job: CheckpointJob, container: Container) -> list[Request]:
+    """One for each set of fused slots. It reads no weights."""
+    _check_rules_match(job.rules, container)
+    fused: dict[str, list[Request]] = {}
+    substituted = []
+    for slot in container.slots.values():
+        request, asked = _request(job, container, slot)
+        if asked and asked not in request.types:
+            substituted.append(slot.name)
+        fused.setdefault(slot.fused, []).append(request)
+    requests = [_joined(members, job.target) for members in fused.values()]
+    if substituted:
+        warn(
+            f"The rows of {some_names(substituted, 2)} do not divide into blocks of the type that was asked for, so "
+            "they get the nearest type in size. With --max-size, Calibrant chooses among the types that fit."
+        )
+    return requests
+
+
+def _request(job: CheckpointJob, container: Container, slot: Slot) -> tuple[Request, str | None]:
+    """The request for one slot, and the type that the user named for it, if any."""
+    matching = job.rules.matching(_kind(slot), _aliases(slot))
+    changes = matching[-1].changes if matching else {}
+    settings = replace(job.rules.defaults, **changes)
+    origin = f"the rule {matching[-1]}" if matching else "the settings"
+    is_table = slot.role in (Role.EMBEDDING, Role.HEAD)
+    if settings.exclude and container.float_type not in slot.options:
+        raise CalibrantError(
+            f"{slot.name} is an expert's matrix, which {job.target.name} cannot leave in float. "
+            "Narrow the exclusion, or give the experts int8 weights by a rule."
+        )
+    if settings.exclude or (slot.role is Role.EMBEDDING and not settings.embeddings):
+        return Request([slot], [container.float_type], f"excluded by {origin}"), None
+
+    asked = settings.weights
+    has_size = job.max_bytes is not None
+    if asked is None and not job.target.mixes_by_default and (slot.role is Role.EXPERT or not has_size):
+        return Request([slot], [next(iter(slot.options))], "the target's default"), None
+    if asked is None or (is_table and has_size and "weights" not in changes):
+        return Request([slot], list(slot.options), "chosen by its effect on the output"), None
+
+    bits = _bits_of(asked, job.target, container)
+    if is_table and "weights" not in changes and bits < _TABLE_BITS:
+        wide_enough = [name for name in slot.options if _bits(slot, name) >= _TABLE_BITS]
+        return Request([slot], wide_enough[:1], f"a table gets at least {_TABLE_BITS} bits"), None
+    if asked in slot.options:
+        return Request([slot], [asked], f"set by {origin}"), asked
+    nearest = min(slot.options, key=lambda name: abs(_bits(slot, name) - bits))
+    return Request([slot], [nearest], f"its rows do not divide into blocks of {asked}"), asked
+
+
+def _bits(slot: Slot, type_name: str) -> float:
+    block_format = slot.options[type_name].format
+    return block_format.bits_per_weight if block_format else 16.0
+
+
+def _bits_of(type_name: str, target: CheckpointFormat, container: Container) -> float:
+    """Of a type that the user named, which must be one that the container offers."""
+    if type_name in target.types:
+        return target.types[type_name].bits_per_weight
+    for slot in container.slots.values():
+        if type_name in slot.options:
+            return _bits(slot, type_name)
+    offered = dict.fromkeys(name for slot in container.slots.values() for name in slot.options)
+    raise CalibrantError(
+        f"With these settings, {target.name} takes no {type_name} weights. Choose from {', '.join(offered)}, "
+        "or another --target."
+    )
+
+
+def _joined(members: Sequence[Request], target: CheckpointFormat) -> Request:
+    slots = [member.slots[0] for member in members]
+    types = [name for name in members[0].types if all(name in member.types for member in members)]
+    if not types:
+        raise CalibrantError(
+            f"In {target.name}, {some_names([slot.name for slot in slots], 3)} must all have one type, since the "
+            "runtime fuses them. Make the rule or exclusion match them all."
+        )
+    narrowest = min(members, key=lambda member: len(member.types))
+    return Request(slots, types, narrowest.reason)
+
+
+def _kind(slot: Slot) -> str:
+    return "Embedding" if slot.role is Role.EMBEDDING else "Linear"
+
+
+def _aliases(slot: Slot) -> list[str]:
+    return [slot.name, slot.name.removesuffix(".weight")]
+
+
+def _check_rules_match(rules: RuleSet, container: Container) -> None:
+    """A rule that matches nothing is a mistake. One that names a matrix which stays float anyway is none."""
+    known: Mapping[str, Sequence[str]] = {
+        **{name: ["Linear", name, name.removesuffix(".weight")] for name in container.left_in_float},
+        **{name: [_kind(slot), *_aliases(slot)] for name, slot in container.slots.items()},
+    }
+    for rule in rules.rules:
+        if not any(rule.matches(kind, names) for kind, *names in known.values()):
+            names = [name for aliases in known.values() for name in aliases]
+            raise CalibrantError(
+                f"The rule or exclusion {rule} matches no matrix.{suggestion(rule.op or rule.match, names)} "
+                "Names are those in the checkpoint; * stands for any text."
+            )

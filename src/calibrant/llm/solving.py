@@ -1,0 +1,94 @@
+"""Solves the groups of one stage as the walk reaches them, and stores each tensor at once.
+
+Where the runtime rounds the layers' inputs too, a few large channels would leave the others hardly any levels. Each
+channel is then multiplied by a gain, which the weights that read it undo and the weights that make it take on:
+
+    gain_c = sqrt(size of the weights on channel c / size of channel c)
+
+This is SmoothQuant (Xiao et al. 2023) at its usual strength, with root mean squares for sizes. Gains are powers of
+two, so that norms and scales take them on without rounding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from calibrant.core.algorithms.low_bit import InputMoments, round_blocks
+from calibrant.core.network.layers import Layer
+from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
+from calibrant.core.stats import GramStats, as_float32
+from calibrant.errors import CalibrantError
+from calibrant.llm.checkpoint.activations import find_producer
+from calibrant.llm.checkpoint.model import CheckpointModel, Stage
+from calibrant.llm.container import Container
+from calibrant.llm.shards import Parts
+
+_MOST_DOUBLINGS = 4  # of a gain, either way, so that a dead channel gets no extreme one
+
+
+@dataclass(frozen=True)
+class StageSolver:
+    model: CheckpointModel
+    stage: Stage
+    container: Container
+    parts: Parts
+    formats: Mapping[str, BlockFormat]  # by the name of the weight
+    smooths: bool
+    solved: dict[str, BlockMatrix] = field(default_factory=dict)  # by layer, if a later group's gain may change them
+
+    def __call__(self, group: Sequence[Layer], gram: GramStats | None) -> Mapping[str, np.ndarray]:
+        """The matrices that it gives are for the input as it was before the gain."""
+        gain = self._smooth(group, gram) if self.smooths and gram else np.ones(group[0].columns, np.float32)
+        moments = InputMoments(gram, gain) if gram else None
+        matrices = {}
+        for layer in group:
+            name = self._weight_name(layer.name)
+            rounded = rounded_tensor(name, layer.matrix() / gain, self.formats[name], moments)
+            self.container.store(self.parts, name, [rounded])
+            matrices[layer.name] = rounded.dequantize() * gain
+            if self.smooths:
+                self.solved[layer.name] = rounded
+        return matrices
+
+    def _smooth(self, group: Sequence[Layer], gram: GramStats) -> np.ndarray:
+        """Stores the producer of the group's input with the gain, and gives that. Without a producer it is 1."""
+        norms = [norm for norm in self.stage.anatomy.norms if self.model.weight_name(norm)]
+        producer = find_producer(self.stage, [layer.name for layer in group], [*norms, *self.solved])
+        if producer is None:
+            return np.ones(group[0].columns, np.float32)
+        gain = smoothing_gain([layer.matrix() for layer in group], np.diag(gram.gram))
+        vectors = [self.model.bias_name(producer)]
+        if producer in self.solved:
+            matrix = self.solved[producer]
+            self.solved[producer] = replace(matrix, scale=matrix.scale * gain[:, None])
+            self.container.store(self.parts, self._weight_name(producer), [self.solved[producer]])
+        else:
+            vectors.append(self._weight_name(producer))
+        for name in filter(None, vectors):
+            self.parts.put_values(name, as_float32(self.model.files.read(name)) * gain)
+        return gain
+
+    def _weight_name(self, part: str) -> str:
+        name = self.model.weight_name(part)
+        assert name
+        return name
+
+
+def smoothing_gain(matrices: Sequence[np.ndarray], energy: np.ndarray) -> np.ndarray:
+    """For the layers that read one input. `energy` is the sum of the squares of each of its channels."""
+    tiny = np.finfo(np.float32).tiny
+    weight_energy = sum(np.square(matrix).sum(axis=0) for matrix in matrices)
+    doublings = (np.log2(weight_energy + tiny) - np.log2(energy + tiny)) / 4
+    doublings = np.clip(np.rint(doublings - np.median(doublings)), -_MOST_DOUBLINGS, _MOST_DOUBLINGS)
+    return np.exp2(doublings).astype(np.float32)
+
+
+def rounded_tensor(name: str, matrix: np.ndarray, number: BlockFormat, moments: InputMoments | None) -> BlockMatrix:
+    """The solver's result, or its complaint with the tensor's name."""
+    try:
+        return round_blocks(matrix, number, moments)
+    except CalibrantError as error:
+        raise CalibrantError(f"{name}: {error}") from error

@@ -1,0 +1,1 @@
+"""Files, threads, progress and validation, for all other folders."""

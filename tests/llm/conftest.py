@@ -1,0 +1,3 @@
+from tests.torch.conftest import seeded
+
+__all__ = ["seeded"]

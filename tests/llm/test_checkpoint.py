@@ -1,0 +1,219 @@
+"""A checkpoint that is run a stage at a time, against transformers running all of it."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+
+from calibrant import CalibrantError
+from calibrant.core.stats import BatchRecord
+from calibrant.data import Batch
+from calibrant.flow.spill import Activations
+from calibrant.flow.walk import Stream, temporary_store, walk_through
+from calibrant.hub import find_folder
+from calibrant.llm.checkpoint import generation
+from calibrant.llm.checkpoint.activations import find_producer
+from calibrant.llm.checkpoint.files import CheckpointFiles
+from calibrant.llm.checkpoint.gradients import backward, tracing
+from calibrant.llm.checkpoint.model import CheckpointModel
+from calibrant.llm.checkpoint.steps import HIDDEN, Step, cut_into_steps
+
+TOKENS = np.random.default_rng(0).integers(0, 96, (1, 24))
+SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
+GATED = {"intermediate_size": 48, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": GATED | {"tie_word_embeddings": True},
+    "gemma2": GATED | {"head_dim": 8, "sliding_window": 4},  # masks that differ between blocks, and capped logits
+    "mixtral": GATED | {"num_local_experts": 3},  # experts that transformers stacks as it loads them
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 48},  # attention and MLP side by side
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "bloom": {},  # the residual is added within the attention
+    "falcon": {},  # its linear layers have a class of their own
+    "mamba": {"state_size": 4},
+}
+
+
+def saved(folder, family, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | settings)
+    module = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    module.to(torch.bfloat16).save_pretrained(folder, max_shard_size="20KB")
+    whole = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return opened(folder), whole
+
+
+def opened(folder):
+    return CheckpointModel(CheckpointFiles(find_folder(folder, checkpoint=True)))
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def any_family(request, tmp_path_factory):
+    return saved(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("llama"), "llama")
+
+
+def stage_inputs(model):
+    [(hidden, entry)] = model.enter([TOKENS], model.files.read)
+    states = [hidden]
+    for index in range(model.stage_count):
+        with model.stage(index, model.files.read) as stage:
+            states.append(stage.run(states[-1], entry))
+    return states, entry
+
+
+def walk(model, solve):
+    """Through all blocks. Gives the stream, which then holds the last block's outputs."""
+    [(hidden, entry)] = model.enter([TOKENS], model.files.read)
+    layers = {layer.name: layer for layer in model.layer_of.values()}
+    with temporary_store() as store:
+        batch = Batch(BatchRecord(0, 0, 1, "the tokens"), {})
+        stream = Stream(batch, Activations(store, {HIDDEN: hidden}), Activations(store, {HIDDEN: hidden}))
+        for index in range(len(model.blocks)):
+            with model.stage(index, model.files.read) as stage:
+                walk_through(model.network, cut_into_steps(stage, layers, {0: entry}, True), [stream], solve)
+    return stream
+
+
+def layer_inputs(whole, names):
+    inputs = {}
+    hooks = [
+        whole.get_submodule(name).register_forward_pre_hook(lambda _, args, name=name: inputs.update({name: args[0]}))
+        for name in names
+    ]
+    with torch.no_grad():
+        whole(torch.tensor(TOKENS))
+    for hook in hooks:
+        hook.remove()
+    return {name: values.flatten(end_dim=-2).numpy() for name, values in inputs.items()}
+
+
+def test_stages_give_the_whole_models_logits(any_family):
+    model, whole = any_family
+    expected = whole(torch.tensor(TOKENS)).logits.detach().numpy()
+    np.testing.assert_allclose(stage_inputs(model)[0][-1], expected, atol=1e-4)
+    assert all(parameter.isnan().all() for parameter in model.module.parameters())
+
+
+def test_each_group_sees_the_input_of_the_model_rounded_so_far(any_family):
+    model, _ = any_family
+    grams = {}
+
+    def solve(group, gram):
+        grams.update({layer.name: gram.gram for layer in group})
+        return {layer.name: np.round(layer.matrix() * 8) / 8 for layer in group}
+
+    stream = walk(model, solve)
+    np.testing.assert_allclose(stream.exact[HIDDEN], stage_inputs(model)[0][-2], atol=1e-5)
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(model.files.folder.path, dtype=torch.float32)
+    for name in grams:
+        weight = rounded.get_submodule(name).weight
+        weight.data = torch.round(weight.data * 8) / 8
+    assert len(grams) >= 6
+    for name, rows in layer_inputs(rounded, grams).items():
+        np.testing.assert_allclose(grams[name], rows.T @ rows, rtol=1e-3, atol=1e-3, err_msg=name)
+
+
+def test_the_last_layer_of_a_branch_learns_of_the_residuals_drift(llama):
+    model, _ = llama
+    drifts = {}
+
+    def solve(group, gram):
+        """Only the first attention gets an error, and so only through the residual does it reach the MLP's sum."""
+        drifts[group[0].name] = gram
+        factor = 2 if group[0].name.endswith("0.self_attn.o_proj") else 1
+        return {layer.name: factor * layer.matrix() for layer in group}
+
+    walk(model, solve)
+    states, _ = stage_inputs(model)
+    changed = transformers.AutoModelForCausalLM.from_pretrained(model.files.folder.path, dtype=torch.float32)
+    changed.model.layers[0].self_attn.o_proj.weight.data *= 2
+    name = "model.layers.0.mlp.down_proj"
+    rows = layer_inputs(changed, [name])[name]
+    output = changed(torch.tensor(TOKENS), output_hidden_states=True).hidden_states[1].detach().numpy()
+    np.testing.assert_allclose(drifts[name].output_drift, rows.T @ (states[1] - output)[0], atol=1e-3)
+
+
+def test_the_walk_runs_each_layer_and_attention_once_in_each_model(llama, monkeypatch):
+    model, _ = llama
+    model.check()
+    calls = Counter()
+    for owner, name in ((Step, "_solved_layer"), (functional, "linear"), (functional, "scaled_dot_product_attention")):
+        function = getattr(owner, name)
+
+        def counted(*args, name=name, function=function, **kwargs):
+            calls[name] += 1
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, counted)
+    walk(model, lambda group, gram: {layer.name: layer.matrix() for layer in group})
+    assert calls == {"_solved_layer": 2 * 2 * 7, "scaled_dot_product_attention": 2 * 2}
+
+
+def test_gradients_are_those_of_the_whole_model(llama):
+    model, whole = llama
+    states, entry = stage_inputs(model)
+    gradient = None
+    traces = {}
+    for index in reversed(range(model.stage_count)):
+        with model.stage(index, model.files.read) as stage, tracing(stage):
+            gradient, layers = backward(stage, states[index], entry, gradient, seed=0)
+        traces |= layers
+    drawn = torch.tensor(traces["lm_head"].gradients.argmin(axis=1))
+    functional.cross_entropy(whole(torch.tensor(TOKENS)).logits[0], drawn, reduction="sum").backward()
+    for name in ("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"):
+        expected = whole.get_submodule(name).weight.grad
+        np.testing.assert_allclose(traces[name].gradients.T @ traces[name].inputs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", ["input_layernorm", None, "post_attention_layernorm", "mlp.up_proj"]),
+        ("gemma2", [None, None, None, "mlp.up_proj"]),  # its norms multiply by 1 + weight
+    ],
+)
+def test_a_gain_goes_only_where_it_changes_nothing(tmp_path, family, expected):
+    model, _ = saved(tmp_path, family)
+    with model.stage(0, model.files.read) as stage:
+        groups = stage.anatomy.groups
+        found = [
+            find_producer(stage, group, [*stage.anatomy.norms, *(name for each in groups[:index] for name in each)])
+            for index, group in enumerate(groups)
+        ]
+    assert found == [name and f"model.layers.0.{name}" for name in expected]
+
+
+def test_generation_is_the_same_whether_blocks_stay_or_are_read_again(llama, monkeypatch):
+    model, _ = llama
+    prompts = [[5, 6, 7], [9]]
+    state = torch.get_rng_state()
+    resident = generation.continue_prompts(model, prompts, new_tokens=6)
+    assert [text[: len(prompt)] for text, prompt in zip(resident, prompts, strict=True)] == prompts
+    assert list(map(len, resident)) == [9, 7]
+    assert torch.equal(state, torch.get_rng_state())
+    monkeypatch.setattr(generation, "_RESIDENT_BYTES", 0)
+    assert generation.continue_prompts(model, prompts, new_tokens=6) == resident
+
+
+def test_blocks_that_share_more_than_hidden_states_are_refused(llama, monkeypatch):
+    block_class = type(llama[1].model.layers[0])
+    forward = block_class.forward
+
+    def leaving_a_trace(self, hidden, *args, position_embeddings, **kwargs):
+        position_embeddings[0].mul_(0.5)
+        return forward(self, hidden, *args, position_embeddings=position_embeddings, **kwargs)
+
+    monkeypatch.setattr(block_class, "forward", leaving_a_trace)
+    with pytest.raises(CalibrantError, match="pass each other more than hidden states"):
+        opened(llama[0].files.folder.path).check()

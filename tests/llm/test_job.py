@@ -1,0 +1,377 @@
+"""Checkpoints to GGUF and compressed-tensors, judged by the libraries that read those."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import calibrant
+from calibrant import CalibrantError, CalibrantWarning, Recipe
+from calibrant.evaluate import verdict
+from calibrant.graph.jobs import walk
+from calibrant.hub import find_folder
+from calibrant.llm import rounding, texts
+from calibrant.llm.checkpoint.files import CheckpointFiles
+from calibrant.llm.checkpoint.model import CheckpointModel
+from calibrant.llm.compare import compare_checkpoint
+from calibrant.llm.formats import GGUF
+from calibrant.llm.solving import StageSolver
+from tests.llm.checkpoints import TEXT, edit_json, edit_tensors, logits_with, save_checkpoint, write
+
+SMALL = {"hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 128}
+TOKENS = np.random.default_rng(0).integers(0, 500, (12, 1, 128))
+CALIBRATION = list(TOKENS[:8])
+TEST = list(TOKENS[8:])
+COMPRESSED = {"target": "compressed-tensors"}
+
+pytestmark = pytest.mark.filterwarnings("ignore:(NOTICEABLY DIFFERENT|ACCURACY COLLAPSED)")  # the models are random
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_tokens():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(walk, "_FEWEST_ROWS", 1024)
+        patch.setattr(texts, "_FEWEST_TOKENS", 256)
+        patch.setattr(texts, "_HELD_OUT_TOKENS", 256)
+        yield
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def untied(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("untied"), "qwen2", "qwen2", **SMALL)
+
+
+@pytest.fixture(scope="module")
+def four_bits(tied, tmp_path_factory):
+    path = tmp_path_factory.mktemp("written") / "model.gguf"
+    return calibrant.quantize(tied, CALIBRATION, eval_data=TEST, weights="q4_0", output=path), path
+
+
+def copy_of(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "checkpoint")
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) > 1}
+
+
+def container_of(folder):
+    files = CheckpointFiles(find_folder(folder, checkpoint=True))
+    return files, GGUF.container_for(files)
+
+
+def float_logits(folder):
+    module = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return module(torch.tensor(np.concatenate(TEST))).logits
+
+
+def divergence(want, got):
+    return float((want.softmax(-1) * (want.log_softmax(-1) - got.log_softmax(-1))).sum(-1).mean())
+
+
+def divergence_of(result):
+    return result.comparison.outputs[0].kl_divergence
+
+
+def test_the_figures_are_those_of_the_written_file(tied, four_bits):
+    result, path = four_bits
+    files, container = container_of(tied)
+    stored = {name: container.open(path).read(name) for name in files.shapes}
+    want = float_logits(tied)
+    got = torch.tensor(np.stack([logits_with(tied, stored, window[0].tolist()) for window in TEST]))
+    logits, on_code = result.comparison.outputs
+    assert logits.kl_divergence == pytest.approx(divergence(want, got), rel=1e-3)
+    assert logits.top1_agreement == pytest.approx(float((want.argmax(-1) == got.argmax(-1)).float().mean()), abs=0.005)
+    surprise = torch.nn.functional.cross_entropy(got[:, :-1].transpose(1, 2), torch.tensor(TOKENS[8:, 0, 1:]))
+    assert logits.quantized_perplexity == pytest.approx(float(surprise.exp()), rel=1e-3)
+    assert on_code.name == "logits on Python code"
+    assert 0 < on_code.kl_divergence != logits.kl_divergence
+    assert (result.comparison.data, result.comparison.quantized_bytes) == ("held-out", path.stat().st_size)
+    assert [each.name for each in path.parent.iterdir()] == ["model.gguf"]
+
+
+def test_the_walk_beats_rounding_without_data(tied, four_bits, tmp_path):
+    result, path = four_bits
+    files, container = container_of(tied)
+    write(container, files, container.open(path).types, tmp_path / "blind.gguf")
+    blind = compare_checkpoint(tied, tmp_path / "blind.gguf", calibrant.Data(TEST))
+    assert divergence_of(result) < 0.9 * blind.outputs[0].kl_divergence
+    assert compare_checkpoint(tied, path, calibrant.Data(TEST)).outputs == result.comparison.outputs
+
+
+def test_with_a_type_alone_the_table_stays_wider(four_bits):
+    result, path = four_bits
+    types = types_in(path)
+    assert types.pop("token_embd.weight") == "Q8_0"
+    assert set(types.values()) == {"Q4_0"}
+    assert "14 q4_0, 1 q8_0" in str(result)
+    assert {layer["weights"] for layer in result.to_dict()["plan"]["layers"]} == {"q4_0", "q8_0"}
+
+
+def test_a_result_is_saved_again_and_reported(four_bits, tmp_path):
+    result, path = four_bits
+    result.save(path)
+    result.save(tmp_path / "copy.gguf")
+    assert (tmp_path / "copy.gguf").read_bytes() == path.read_bytes()
+    result.report(tmp_path / "report.html")
+    assert "q4_0; set by the settings" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    with pytest.raises(CalibrantError, match="holds no codes"):
+        result.plan.save(tmp_path / "plan")
+
+
+def test_a_size_goes_to_the_tensors_that_matter(untied, tmp_path):
+    """The second block's weights round as badly as the first's, but its outputs are made too small to matter."""
+    folder = copy_of(untied, tmp_path)
+
+    def quieten(tensors):
+        for name in ("self_attn.o_proj", "mlp.down_proj"):
+            tensors[f"model.layers.1.{name}.weight"] *= 0.02
+
+    edit_tensors(folder, quieten)
+    _, container = container_of(folder)
+    limit = container.size(dict.fromkeys(container.slots, "q5_0"))
+    result = calibrant.quantize(folder, CALIBRATION, max_size=limit, output=tmp_path / "mix.gguf", verify=False)
+    assert 0.98 * limit < (tmp_path / "mix.gguf").stat().st_size <= limit
+    assert result.budget_met
+    types = types_in(tmp_path / "mix.gguf")
+    assert {types[name] for name in types if name.startswith("blk.1.ffn")} <= {"Q4_0", "IQ4_NL"}
+    assert types["blk.0.attn_v.weight"] not in ("Q4_0", "IQ4_NL", "Q4_1")
+
+
+def test_without_data_or_settings_it_generates_text_and_takes_four_and_a_half_bits(tmp_path):
+    folder = save_checkpoint(tmp_path / "wide", num_hidden_layers=1, max_position_embeddings=128)
+    result = calibrant.quantize(folder, target="gguf")
+    result.save(tmp_path / "model.gguf")
+    matrices = [tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors if len(tensor.shape) > 1]
+    assert 4.4 < 8 * sum(each.n_bytes for each in matrices) / sum(each.n_elements for each in matrices) <= 4.5
+    assert len({each.tensor_type for each in matrices}) > 1
+    assert result.comparison.data == "held-out"
+    assert "Calibrated on 0 tokens of the data" in str(result)
+
+
+def test_text_is_split_and_joined_by_generated_text(tied, tmp_path):
+    (tmp_path / "text.txt").write_text(
+        "".join(f"{index**3} {TEXT[index:][:60]}" for index in range(90)), encoding="utf-8"
+    )
+    result = calibrant.quantize(tied, tmp_path / "text.txt", target="gguf", weights="q8_0")
+    assert result.comparison.data == "held-out"
+    assert "Calibrated on 1,024 tokens of the data, and " in str(result)
+    assert "and 0 that the float model generated" not in str(result)
+
+
+def test_too_little_text_is_made_up_with_generated_text(tied):
+    result = calibrant.quantize(tied, CALIBRATION[:1], eval_data=TEST, **COMPRESSED)
+    generated = re.search(r"Calibrated on 128 tokens of the data, and ([\d,]+) that", str(result))[1]
+    assert int(generated.replace(",", "")) >= 1024 - 128
+
+
+def test_calibration_text_is_never_called_held_out(tied):
+    result = calibrant.quantize(tied, CALIBRATION, eval_data=CALIBRATION[:1], **COMPRESSED)
+    assert result.comparison.data == "calibration"
+
+
+@pytest.mark.parametrize("settings", [{"weights": "int4"}, {"weights": "int8"}, {"activations": "int8"}], ids=str)
+def test_transformers_loads_compressed_tensors_and_finds_what_was_reported(untied, tmp_path, settings):
+    pytest.importorskip("compressed_tensors")
+    result = calibrant.quantize(untied, CALIBRATION, eval_data=TEST, output=tmp_path / "out", **COMPRESSED, **settings)
+    found = divergence(float_logits(untied), float_logits(tmp_path / "out"))
+    assert divergence_of(result) == pytest.approx(found, rel=0.05)
+    assert found < (0.05 if "int4" in settings.values() else 0.002)
+    assert "logits on Python code" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+
+
+def test_smoothing_saves_int8_inputs_from_large_channels(untied, tmp_path):
+    folder = copy_of(untied, tmp_path)
+
+    def enlarge_a_channel(tensors):
+        for block in ("model.layers.0", "model.layers.1"):
+            tensors[f"{block}.input_layernorm.weight"][3] *= 100
+            tensors[f"{block}.mlp.up_proj.weight"][3] *= 100
+            for name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.down_proj"):
+                tensors[f"{block}.{name}.weight"][:, 3] /= 100
+
+    edit_tensors(folder, enlarge_a_channel)
+    options = {"eval_data": TEST, "activations": "int8", **COMPRESSED}
+    smoothed = calibrant.quantize(folder, CALIBRATION, **options)
+    plain = calibrant.quantize(folder, CALIBRATION, recipe=Recipe(smoothing=False), **options)
+    assert divergence_of(smoothed) < divergence_of(plain) / 10
+
+
+def test_experts_are_rounded_without_data_and_said_to_be(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    folder = save_checkpoint(tmp_path / "mixture", "mixtral", None, num_local_experts=2, **SMALL)
+    result = calibrant.quantize(folder, CALIBRATION, eval_data=TEST, weights="int8", **COMPRESSED)
+    result.save(tmp_path / "out")
+    assert "w1.weight: int8; set by the settings; rounded without data" in str(result.plan)
+    found = divergence(float_logits(folder), float_logits(tmp_path / "out"))
+    assert divergence_of(result) == pytest.approx(found, rel=0.05)
+
+
+def test_rules_set_types_and_what_stays_float_is_listed(tied, tmp_path):
+    recipe = Recipe().rule("*.down_proj", weights="q8_0")
+    with pytest.warns(CalibrantWarning, match="do not divide into blocks"):
+        result = calibrant.quantize(
+            tied, CALIBRATION, weights="q5_k", recipe=recipe, exclude="*.0.*q_proj", output=tmp_path / "m.gguf"
+        )
+    types = types_in(tmp_path / "m.gguf")
+    assert [types[f"blk.0.{name}.weight"] for name in ("attn_q", "attn_k", "ffn_down")] == ["F16", "Q5_0", "Q8_0"]
+    assert "q_proj.weight: excluded by the rule '*.0.*q_proj'" in str(result)
+
+
+KILLED = """
+import os, sys, numpy, calibrant
+from calibrant.llm import texts
+from calibrant.llm.solving import StageSolver
+texts._FEWEST_TOKENS = 256
+solve = StageSolver.__call__
+StageSolver.__call__ = lambda self, group, gram: os._exit(9) if "1.mlp" in group[0].name else solve(self, group, gram)
+calibrant.quantize(sys.argv[1], list(numpy.load(sys.argv[2])), weights="q4_0", output=sys.argv[3], verify=False)
+"""
+
+
+def test_a_killed_run_is_resumed_to_the_same_file(tied, four_bits, tmp_path, monkeypatch):
+    np.save(tmp_path / "tokens.npy", TOKENS[:8])
+    path = tmp_path / "model.gguf"
+    assert subprocess.run([sys.executable, "-c", KILLED, tied, tmp_path / "tokens.npy", path]).returncode == 9
+    assert not path.exists()
+    options = {"weights": "q4_0", "output": path, "verify": False}
+    with pytest.raises(CalibrantError, match="had another model, other data"):
+        calibrant.quantize(tied, CALIBRATION[::-1], **options)
+
+    solved = []
+    solve = StageSolver.__call__
+    monkeypatch.setattr(StageSolver, "__call__", lambda *args: solved.append(args[1][0].name) or solve(*args))
+    calibrant.quantize(tied, CALIBRATION, **options)
+    assert {name.split(".")[2] for name in solved} == {"1"}
+    assert path.read_bytes() == four_bits[1].read_bytes()
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["model.gguf", "tokens.npy"]
+
+
+def test_spilling_changes_nothing(tied, four_bits, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounding, "_MEMORY_BUDGET", 100_000)
+    with pytest.warns(CalibrantWarning, match="no unfinished run"):
+        calibrant.quantize(tied, CALIBRATION, weights="q4_0", output=tmp_path / "m.gguf", verify=False, resume=True)
+    assert (tmp_path / "m.gguf").read_bytes() == four_bits[1].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_size": "10kB"}, "the smallest file has"),
+        ({"max_size": "100kB", "weights": "q8_0"}, "leave out --weights"),
+        ({"weights": "int4"}, "takes no int4 weights"),
+        ({"weights": "q4_0", **COMPRESSED}, "takes no q4_0 weights"),
+        ({"weights": "int4", "activations": "int8", **COMPRESSED}, "takes no int4 weights"),
+        ({"activations": "int8"}, "takes the activations none"),
+        ({"method": "minmax", "min_sqnr": 30}, "no use for method, min_sqnr"),
+        ({"recipe": Recipe().rule("*", clipping=False)}, "a rule can set only"),
+        ({"exclude": "*.up_prj"}, "matches no matrix"),
+        ({"exclude": "*.q_proj", **COMPRESSED}, "must all have one type"),
+        ({"data": [np.full((1, 8), 512)]}, "tokens outside the 512"),
+        ({"data": [np.zeros((1, 129), int)]}, "128 positions"),
+        ({"resume": True}, "nothing to resume"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_done_is_refused_before_a_weight_is_read(tied, monkeypatch, options, message):
+    monkeypatch.delattr(CheckpointFiles, "read")
+    with pytest.raises(CalibrantError, match=message):
+        calibrant.quantize(tied, **{"data": CALIBRATION, "target": "gguf"} | options)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(model_type="new")), "cannot read"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(num_hidden_layers=3)), "layers.2"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(intermediate_size=64)), "shape"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(num_hidden_layers=10**7)), "tensors"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(vocab_size=10**10)), "asks for"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c.update(quantization_config={})), "already"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"<html>"), "safetensors"),
+        (lambda folder: edit_tensors(folder, lambda t: t["model.layers.1.mlp.up_proj.weight"].fill(np.nan)), "NaN"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_and_leaves_nothing(tied, tmp_path, damage, message):
+    folder = copy_of(tied, tmp_path)
+    damage(folder)
+    with pytest.raises(CalibrantError, match=message):
+        calibrant.quantize(folder, CALIBRATION, output=tmp_path / "out", **COMPRESSED)
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_the_end_of_a_long_text_calibrates_and_is_reported_on(tied):
+    windows = list(np.sort(np.random.default_rng(0).integers(0, 500, 300 * 128)).reshape(300, 1, 128))
+    given = texts.given_texts(
+        CheckpointModel(CheckpointFiles(find_folder(tied, checkpoint=True))), calibrant.Data(windows), True
+    )
+    for part in (given.calibration, given.held_out):
+        assert np.mean([texts.tokens_of(window) for window in part]) == pytest.approx(250, abs=30)
+
+
+@pytest.mark.parametrize("settings", [{"weights": "q8_0"}, COMPRESSED], ids=["gguf", "compressed-tensors"])
+def test_a_collapsed_language_model_replaces_nothing(tied, tmp_path, monkeypatch, settings):
+    output = tmp_path / ("w4" if settings is COMPRESSED else "model.gguf")
+    file = output / "model.safetensors" if settings is COMPRESSED else output
+    calibrant.quantize(tied, CALIBRATION[:2], output=output, verify=False, **settings)
+    earlier = file.read_bytes()
+    monkeypatch.setattr(verdict, "_DIVERGENCE", verdict.Limits(0, 0))
+    result = calibrant.quantize(tied, CALIBRATION, eval_data=TEST, output=output, **settings)
+    assert (result.comparison.verdict, file.read_bytes() == earlier) == ("collapsed", True)
+    assert sorted(path.name for path in tmp_path.iterdir()) in (
+        ["model.collapsed.gguf", "model.gguf"],
+        ["w4", "w4.collapsed"],
+    )
+
+
+def differences(comparison):
+    return [finding["cause"] for finding in comparison.to_dict()["findings"] if "weights alone" in finding["cause"]]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.rope.freq_base", 50.0),
+        ("llama.attention.layer_norm_rms_epsilon", 0.1),
+        ("llama.attention.head_count_kv", 1),
+    ],
+)
+def test_compare_holds_a_gguf_files_keys_against_the_checkpoint(tied, four_bits, tmp_path, key, value):
+    path = shutil.copy(four_bits[1], tmp_path)
+    assert differences(calibrant.compare(tied, path, TEST)) == []
+    reader = gguf.GGUFReader(path, "r+")
+    reader.get_field(key).parts[-1][0] = value
+    reader.data.flush()
+    comparison = calibrant.compare(tied, path, TEST)
+    assert (comparison.verdict != "close", key in differences(comparison)[0]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda config: config.update(hidden_act="relu"), "hidden_act"),
+        (lambda config: config["rope_parameters"].update(rope_theta=5.0), "rope_theta"),
+        (lambda config: config["quantization_config"]["ignore"].append("re:.*o_proj"), "o_proj"),
+        (
+            lambda config: config["quantization_config"]["config_groups"]["group_0"]["weights"].update(group_size=32),
+            "proj",
+        ),
+    ],
+)
+def test_compare_holds_a_folders_config_against_the_checkpoint(tied, tmp_path, change, named):
+    calibrant.quantize(tied, CALIBRATION[:2], output=tmp_path / "w4", verify=False, **COMPRESSED)
+    assert differences(calibrant.compare(tied, tmp_path / "w4", TEST)) == []
+    edit_json(tmp_path / "w4/config.json", change)
+    assert named in differences(calibrant.compare(tied, tmp_path / "w4", TEST))[0]
