@@ -274,3 +274,18 @@ def test_any_stretch_of_a_telephone_recording_is_read(tmp_path, codec):
     with soundfile.SoundFile(file) as sound:
         whole = sound.read(32_000, dtype="float32")
     np.testing.assert_array_equal(read_stretch(open_recording(file), 8000, 20_000, 24_000)[:, 0], whole[20_000:24_000])
+
+
+def test_a_truncated_wav_is_refused_and_one_from_a_pipe_is_not(record):
+    whole = Path(record("a.wav", noise(16_000))).read_bytes()
+    Path("a.wav").write_bytes(whole[:20_000])
+    with pytest.raises(CalibrantError, match="truncated"):
+        read("a.wav", WAVE)
+    size_at = whole.index(b"data") + 4
+    Path("a.wav").write_bytes(whole[:size_at] + b"\xff" * 4 + whole[size_at + 4 :])
+    assert read("a.wav", WAVE)
+
+
+def test_floats_at_the_scale_of_integers_are_refused(record):
+    with pytest.raises(CalibrantError, match="full scale"):
+        read(record("a.wav", 32768 * noise(1000)), WAVE)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from calibrant import CalibrantWarning
 from tests.data.reading import floats, values
 
 RAMP = np.linspace(0, 1, 3 * 16 * 16).reshape(16, 16, 3)
@@ -58,3 +59,11 @@ def test_the_depth_is_that_of_the_whole_set_so_a_dark_frame_stays_dark(write, sa
 def test_what_pillow_reads_is_read(write, name):
     write(f"scans/{name}", np.rint(255 * RAMP).astype(np.uint8))
     np.testing.assert_allclose(pixels()[0], RAMP, atol=0.05)
+
+
+def test_further_pages_are_not_passed_over_in_silence(write):
+    Path("scans").mkdir()
+    page = Image.new("RGB", (16, 16))
+    page.save("scans/a.tiff", save_all=True, append_images=[page])
+    with pytest.warns(CalibrantWarning, match="first page"):
+        assert len(pixels()) == 1

@@ -117,6 +117,7 @@ def quantize(
     from calibrant.flow.overwriting import protect_inputs
     from calibrant.flow.result import place_for
     from calibrant.llm.formats import CheckpointFormat
+    from calibrant.support.archive import check_archive_path
 
     if save_plan and isinstance(choose_target(target, model, output), CheckpointFormat):
         raise CalibrantError("A language model's file is its own plan. Leave out --save-plan; --json lists the types.")
@@ -126,6 +127,7 @@ def quantize(
     _check_side_outputs([save_plan, report], output, model)
     check_report_path(report)
     protect_inputs(outputs, [samples, eval_samples, stats, plan, recipe])
+    check_archive_path(save_plan)
     result = calibrant.quantize(
         model,
         samples,

@@ -12,7 +12,7 @@ from typing import Any
 from calibrant.errors import CalibrantError
 from calibrant.hub.folder import ModelFolder, read_config
 from calibrant.hub.layouts import GENAI_CONFIG, module_files
-from calibrant.support.files import stays_inside
+from calibrant.support.files import starts_with_folders, stays_inside
 
 _CONFIGS = (
     *("config.json", "generation_config.json", GENAI_CONFIG),
@@ -43,9 +43,9 @@ _OTHER_SUFFIX = re.compile(r"\.[a-z]+$")  # as in LICENSE.key, and not in LICENS
 _LEGAL_WORDING = re.compile(rb"warrant(y|ies)|hereby\s+grant|creative\s+commons", re.IGNORECASE)
 _LONGEST_LICENCE = 1 << 20
 
-# Where transformers notes the folder and the files that a model was once loaded from.
-_CONFIGS_WITH_ORIGINS = ("config.json", "tokenizer_config.json")
-_ORIGIN_KEY = re.compile(r"_?name_or_path|\w+_file")
+# Where transformers notes how a model was once loaded: from which files, and with which of the user's credentials.
+_CONFIGS_WITH_ORIGINS = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+_PRIVATE_KEY = re.compile(r"_?name_or_path|cache_dir|(hf_|use_auth_)?token")
 
 
 def companions_in(folder: Path) -> tuple[Path, ...]:
@@ -107,6 +107,10 @@ def _without_origins(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_origin(key: str, value: Any) -> bool:
-    if not (isinstance(value, str) and value and _ORIGIN_KEY.fullmatch(key)):
+    if not (isinstance(value, str) and value):
         return False
-    return key.endswith("name_or_path") or PureWindowsPath(value).name != PurePosixPath(value).as_posix()
+    if key.endswith("_file"):
+        return PureWindowsPath(value).name != PurePosixPath(value).as_posix()
+    is_text_of_the_model = key == "content" or key.isdigit()  # an added token, or the name of a class
+    is_path = not is_text_of_the_model and starts_with_folders(value)
+    return is_path or bool(_PRIVATE_KEY.fullmatch(key))

@@ -17,6 +17,7 @@ from calibrant.support.files import MAX_TEXT_BYTES, PathLike, atomic_write, chec
 Arrays = dict[str, np.ndarray]
 
 _METADATA_KEY = "calibrant"
+_SUFFIXES = (".calib", ".checkpoint", ".plan")
 _LARGE_CONTENT = "calibrant.content"  # the array that holds a content which is too large for the header
 _MOST_HEADER_BYTES = 100_000_000  # that safetensors reads
 # How our header begins once safetensors has quoted it as a string in its own, which it puts first in the file.
@@ -33,6 +34,7 @@ def write_archive(path: PathLike, kind: str, version: int, content: Mapping[str,
         content: Anything that JSON can hold.
         arrays: Arrays by name, of types that safetensors has.
     """
+    check_archive_path(path)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     header = {"kind": kind, "version": version, "checksum": _checksum(content, arrays), "content": content}
     if len(json.dumps(json.dumps(header))) > MAX_TEXT_BYTES:  # as for a million batches
@@ -48,6 +50,16 @@ def write_archive(path: PathLike, kind: str, version: int, content: Mapping[str,
         if _header_size(temporary) > _MOST_HEADER_BYTES:
             raise CalibrantError(f"{path} would hold too many arrays to be read again. Save fewer tensors in one file.")
         temporary.chmod(mode)
+
+
+def check_archive_path(path: PathLike | None) -> None:
+    """Statistics and plans replace only their like, and so never a model or the user's notes."""
+    if path is None or not Path(path).is_file() or Path(path).suffix.lower() in _SUFFIXES:
+        return
+    if Path(path).stat().st_size and archive_kind(path) is None:
+        raise CalibrantError(
+            f"{path} holds neither statistics nor a plan, and would be overwritten. Choose another path."
+        )
 
 
 def archive_kind(path: PathLike) -> str | None:

@@ -23,6 +23,8 @@ MAX_TEXT_BYTES = 64 << 20
 MAX_NESTING = 64
 
 _LONGEST_STEM = 50  # characters of up to four bytes each, so that a temporary name stays within 255 bytes
+# Two or more from the root or a drive on. One alone may be a class, as AudioSet's /m/09x0r.
+_FOLDERS = re.compile(r"""(?<![^\s"'=(])(?:[A-Za-z]:[/\\]+|/|~/)(?:[^\s"'/\\]+[/\\]+){2,}""")
 # Hugging Face's cache links each file of a snapshot to a blob of the same repository.
 _HUB_REPOSITORY = re.compile(r"(.*[/\\]models--[^/\\]+)[/\\]snapshots[/\\]")
 
@@ -177,6 +179,15 @@ def _check_replaceable(target: Path) -> None:
         raise CalibrantError(f"{target} is a folder. Give the name of the file to write.")
     if target.exists() and not target.is_file():
         raise CalibrantError(f"{target} is a device or a pipe, which a file must not replace. Give the name of a file.")
+
+
+def without_folders(text: str) -> str:
+    """The text with only the last name of each absolute path in it, since the folders tell of the user's machine."""
+    return _FOLDERS.sub("", text)
+
+
+def starts_with_folders(text: str) -> bool:
+    return _FOLDERS.match(text) is not None
 
 
 def stays_inside(file: Path, folder: Path) -> bool:

@@ -131,3 +131,14 @@ def test_statistics_too_large_for_a_header_load_again(folder, monkeypatch):
 def test_a_recipe_that_could_not_be_loaded_is_not_saved(folder):
     with pytest.raises(CalibrantError, match="could not be read again"):
         calibrant.Recipe().exclude("a" * recipe.MAX_FILE_BYTES).save("recipe.json")
+
+
+def test_statistics_and_plans_replace_no_other_kind_of_file(tmp_path, cli):
+    case = write_case(tmp_path, mlp(), feeds(4, 32))
+    other, output = tmp_path / "other.onnx", tmp_path / "q.onnx"
+    other.write_text("mine")
+    assert cli("calibrate", case.model, "--data", case.data, "-o", other).status == 2
+    assert cli("quantize", case.model, "--data", case.data, "-o", output, "--save-plan", other).status == 2
+    with pytest.raises(CalibrantError, match="would be overwritten"):
+        calibrant.calibrate(case.model, case.data).save(other)
+    assert (other.read_text(), output.exists()) == ("mine", False)

@@ -170,3 +170,21 @@ def test_an_output_keeps_the_permissions_of_what_it_replaces():
     result = calibrant.quantize(folder, activations="none")
     modes = [stat.S_IMODE(Path(result.save(path)).stat().st_mode) for path in ("private", "private.onnx")]
     assert modes == [0o700, 0o600]
+
+
+def test_paths_in_a_graphs_metadata_lose_their_folders():
+    kept = {"names": "{0: '/m/09x0r', 1: 'AC/DC/x'}", "docs": "https://docs.example.org/a/b/c"}
+    noted = {"description": "trained on /home/al/secret/data.yaml", "args": r"{'data': 'C:\\Users\\al\\data.yaml'}"}
+    model = cnn()
+    onnx.helper.set_model_props(model, kept | noted)
+    written = {entry.key: entry.value for entry in calibrant.quantize(model, activations="none").model.metadata_props}
+    assert written == kept | {"description": "trained on data.yaml", "args": "{'data': 'data.yaml'}"}
+
+
+def test_configs_lose_credentials_and_paths():
+    kept = {"eos_token": "</s>", "id2label": {"0": "/a/b/c"}, "vocab_file": "vocab.txt"}
+    private = {"token": "hf_x", "use_auth_token": "hf_x", "cache_dir": "cache", "tower": "/home/al/clip"}
+    folder = make("model", dict.fromkeys(("config.json", "tokenizer_config.json"), kept | private))
+    onnx.save(cnn(), folder / "model.onnx")
+    calibrant.quantize(folder, activations="none", output="out")
+    assert [json.loads(file.read_text()) for file in Path("out").glob("*config.json")] == [kept] * 2

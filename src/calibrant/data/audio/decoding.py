@@ -1,6 +1,7 @@
 """Decodes and resamples any stretch of an audio file, without reading the rest of it."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ _FRAMES_SKIPPED_AT_ONCE = 1 << 20
 # Read on both sides of a stretch, so that the resampler's filter and an MP3 decoder have settled where it begins.
 _MARGIN_SECONDS = 0.25
 _MOST_MISSING_SECONDS = 0.5  # the length in the header of an MP3 file may be an estimate
+_WRONG_SIZE = re.compile(r"^data : (?P<stated>\d+) \(should be (?P<found>\d+)\)", re.MULTILINE)
+_UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe states at least this many bytes
+_LEAST_FOUND = 0.99  # some recorders count the header too
+_LOUDEST = 100.0  # a mix of floats may well pass 1, but not by 40 dB
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Recording:
 def open_recording(file: Path) -> Recording:
     with _opened(file) as sound:
         recording = Recording(file, sound.samplerate, sound.frames)
+        _check_size(file, sound.extra_info)
     if not LOWEST_RATE <= recording.rate <= HIGHEST_RATE:
         raise CalibrantError(
             f"{file} has a rate of {recording.rate} Hz, outside the limits of {LOWEST_RATE} and {HIGHEST_RATE}. "
@@ -96,8 +102,24 @@ def _skip_to(sound: Any, frame: int) -> None:
         sound.read(min(_FRAMES_SKIPPED_AT_ONCE, frame - start), dtype="int16")
 
 
+def _check_size(file: Path, log: str) -> None:
+    """libsndfile reads what is left of a truncated WAV, and only notes the size that the header states."""
+    sizes = _WRONG_SIZE.search(log)
+    if sizes and int(sizes["stated"]) < _UNKNOWN_SIZE and int(sizes["found"]) < _LEAST_FOUND * int(sizes["stated"]):
+        raise _truncated(file)
+
+
+def _truncated(file: Path) -> CalibrantError:
+    return CalibrantError(f"{file} is truncated: it ends sooner than its header says. Write it again.")
+
+
 def _check(samples: np.ndarray, recording: Recording, expected: int) -> None:
     if len(samples) == 0 or expected - len(samples) > _MOST_MISSING_SECONDS * recording.rate:
-        raise CalibrantError(f"{recording.file} is truncated: it ends sooner than its header says. Write it again.")
+        raise _truncated(recording.file)
     if not np.isfinite(samples).all():
         raise CalibrantError(f"{recording.file} contains NaN or infinity. Repair or remove it.")
+    if (peak := float(np.abs(samples).max())) > _LOUDEST:
+        raise CalibrantError(
+            f"{recording.file} holds floats of up to {peak:g}, where full scale is 1, so it is unclear how loud it is. "
+            "Divide them by their full scale, such as 32768, or save them as integers."
+        )

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from calibrant.data.drawing import draw
 from calibrant.data.images.depth import as_8_bit, deep_pixels
 from calibrant.data.images.geometry import Size
-from calibrant.errors import CalibrantError
+from calibrant.errors import CalibrantError, warn
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif", ".gif", ".tif", ".tiff", ".jp2", ".pgm", ".ppm")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
@@ -40,6 +40,10 @@ class ImageReader:
 
     def read(self, file: Path, channels: int) -> Image.Image:
         with _opened(file) as stored:
+            if stored.format != "MPO" and getattr(stored, "is_animated", False):  # a phone's JPEG holds a preview too
+                warn(
+                    f"Only the first page or frame of each image in {file.parent} is read. To use all, save each alone."
+                )
             pixels = deep_pixels(stored, file)
             if pixels is None:
                 image = ImageOps.exif_transpose(stored)

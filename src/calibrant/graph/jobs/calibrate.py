@@ -20,6 +20,7 @@ from calibrant.graph.jobs.opening import open_model, prepare_for
 from calibrant.graph.planning.needs import Needs, needs_of
 from calibrant.graph.planning.place import place
 from calibrant.graph.targets import as_target
+from calibrant.support.archive import check_archive_path
 from calibrant.support.files import PathLike, check_outputs
 
 
@@ -61,6 +62,7 @@ def calibrate(
     loaded = source.stored
     check_outputs([checkpoint, output], [])
     protect_inputs([checkpoint, output], [loaded.files, data])
+    check_archive_path(output)
     prepared = prepare_for(loaded, providers, progress.fingerprint())
     network = prepared.network
     # The default target quantizes every tensor that any other has rows for.

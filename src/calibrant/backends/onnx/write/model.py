@@ -23,6 +23,7 @@ from calibrant.core.numerics import Scheme
 from calibrant.graph.planning.entries import ConstantPlan
 from calibrant.graph.planning.plan import Plan, schemes_in
 from calibrant.graph.planning.target import Target
+from calibrant.support.files import without_folders
 
 _OPSET_WITH_BLOCKS = 21
 
@@ -57,6 +58,7 @@ def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) ->
     editor.finish()
     record_rescalings(editor.model, plan.rescalings)
     _drop_exporter_notes(editor.model)
+    _drop_folders(editor.model)
     if target.runs_on_onnxruntime:
         _drop_inner_shapes(editor.model)
     return editor.model
@@ -105,6 +107,14 @@ def _drop_exporter_notes(model: ir.Model) -> None:
         for key in list(item.metadata_props):
             if key.startswith(("pkg.", "namespace")):
                 del item.metadata_props[key]
+
+
+def _drop_folders(model: ir.Model) -> None:
+    """Exporters note where the data and the weights lay, as Ultralytics does in its description."""
+    model.doc_string = model.doc_string and without_folders(model.doc_string)
+    for key, text in model.metadata_props.items():
+        if not key.startswith("calibrant."):  # ours name tensors, which may look like paths
+            model.metadata_props[key] = without_folders(text)
 
 
 def _drop_inner_shapes(model: ir.Model) -> None:
