@@ -40,7 +40,7 @@ benchmark: .venv/installed
 
 .venv-demo/installed: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet -e '.[text]'
+	.venv-demo/bin/pip install --quiet -e .
 	touch $@
 
 .venv/installed: pyproject.toml hatch_build.py

@@ -86,7 +86,7 @@ def test_any_format_rate_and_channels_give_the_same_tone(record, suffix, rate, c
         ("AST", {"max_length": 100, "num_mel_bins": 64}, ("N", "T", 64), None),
         ("Speech2Text", {}, ("N", "T", 80), True),
         ("SeamlessM4T", {"padding_value": 1.0}, ("N", "T", 160), True),
-        ("Encodec", {"sampling_rate": RATE}, ("N", 1, "T"), None),  # which only transformers has
+        ("Encodec", {"sampling_rate": RATE}, ("N", 1, "T"), None),  # whose framing is not known
     ],
 )
 def test_features_equal_those_of_transformers(record, name, settings, shape, padding):
@@ -105,10 +105,10 @@ def test_features_equal_those_of_transformers(record, name, settings, shape, pad
         np.testing.assert_allclose(batch.feed[spec.name], expected[spec.name], atol=2e-4)
 
 
-def test_whisper_needs_neither_pytorch_nor_transformers(record, config):
+def test_whisper_needs_no_pytorch(record, config):
     record("clips/a.wav", noise(RATE))
     program = (
-        "import sys, numpy; sys.modules.update(torch=None, transformers=None); from calibrant.data import *\n"
+        "import sys, numpy; sys.modules.update(torch=None); from calibrant.data import *\n"
         f"data = Data('clips', preprocessor={config(WHISPER)!r})\n"
         "print(next(batches(data, [InputSpec('x', numpy.dtype('f'), ('N', 80, 200))])).feed['x'].shape)"
     )

@@ -1,5 +1,4 @@
 import json
-import sys
 import warnings
 from contextlib import contextmanager
 
@@ -10,7 +9,6 @@ from PIL import Image
 from calibrant import CalibrantError, CalibrantWarning, Data
 from calibrant.data import InputSpec, batches
 from calibrant.data.images import read_files
-from calibrant.data.images.families import FAMILIES
 
 UNSCALED = {"mean": [0], "std": [1]}
 ORANGE = (250, 120, 10)
@@ -70,13 +68,6 @@ def photos(tmp_path):
 @pytest.fixture
 def transformers():
     return pytest.importorskip("transformers")
-
-
-@contextmanager
-def without_transformers():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "transformers", None)
-        yield
 
 
 def assert_same_pixels(found, processor, photos):
@@ -209,34 +200,40 @@ def test_a_bad_config_is_refused_by_name(tmp_path, settings):
 # Hugging Face's processors
 
 
-def variants(name):
-    """The processor's defaults, and a small size in the way that older configs write it."""
-    yield {}
-    if name == "Sam":
-        yield {"size": {"longest_edge": 50}, "pad_size": {"height": 50, "width": 64}}
-    elif name == "RTDetr":
-        yield {"size": {"height": 30, "width": 41}}
-    elif name == "Detr":
-        yield {"size": 40, "max_size": 100}
-    elif "crop_size" in FAMILIES[name].keys:
-        yield {"size": 41, "do_center_crop": True, "crop_size": 32, "resample": 1}
-        yield {"size": 25, "do_center_crop": True, "crop_size": 32}
-    else:
-        yield {"size": 41}
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ViT", {"size": 41}),
+        ("ViT", {"size": {"shortest_edge": 25}, "do_center_crop": True, "crop_size": 32, "resample": 1}),
+        ("ConvNext", {"size": {"shortest_edge": 41}, "crop_pct": 0.9}),
+        ("Detr", {"size": {"shortest_edge": 40, "longest_edge": 100}}),
+        ("Sam", {"size": {"longest_edge": 50}, "do_pad": True, "pad_size": {"height": 50, "width": 64}}),
+    ],
+)
+def test_a_config_that_names_no_processor_is_followed_by_its_common_keys(
+    tmp_path, photos, transformers, name, settings
+):
+    settings = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5] * 3, "resample": 2} | settings
+    config(tmp_path, settings)
+    with no_warning():
+        found = pixels(tmp_path, ANY_SIZE)
+    assert_same_pixels(found, getattr(transformers, f"{name}ImageProcessorPil")(**settings), photos)
 
 
-@pytest.mark.parametrize(("name", "settings"), [(name, each) for name in FAMILIES for each in variants(name)])
-def test_known_processors_are_matched_without_transformers(tmp_path, photos, transformers, name, settings):
-    processor = getattr(transformers, f"{name}ImageProcessorPil")(**settings)
-    config(tmp_path, settings | {"feature_extractor_type": f"{name}FeatureExtractor", "image_processor_type": name})
-    with without_transformers(), no_warning():
-        assert_same_pixels(pixels(tmp_path, ANY_SIZE), processor, photos)
-        if not settings:
-            processor.save_pretrained(tmp_path)
-            assert_same_pixels(pixels(tmp_path / "0.png", ANY_SIZE, preprocessor=tmp_path), processor, photos[:1])
-        computed = crops(tmp_path, ANY_SIZE)
-    if settings:
-        np.testing.assert_allclose(crops(tmp_path, ANY_SIZE), computed, rtol=0.005, atol=0.005)
+def test_options_change_the_values_and_keep_the_processors_own_steps(tmp_path, photos, transformers):
+    settings = {"size": {"shortest_edge": 32}, "crop_size": 32}
+    transformers.LevitImageProcessorPil(**settings).save_pretrained(tmp_path)
+    unscaled = transformers.LevitImageProcessorPil(**settings, do_normalize=False)
+    assert_same_pixels(pixels(tmp_path, ANY_SIZE, **UNSCALED), unscaled, photos)
+    assert_same_pixels([image[::-1] for image in pixels(tmp_path, ANY_SIZE, bgr=True, **UNSCALED)], unscaled, photos)
+    greys = [image.repeat(3, axis=0) for image in pixels(tmp_path, takes(1, "H", "W"), **UNSCALED)]
+    assert_same_pixels(greys, unscaled, [photo.convert("L").convert("RGB") for photo in photos])
+
+
+def test_the_crop_is_measured_on_the_processor(tmp_path, transformers):
+    save(tmp_path / "a.png", flat(60, 120))
+    transformers.CLIPImageProcessorPil(size=40, crop_size=32).save_pretrained(tmp_path)
+    np.testing.assert_allclose(crops(tmp_path, ANY_SIZE), [(0.3, 0.1, 0.7, 0.9)], atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -248,13 +245,11 @@ def test_known_processors_are_matched_without_transformers(tmp_path, photos, tra
         ("Donut", {"size": {"height": 64, "width": 48}}),
     ],
 )
-def test_any_other_processor_is_called(tmp_path, photos, transformers, name, settings):
+def test_the_configs_own_processor_is_called(tmp_path, photos, transformers, name, settings):
     processor = getattr(transformers, f"{name}ImageProcessorPil")(**settings)
     processor.save_pretrained(tmp_path)
     with no_warning():
         assert_same_pixels(pixels(tmp_path, ANY_SIZE), processor, photos)
-    with without_transformers(), pytest.warns(CalibrantWarning, match="not followed"):
-        load(tmp_path, ANY_SIZE)
 
 
 def test_a_config_without_a_type_takes_its_models(tmp_path, photos, transformers):
@@ -301,7 +296,7 @@ def test_a_models_fixed_size_replaces_the_configs(tmp_path, photos, transformers
     kind().save_pretrained(tmp_path)
     with pytest.warns(CalibrantWarning, match="28 x 28"):
         assert_same_pixels(pixels(tmp_path, takes(3, 28, 28)), kind(**settings), photos)
-    with without_transformers(), no_warning():
+    with no_warning():
         assert_same_pixels(pixels(tmp_path, ANY_SIZE, image_size=28), kind(**settings), photos)
 
 
@@ -326,12 +321,9 @@ def test_padding_shows_in_the_mask_and_the_crop(tmp_path, transformers, mask_sha
     settings = {"size": {"shortest_edge": 20, "longest_edge": 40}, "pad_size": {"height": 40, "width": 40}}
     transformers.DetrImageProcessorPil(**settings).save_pretrained(tmp_path)
     specs = takes(*mask_shape, dtype="i8", name="pixel_mask") + ANY_SIZE
-    (called,) = load(tmp_path, specs)
-    with without_transformers():
-        (followed,) = load(tmp_path, specs)
-    for batch in (called, followed):
-        upper, lower = np.split(batch.feed["pixel_mask"][0], 2)
-        assert upper.all() and not lower.any()
+    (batch,) = load(tmp_path, specs)
+    upper, lower = np.split(batch.feed["pixel_mask"][0], 2)
+    assert upper.all() and not lower.any()
     np.testing.assert_allclose(crops(tmp_path, specs), [(0, 0, 1, 2)], atol=0.01)
 
 

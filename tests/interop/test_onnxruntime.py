@@ -20,3 +20,9 @@ def test_a_table_holds_the_tensors_that_preparing_folds_away(tmp_path):
     ranges = tmp_path / "calibration.json"
     quantize_static(tmp_path / "model.onnx", tmp_path / "q.onnx", None, calibration_cache_path=ranges)
     assert sqnr(model, onnx.load(tmp_path / "q.onnx"), data) > 25
+
+
+def test_a_magnitude_covers_the_lowest_value_too(tmp_path):
+    model = build("(float[N, 2] x) => (float[N, 2] y) { y = Relu(x) }")
+    write_calibration_table(calibrant.calibrate(model, [np.array([[-3, 1]], "f")]), tmp_path)
+    assert "x 3.0\n" in (tmp_path / "calibration.cache").read_text()

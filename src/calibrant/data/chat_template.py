@@ -1,16 +1,15 @@
-"""Turns a conversation into a model's text with its own Jinja template, as transformers' apply_chat_template does.
+"""Writes a chat as its model's template does, with transformers' tags, filters and functions.
 
-A template is a program from the model's author. It runs in Jinja's sandbox, where it can reach nothing but the chat.
+A template is a program from the model's author. It runs in Jinja's sandbox, where it can reach neither files nor
+Python, and within limits on its time and memory, which transformers does not set.
 """
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import jinja2.ext
@@ -19,6 +18,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from calibrant.data.chats import Chat
+from calibrant.data.hub import import_transformers
 from calibrant.data.lines import MAX_LINE
 from calibrant.data.tokenizer_config import TokenizerConfig
 from calibrant.errors import CalibrantError, printable
@@ -72,23 +72,16 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return _bounded(super().call_binop(context, operator, left, right))
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes nothing in the text."""
-
-    tags = {"generation"}  # noqa: RUF012  (Jinja declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
 @lru_cache(maxsize=4)
 def _compiled(source: str) -> jinja2.Template:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    import_transformers()
+    from transformers.utils import chat_template_utils
+
+    theirs = chat_template_utils._compile_jinja_template("").environment  # no public function gives it
+    extensions = [type(extension) for extension in theirs.extensions.values()]
+    sandbox = _Sandbox(trim_blocks=theirs.trim_blocks, lstrip_blocks=theirs.lstrip_blocks, extensions=extensions)
+    sandbox.filters.update(theirs.filters)
+    sandbox.globals.update(theirs.globals)
     sandbox.filters.update({"each_in_time": _each_in_time, "bounded": _bounded})
     template = sandbox.parse(source)
     for loop in list(template.find_all(jinja2.nodes.For)):
@@ -112,7 +105,7 @@ def _each_in_time(context: Any, items: Iterable[Any]) -> Iterator[Any]:
 
 def _check_time(context: Any) -> None:
     if time.thread_time() > context[_DEADLINE]:
-        _refuse(f"it runs for longer than the limit of {_MOST_SECONDS} seconds")
+        raise jinja2.TemplateError(f"it runs for longer than the limit of {_MOST_SECONDS} seconds")
 
 
 def _bounded(value: Any) -> Any:
@@ -121,15 +114,6 @@ def _bounded(value: Any) -> Any:
     return value
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter would escape HTML and sort the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
 def _check_length(length: int) -> None:
     if length > _MAX_CHARACTERS:
-        _refuse(f"its text is longer than the limit of {_MAX_CHARACTERS >> 20} Mi characters")
+        raise jinja2.TemplateError(f"its text is longer than the limit of {_MAX_CHARACTERS >> 20} Mi characters")

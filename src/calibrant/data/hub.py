@@ -3,8 +3,9 @@
 import os
 import re
 from pathlib import Path
+from types import ModuleType
 
-from calibrant.errors import CalibrantError, import_extra
+from calibrant.errors import CalibrantError
 from calibrant.support.files import PathLike, existing_file
 
 _MODEL_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # "gpt2" or "owner/model"
@@ -17,7 +18,8 @@ def companion_file(given: PathLike, name: str) -> Path:
         return existing_file(path / name)
     if path.exists() or path.suffix.lower() == ".json" or not _MODEL_NAME.fullmatch(os.fspath(given)):
         return existing_file(path)
-    hub = import_extra("huggingface_hub", "text")
+    import huggingface_hub as hub
+
     try:
         return Path(hub.hf_hub_download(os.fspath(given), name))
     except Exception as error:  # the hub's client raises many kinds
@@ -25,3 +27,11 @@ def companion_file(given: PathLike, name: str) -> Path:
             f"{given} is no local path, and its {name} could not be downloaded ({type(error).__name__}). "
             f"Check the name, or give the path of a {name}."
         ) from error
+
+
+def import_transformers() -> ModuleType:
+    """It takes seconds, so it is left until a processor or a template is needed. Those need no PyTorch."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is not installed
+    import transformers
+
+    return transformers

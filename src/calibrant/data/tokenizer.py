@@ -7,7 +7,7 @@ from typing import Any
 
 from calibrant.data.hub import companion_file
 from calibrant.data.tokenizer_config import TokenizerConfig, read_tokenizer_config
-from calibrant.errors import CalibrantError, import_extra
+from calibrant.errors import CalibrantError
 from calibrant.support.files import read_text
 
 CHARACTERS_AT_ONCE = 1 << 16
@@ -21,7 +21,9 @@ class Tokenizer:
 
     def __init__(self, given: Any) -> None:
         self._given = given
-        self._library = import_extra("tokenizers", "text")
+        import tokenizers
+
+        self._library: Any = tokenizers
         self._is_version_1 = hasattr(self._library, "CompiledTokenizer")
         definition = _definition(given)
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from calibrant.errors import CalibrantError, import_extra, printable, suggestion
+from calibrant.errors import CalibrantError, printable, suggestion
 from calibrant.hub import companions, layouts
 from calibrant.hub.folder import Role
 from calibrant.support.files import PathLike
@@ -53,9 +53,10 @@ def _graph_patterns(*roles: Role) -> list[str]:
 
 def download(name: str, patterns: Iterable[str], commit: str | None = None) -> Path:
     """The cache's folder for a model, with the files that match `patterns`. Offline, the cache alone answers."""
-    hub = import_extra("huggingface_hub", "text")
+    import huggingface_hub as hub
+    from tqdm.auto import tqdm
 
-    class SlowOnly(import_extra("tqdm.auto", "text").tqdm):  # type: ignore[misc]
+    class SlowOnly(tqdm):
         """A progress bar that stays away when the files are small or cached, and when there is no terminal."""
 
         def __init__(self, *arguments: Any, **settings: Any) -> None:

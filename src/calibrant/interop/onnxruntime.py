@@ -1,15 +1,16 @@
 """ONNX Runtime's calibration tables. Its `CalibrationDataReader` needs no adapter: it is accepted as data."""
 
-import json
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import flatbuffers
+import numpy as np
 
 from calibrant.core.calibrators import Calibrator
 from calibrant.core.numerics import Scheme
 from calibrant.interop.ranges import tensor_ranges
-from calibrant.support.files import PathLike, atomic_write, write_text
+from calibrant.support.files import PathLike, write_bytes
 
 __all__ = ["write_calibration_table"]
 
@@ -25,38 +26,20 @@ def write_calibration_table(stats: Any, folder: PathLike, method: Calibrator | s
         method: The calibrator that chooses the ranges, or its name. It cannot be "auto", which changes weights too.
     """
     ranges = tensor_ranges(stats, method, Scheme("uint8"))
-    data = {
-        name: {"lowest": _array(low), "highest": _array(high), "CLS": "TensorData"}
-        for name, (low, high) in ranges.items()
-    }
-    # To ONNX Runtime, "MinMax" means that the entries are ranges, however they were chosen.
-    kind = {"CLS": "CalibrationMethod", "value": "CalibrationMethod.MinMax"}
-    magnitudes = {name: repr(max(-low, high)) for name, (low, high) in sorted(ranges.items())}
-    write_text(
-        Path(folder, "calibration.json"), json.dumps({"CLS": "TensorsData", "data": data, "calibration_method": kind})
-    )
-    write_text(Path(folder, "calibration.cache"), "".join(f"{name} {value}\n" for name, value in magnitudes.items()))
-    with atomic_write(Path(folder, "calibration.flatbuffers")) as temporary:
-        temporary.write_bytes(_flatbuffer(magnitudes))
+    magnitudes = {name: max(-low, high) for name, (low, high) in ranges.items()}
+    _write(ranges, folder, ["calibration.json"])
+    # Its writer takes the highest value for the magnitude, and would miss a lowest one that is further from 0.
+    symmetric = {name: (-magnitude, magnitude) for name, magnitude in magnitudes.items()}
+    _write(symmetric, folder, ["calibration.cache", "calibration.flatbuffers"])
 
 
-def _array(value: float) -> dict[str, Any]:
-    return {"data": [value], "dtype": "float32", "CLS": "numpy.array"}
+def _write(ranges: Mapping[str, tuple[float, float]], folder: PathLike, names: Sequence[str]) -> None:
+    from onnxruntime import quantization
+    from onnxruntime.quantization.calibrate import TensorsData
 
-
-def _flatbuffer(entries: dict[str, str]) -> bytes:
-    """ONNX Runtime's `TrtTable`: a table that holds a vector of key and value tables."""
-    builder = flatbuffers.Builder()
-
-    def table(*fields: int) -> int:
-        builder.StartObject(len(fields))
-        for slot, offset in enumerate(fields):
-            builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
-        return builder.EndObject()
-
-    pairs = [table(builder.CreateString(name), builder.CreateString(value)) for name, value in entries.items()]
-    builder.StartVector(4, len(pairs), 4)
-    for pair in reversed(pairs):
-        builder.PrependUOffsetTRelative(pair)
-    builder.Finish(table(builder.EndVector()))
-    return bytes(builder.Output())
+    arrays = {name: tuple(np.array([bound], np.float32) for bound in bounds) for name, bounds in ranges.items()}
+    with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
+        # To ONNX Runtime, MinMax means that the entries are ranges, however they were chosen.
+        quantization.write_calibration_table(TensorsData(quantization.CalibrationMethod.MinMax, arrays), scratch)
+        for name in names:
+            write_bytes(Path(folder, name), Path(scratch, name).read_bytes())

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from calibrant.data.audio.decoding import HIGHEST_RATE, LOWEST_RATE
-from calibrant.data.audio.extractors import EXTRACTORS, Waveform
-from calibrant.data.audio.feeders import ExtractorFeeder, Feeder, TransformersFeeder
-from calibrant.data.hub import companion_file
+from calibrant.data.audio.extractors import Extractor, framed
+from calibrant.data.audio.feeders import ByNameFeeder, Feeder, FittingFeeder
+from calibrant.data.hub import companion_file, import_transformers
 from calibrant.data.model_config import read_settings
 from calibrant.data.options import Data
 from calibrant.data.spec import InputSpec
@@ -19,6 +22,18 @@ from calibrant.support.validation import validated
 _NAME = "preprocessor_config.json"
 _COMBINED_NAME = "processor_config.json"  # of a processor of several modalities, with the settings under a key
 _COMBINED_KEYS = ("feature_extractor", "audio_processor")
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """An extractor allocates by these without checking them."""
+
+    sampling_rate: Annotated[int, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)] = 16_000
+    feature_size: Annotated[int, Field(ge=1, le=1024)] = 1
+    num_mel_bins: Annotated[int, Field(ge=1, le=1024)] = 1
+    n_fft: Annotated[int, Field(ge=16, le=16_384)] = 16
+    hop_length: Annotated[int, Field(ge=1, le=16_384)] = 1
+    chunk_length: Annotated[float, Field(gt=0, le=600)] = 1  # seconds
 
 
 def choose_feeder(data: Data, specs: Sequence[InputSpec]) -> Feeder:
@@ -67,7 +82,7 @@ def _without_config(data: Data, specs: Sequence[InputSpec]) -> Feeder:
         )
     if not LOWEST_RATE <= rate <= HIGHEST_RATE:
         raise CalibrantError(f"--sample-rate is in Hz, from {LOWEST_RATE} to {HIGHEST_RATE}, not {rate}.")
-    feeder = ExtractorFeeder.of(Waveform(rate, do_normalize=False), specs)
+    feeder = FittingFeeder.of(Extractor(rate), specs)
     if feeder is None:
         raise CalibrantError(
             f"{data} holds audio, but no input of the model has the shape of a waveform. If it takes spectrograms, "
@@ -81,18 +96,16 @@ def _from_config(file: Path, specs: Sequence[InputSpec]) -> Feeder:
     name = settings.get("feature_extractor_type")
     if name is None and settings.get("feature_size") == 1:
         name = "Wav2Vec2FeatureExtractor"  # the first configs did not name their extractor
-    if not isinstance(name, str) or not (name in EXTRACTORS or "sampling_rate" in settings):
+    if not isinstance(name, str) or "size" in settings:
         raise CalibrantError(
-            f"{file} is not the config of an audio feature extractor: it needs a feature_extractor_type and a "
-            "sampling_rate. Check the file."
+            f"{file} is not the config of an audio feature extractor: it needs a feature_extractor_type for sound. "
+            "Check the file."
         )
-    if name not in EXTRACTORS:
-        return TransformersFeeder(_from_transformers(name, settings, file), specs)
-    try:
-        extractor = validated(EXTRACTORS[name], settings)
-    except CalibrantError as error:
-        raise CalibrantError(f"{file} cannot be followed. {error} Check the file.") from None
-    feeder = ExtractorFeeder.of(extractor, specs)
+    library = _from_transformers(name, settings, file)
+    extractor = framed(library)
+    if extractor is None:
+        return ByNameFeeder(library, specs)
+    feeder = FittingFeeder.of(extractor, specs)
     if feeder is None:
         raise CalibrantError(
             f"No input of the model has the axes of what {name} gives. Check that {file} belongs to this model."
@@ -110,14 +123,17 @@ def _audio_settings(file: Path) -> dict[str, Any]:
 
 def _from_transformers(name: str, settings: dict[str, Any], file: Path) -> Any:
     try:
-        import transformers
-
+        validated(_Sizes, {key: value for key, value in settings.items() if key in _Sizes.__annotations__})
+    except CalibrantError as error:
+        raise CalibrantError(f"{file} cannot be followed. {error} Check the file.") from None
+    transformers = import_transformers()
+    try:
         kind = getattr(transformers, name)
-        if not issubclass(kind, transformers.SequenceFeatureExtractor):
+        if not issubclass(kind, transformers.SequenceFeatureExtractor) and not getattr(kind, "is_dummy", False):
             raise TypeError("it is no extractor of audio")
-        return kind.from_dict(settings)
+        return kind.from_dict(settings | {"dither": 0.0} if "dither" in settings else settings)
     except Exception as error:  # from a missing library to a setting that it refuses
         raise CalibrantError(
-            f"{file} is for {name!r}, which needs transformers, and that did not load it "
-            f"({' '.join(str(error).split())[:200]}). Install what is missing, or give arrays."
+            f"{file} is for {name!r}, which transformers did not load ({' '.join(str(error).split())[:200]}). "
+            "Install what is missing, or give arrays."
         ) from error

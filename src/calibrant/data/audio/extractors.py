@@ -1,199 +1,83 @@
-"""The usual feature extractors in NumPy. Their fields have the names and defaults of transformers' own.
+"""Turns one clip into features of a given length, so that clips can be cut and padded to what a model takes.
 
-An extractor's output has a time axis, whose entries are called steps here: samples of a waveform, or frames of a
-spectrogram.
+Features have a time axis, whose entries are called steps here: samples of a waveform, or frames of a spectrogram.
+transformers' extractors compute them, but do not tell how many steps a clip fills. `_FRAMINGS` says that.
 """
 
-import math
-from abc import ABC, abstractmethod
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Any
 
 import numpy as np
-from pydantic import Field, FiniteFloat
 
-from calibrant.data.audio.decoding import HIGHEST_RATE, LOWEST_RATE
-from calibrant.data.audio.spectra import KALDI_FRAME, kaldi_frames, kaldi_log_mel, kaldi_samples, whisper_log_mel
-
-Rate = Annotated[int, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)]
-Bins = Annotated[int, Field(ge=1, le=1024)]
-Span = Annotated[int, Field(ge=16, le=16_384)]
-
-_VARIANCE_FLOOR = 1e-7
-_INT16_SCALE = 1 << 15  # Kaldi reads samples as integers
-_HANNING = 1.0
-_POVEY = 0.85
+_KALDI_FRAME = 400
+_KALDI_HOP = 160
 
 
 @dataclass(frozen=True)
-class Extractor(ABC):
-    sampling_rate: Rate = 16_000
-    padding_value: FiniteFloat = 0.0
+class Framing:
+    """The default is that of a waveform."""
 
-    time_axis: ClassVar[int] = 0
+    first: int = 1  # the samples that make one step
+    hop: int = 1  # the further samples that make each further step
+    bins: tuple[int, ...] = ()  # the values in a step, if there are several
+    time_axis: int = 0
+    usual_steps: int | None = None  # the length that every clip is padded to, if there is one
+    padded_per_step: int = 1  # what a step counts for in the extractor's `max_length`
 
-    @property
-    def usual_steps(self) -> int | None:
-        """The length that every clip is padded to, if there is one."""
-        return None
-
-    @abstractmethod
     def steps_in(self, samples: int) -> int:
         """How many steps a clip of so many samples fills."""
+        return max((samples - self.first) // self.hop + 1, 0)
 
-    @abstractmethod
     def samples_in(self, steps: int) -> int:
         """The longest clip that fits in so many steps."""
+        return self.first + steps * self.hop - 1
 
-    @abstractmethod
     def shape(self, steps: int) -> tuple[int, ...]:
         """That of one clip's features."""
+        return (*self.bins, steps) if self.time_axis else (steps, *self.bins)
 
-    @abstractmethod
+
+@dataclass(frozen=True)
+class Extractor:
+    rate: int
+    framing: Framing = Framing()
+    library: Any = None  # transformers' extractor; without one, the features are the samples
+
     def extract(self, samples: np.ndarray, steps: int) -> np.ndarray:
         """The features of a clip, padded to so many steps."""
-
-    def _padded(self, values: np.ndarray, length: int) -> np.ndarray:
-        padding = np.full((length - len(values), *values.shape[1:]), self.padding_value, values.dtype)
-        return np.concatenate([values, padding])
-
-
-@dataclass(frozen=True)
-class Waveform(Extractor):
-    """The samples themselves, as wav2vec 2.0, HuBERT, WavLM and Moonshine take them."""
-
-    do_normalize: bool = True
-    return_attention_mask: bool = False
-
-    def steps_in(self, samples: int) -> int:
-        return samples
-
-    def samples_in(self, steps: int) -> int:
-        return steps
-
-    def shape(self, steps: int) -> tuple[int, ...]:
-        return (steps,)
-
-    def extract(self, samples: np.ndarray, steps: int) -> np.ndarray:
-        if not self.do_normalize:
-            return self._padded(samples, steps)
-        if self.return_attention_mask:
-            return self._padded(_standardized(samples), steps)
-        return _standardized(self._padded(samples, steps))  # without a mask, padding is part of the signal
+        if self.library is None:
+            return np.pad(samples, (0, steps - len(samples)))
+        library = copy.copy(self.library)
+        library.max_length = length = steps * self.framing.padded_per_step  # AST's takes it from there
+        with np.errstate(all="ignore"):  # some divide silence by its deviation
+            outputs = library(
+                [samples.copy()], sampling_rate=self.rate, padding="max_length", max_length=length, truncation=True
+            )
+        return np.nan_to_num(outputs[library.model_input_names[0]][0], posinf=0, neginf=0)
 
 
-@dataclass(frozen=True)
-class Whisper(Extractor):
-    feature_size: Bins = 80
-    n_fft: Span = 400
-    hop_length: Span = 160
-    chunk_length: Annotated[int, Field(ge=1, le=600)] = 30  # seconds
-
-    time_axis: ClassVar[int] = 1
-
-    @property
-    def usual_steps(self) -> int:
-        return self.chunk_length * self.sampling_rate // self.hop_length
-
-    def steps_in(self, samples: int) -> int:
-        return math.ceil(samples / self.hop_length)
-
-    def samples_in(self, steps: int) -> int:
-        return steps * self.hop_length
-
-    def shape(self, steps: int) -> tuple[int, ...]:
-        return (self.feature_size, steps)
-
-    def extract(self, samples: np.ndarray, steps: int) -> np.ndarray:
-        padded = self._padded(samples, self.samples_in(steps))
-        return whisper_log_mel(padded, self.sampling_rate, self.feature_size, self.n_fft, self.hop_length)
-
-
-@dataclass(frozen=True)
-class _Kaldi(Extractor):
-    num_mel_bins: Bins = 80
-
-    def steps_in(self, samples: int) -> int:
-        return kaldi_frames(samples)
-
-    def samples_in(self, steps: int) -> int:
-        return kaldi_samples(steps)
-
-    def shape(self, steps: int) -> tuple[int, ...]:
-        return (steps, self.num_mel_bins)
-
-    def _log_mel(self, samples: np.ndarray, taper_power: float) -> np.ndarray:
-        if len(samples) < KALDI_FRAME:
-            return np.zeros((0, self.num_mel_bins))
-        return kaldi_log_mel(samples, self.sampling_rate, self.num_mel_bins, taper_power)
-
-
-@dataclass(frozen=True)
-class SpectrogramTransformer(_Kaldi):
-    """That of the Audio Spectrogram Transformer. The mean and deviation are AudioSet's."""
-
-    num_mel_bins: Bins = 128
-    max_length: Span = 1024
-    do_normalize: bool = True
-    mean: FiniteFloat = -4.2677393
-    std: Annotated[FiniteFloat, Field(gt=0)] = 4.5689974
-
-    @property
-    def usual_steps(self) -> int:
-        return self.max_length
-
-    def extract(self, samples: np.ndarray, steps: int) -> np.ndarray:
-        features = self._log_mel(samples, _HANNING)
-        features = np.pad(features, ((0, steps - len(features)), (0, 0)))
-        return (features - self.mean) / (2 * self.std) if self.do_normalize else features
-
-
-@dataclass(frozen=True)
-class SpeechToText(_Kaldi):
-    do_ceptral_normalize: bool = True  # spelt as in the configs
-    normalize_means: bool = True
-    normalize_vars: bool = True
-
-    def extract(self, samples: np.ndarray, steps: int) -> np.ndarray:
-        features = self._log_mel(samples * _INT16_SCALE, _POVEY)
-        if self.do_ceptral_normalize and self.normalize_means:
-            features = features - features.mean(axis=0)
-        if self.do_ceptral_normalize and self.normalize_vars:
-            features = features / np.maximum(features.std(axis=0), _VARIANCE_FLOOR)
-        return self._padded(features, steps)
-
-
-@dataclass(frozen=True)
-class Seamless(_Kaldi):
-    """That of SeamlessM4T and Wav2Vec2-BERT, in which each step holds `stride` frames side by side."""
-
-    stride: Annotated[int, Field(ge=2, le=2)] = 2
-
-    def steps_in(self, samples: int) -> int:
-        return kaldi_frames(samples) // self.stride
-
-    def samples_in(self, steps: int) -> int:
-        return kaldi_samples(steps * self.stride)
-
-    def shape(self, steps: int) -> tuple[int, ...]:
-        return (steps, self.num_mel_bins * self.stride)
-
-    def extract(self, samples: np.ndarray, steps: int) -> np.ndarray:
-        features = _standardized(self._log_mel(samples * _INT16_SCALE, _POVEY), ddof=1)
-        frames = steps * self.stride
-        return self._padded(features[:frames], frames).reshape(self.shape(steps))
-
-
-# By the `feature_extractor_type` of a config.
-EXTRACTORS: dict[str, type[Extractor]] = {
-    "ASTFeatureExtractor": SpectrogramTransformer,
-    "SeamlessM4TFeatureExtractor": Seamless,
-    "Speech2TextFeatureExtractor": SpeechToText,
-    "Wav2Vec2FeatureExtractor": Waveform,
-    "WhisperFeatureExtractor": Whisper,
+# By the name of transformers' class.
+_FRAMINGS: dict[str, Callable[[Any], Framing]] = {
+    "Wav2Vec2FeatureExtractor": lambda _: Framing(),
+    "WhisperFeatureExtractor": lambda it: Framing(
+        1, it.hop_length, (it.feature_size,), time_axis=1, usual_steps=it.nb_max_frames, padded_per_step=it.hop_length
+    ),
+    "ASTFeatureExtractor": lambda it: Framing(_KALDI_FRAME, _KALDI_HOP, (it.num_mel_bins,), usual_steps=it.max_length),
+    "Speech2TextFeatureExtractor": lambda it: Framing(_KALDI_FRAME, _KALDI_HOP, (it.num_mel_bins,)),
+    "SeamlessM4TFeatureExtractor": lambda it: Framing(  # each step holds `stride` frames side by side
+        _KALDI_FRAME + (it.stride - 1) * _KALDI_HOP,
+        it.stride * _KALDI_HOP,
+        (it.num_mel_bins * it.stride,),
+        padded_per_step=it.stride,
+    ),
 }
 
 
-def _standardized(values: np.ndarray, ddof: int = 0) -> np.ndarray:
-    """With a mean of 0 and a variance of 1 along time."""
-    return (values - values.mean(axis=0)) / np.sqrt(values.var(axis=0, ddof=ddof) + _VARIANCE_FLOOR)
+def framed(library: Any) -> Extractor | None:
+    """One of transformers' extractors with its framing, or None if that is not known."""
+    framing_of = _FRAMINGS.get(type(library).__name__)
+    return Extractor(library.sampling_rate, framing_of(library), library) if framing_of else None

@@ -1,4 +1,4 @@
-"""Gives clips to a model's inputs: through an extractor of Calibrant's, or through one of transformers'."""
+"""Gives clips to a model's inputs: fitted to its shapes where the extractor's framing is known, or else by name."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Feeder(Protocol):
 
 
 @dataclass(frozen=True)
-class ExtractorFeeder:
+class FittingFeeder:
     """The model's input may have more axes than the features: for the batch, and for one or two channels."""
 
     extractor: Extractor
@@ -55,7 +55,7 @@ class ExtractorFeeder:
     stereo_axis: int | None
 
     @classmethod
-    def of(cls, extractor: Extractor, specs: Sequence[InputSpec]) -> ExtractorFeeder | None:
+    def of(cls, extractor: Extractor, specs: Sequence[InputSpec]) -> FittingFeeder | None:
         """None if the model has no input with as many axes as the features."""
         candidates = [spec for spec in specs if spec.name in _USUAL_NAMES]
         candidates += [spec for spec in specs if spec.dtype.kind == "f" or spec.dtype == np.int16]
@@ -66,7 +66,7 @@ class ExtractorFeeder:
         axes = range(int(has_batch_axis), len(spec.shape))
         narrow = [axis for axis in axes if spec.fixed(axis) in (1, _STEREO)]
         feature_axes = tuple(axis for axis in axes if axis not in narrow)
-        if len(feature_axes) != len(extractor.shape(1)):
+        if len(feature_axes) != len(extractor.framing.shape(1)):
             return None
         mask = next((spec for spec in specs if spec.name == _MASK), None)
         stereo_axis = next((axis for axis in narrow if spec.fixed(axis) == _STEREO), None)
@@ -74,7 +74,7 @@ class ExtractorFeeder:
 
     @property
     def rate(self) -> int:
-        return self.extractor.sampling_rate
+        return self.extractor.rate
 
     @property
     def channels(self) -> int:
@@ -82,7 +82,7 @@ class ExtractorFeeder:
 
     @property
     def window(self) -> int | None:
-        return self._fixed_steps and self.extractor.samples_in(self._fixed_steps)
+        return self._fixed_steps and self.extractor.framing.samples_in(self._fixed_steps)
 
     @property
     def batch_size(self) -> int | None:
@@ -91,7 +91,7 @@ class ExtractorFeeder:
     def shapes(self, lengths: Sequence[int]) -> Shapes:
         steps = self._steps(lengths)
         shape = [self.spec.fixed(axis) or 1 for axis in range(len(self.spec.shape or ()))]
-        for axis, size in zip(self.feature_axes, self.extractor.shape(steps), strict=True):
+        for axis, size in zip(self.feature_axes, self.extractor.framing.shape(steps), strict=True):
             shape[axis] = size
         if self.has_batch_axis:
             shape[0] = len(lengths)
@@ -108,16 +108,18 @@ class ExtractorFeeder:
             values = np.rint(values * -_INT16.min).clip(_INT16.min, _INT16.max)
         feed: Feed = {self.spec.name: values.reshape(self.shapes(lengths)[self.spec.name])}
         if self.mask is not None:
-            filled = np.array([self.extractor.steps_in(length) for length in lengths])
+            filled = np.array([self.extractor.framing.steps_in(length) for length in lengths])
             feed[self.mask.name] = np.arange(steps) < filled[:, None]
         return feed
 
     @property
     def _fixed_steps(self) -> int | None:
-        return self.spec.fixed(self.feature_axes[self.extractor.time_axis]) or self.extractor.usual_steps
+        return (
+            self.spec.fixed(self.feature_axes[self.extractor.framing.time_axis]) or self.extractor.framing.usual_steps
+        )
 
     def _steps(self, lengths: Sequence[int]) -> int:
-        return self._fixed_steps or self.extractor.steps_in(max(lengths))
+        return self._fixed_steps or self.extractor.framing.steps_in(max(lengths))
 
     def _features(self, clip: np.ndarray, steps: int) -> np.ndarray:
         is_channels_last = self.stereo_axis is not None and self.stereo_axis > self.feature_axes[-1]
@@ -126,7 +128,7 @@ class ExtractorFeeder:
 
 
 @dataclass(frozen=True)
-class TransformersFeeder:
+class ByNameFeeder:
     """Each output of the extractor feeds the input of its name. Only the installed library's code runs."""
 
     extractor: Any

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from calibrant.data.images.config_file import ConfigFile, find_config
 from calibrant.data.images.geometry import MAX_SIDE, Size, largest_centre
-from calibrant.data.images.hugging_face import load_processor
-from calibrant.data.images.hugging_face_config import common_keys, followed_config
+from calibrant.data.images.hugging_face import Banded, TransformersProcessor, load_processor, plain_processor, scaled_as
+from calibrant.data.images.hugging_face_config import common_keys
 from calibrant.data.images.layout import ImageInput
 from calibrant.data.images.processor import Processor
 from calibrant.data.images.steps import Scaling, Steps
@@ -41,14 +41,13 @@ def choose_processor(data: Data, layout: ImageInput) -> Choice:
 
     common_keys(file, file.settings)  # refuses absurd sizes before any processor acts on them
     _given_size(data)  # likewise
-    leaves_values_alone = data.mean is None and data.std is None and not data.bgr
-    if leaves_values_alone and layout.channels == 3 and not layout.takes_integers:
-        try:
-            if choice := _through_transformers(file, data, layout):
-                return choice
-        except CalibrantError as error:
-            warn(f"{file.path} is followed without its own processor: {error}")
-    return _through_own_steps(file, data, layout)
+    processor = load_processor(file)
+    if data.mean is None and data.std is None and not layout.takes_integers:
+        _warn_of_mixed_scales(processor.config.scaling, file)
+    size = _required_size(data, layout, processor)
+    if size is not None and not _always_gives(processor, size):
+        processor = _set_to_size(processor, size, file, data, layout)
+    return Choice(_with_pixel_options(processor, data, layout), size)
 
 
 def _without_config(data: Data, layout: ImageInput) -> Choice:
@@ -76,43 +75,37 @@ def _without_config(data: Data, layout: ImageInput) -> Choice:
     return Choice(_with_options(steps, data, layout), size)
 
 
-def _through_transformers(file: ConfigFile, data: Data, layout: ImageInput) -> Choice | None:
-    processor = load_processor(file)
-    if processor is None:
-        return None
-    config = processor.config
-    _warn_of_mixed_scales(config.scaling, file)
-    return _fitted(processor, lambda size: processor.changed(config.changes_for(size)), file, data, layout)
-
-
-def _through_own_steps(file: ConfigFile, data: Data, layout: ImageInput) -> Choice:
-    config = followed_config(file)
-    if data.mean is None and data.std is None and not layout.takes_integers:
-        _warn_of_mixed_scales(config.scaling, file)
-
-    def at_size(size: Size) -> Steps:
-        changed = common_keys(file, config.model_dump() | config.changes_for(size))
-        return _with_options(changed.steps(), data, layout)
-
-    return _fitted(_with_options(config.steps(), data, layout), at_size, file, data, layout)
-
-
-def _fitted(
-    processor: Processor, at_size: Callable[[Size], Processor], file: ConfigFile, data: Data, layout: ImageInput
-) -> Choice:
-    """The processor as it is if it gives the size that is required, and otherwise set to that size."""
-    size = _required_size(data, layout, processor)
-    if size is None or _always_gives(processor, size):
-        return Choice(processor, size)
+def _set_to_size(
+    processor: TransformersProcessor, size: Size, file: ConfigFile, data: Data, layout: ImageInput
+) -> TransformersProcessor:
     if data.image_size is None and {"size", "crop_size"} & file.settings.keys():
         warn(
             f"{file.path} does not give every image the size {size} that input {layout.spec.name!r} takes, so its "
             "size was set to that. Check that the config belongs to this model."
         )
-    resized = at_size(size)
-    if not _always_gives(resized, size):
-        raise CalibrantError(f"The processor cannot be set to give images of {size}.")
-    return Choice(resized, size)
+    config = processor.config
+    changes = config.changes_for(size)
+    with suppress(CalibrantError):
+        resized = processor.changed(changes)
+        if _always_gives(resized, size):
+            return resized
+    warn(f"The processor of {file.path} cannot give images of {size}, so only its common keys are followed.")
+    return plain_processor(common_keys(file, config.model_dump() | changes), file)
+
+
+def _with_pixel_options(processor: TransformersProcessor, data: Data, layout: ImageInput) -> Processor:
+    """The processor with the user's mean, std and channel order, for the input's channels and type."""
+    config = processor.config
+    keeps_scaling = data.mean is None and data.std is None and not layout.takes_integers
+    if keeps_scaling and layout.channels == 3 and (config.do_flip_channel_order or not data.bgr):
+        return processor
+    scaling = _scaling_with_options(config.scaling, data, layout)
+    bgr = data.bgr or config.do_flip_channel_order
+    if layout.channels == 3 and not bgr:
+        return processor.changed(scaled_as(scaling))
+    means, stds = (np.broadcast_to(values, layout.channels) for values in (scaling.mean, scaling.std))
+    scalings = [Scaling(scaling.factor, [mean], [std]) for mean, std in zip(means, stds, strict=True)]
+    return Banded([processor.changed(scaled_as(each)) for each in scalings], bgr)
 
 
 def _always_gives(processor: Processor, size: Size) -> bool:
@@ -161,8 +154,13 @@ def _no_size(layout: ImageInput) -> CalibrantError:
 
 def _with_options(steps: Steps, data: Data, layout: ImageInput) -> Steps:
     """The steps with the user's mean, std and channel order, for the input's channels and type."""
+    scaling = _scaling_with_options(steps.scaling, data, layout)
+    return replace(steps, scaling=scaling, bgr=steps.bgr or data.bgr, channels=layout.channels)
+
+
+def _scaling_with_options(scaling: Scaling, data: Data, layout: ImageInput) -> Scaling:
     given = {name: np.ravel(value) for name, value in (("mean", data.mean), ("std", data.std)) if value is not None}
-    scaling = replace(steps.scaling, **given)  # type: ignore[arg-type]
+    scaling = replace(scaling, **given)  # type: ignore[arg-type]
     if layout.takes_integers:
         scaling = Scaling(factor=1)
         if given:
@@ -174,7 +172,7 @@ def _with_options(steps: Steps, data: Data, layout: ImageInput) -> Steps:
         raise CalibrantError(
             f"mean and std need 1 or {layout.channels} values each, and no std of 0. Check the settings."
         )
-    return replace(steps, scaling=scaling, bgr=steps.bgr or data.bgr, channels=layout.channels)
+    return scaling
 
 
 def _warn_of_mixed_scales(scaling: Scaling, file: ConfigFile) -> None:

@@ -29,20 +29,17 @@ class Cut:
     left: int = 0
     part: Box = WHOLE  # as shares of the image's width and height
 
-    @classmethod
-    def centred(cls, resized: Size, window: Size) -> Cut:
-        return cls(resized, window, (resized.height - window.height) // 2, (resized.width - window.width) // 2)
-
-    def span(self, canvas: Size) -> Box:
-        """What a canvas with the window in its top left corner spans, as shares of the image's width and height."""
+    @property
+    def span(self) -> Box:
+        """What the window spans, as shares of the image's width and height."""
         left, top, right, bottom = self.part
         pixel_width = (right - left) / self.resized.width
         pixel_height = (bottom - top) / self.resized.height
         return (
             left + self.left * pixel_width,
             top + self.top * pixel_height,
-            left + (self.left + canvas.width) * pixel_width,
-            top + (self.top + canvas.height) * pixel_height,
+            left + (self.left + self.window.width) * pixel_width,
+            top + (self.top + self.window.height) * pixel_height,
         )
 
 
@@ -55,25 +52,6 @@ def largest_centre(image: Size, output: Size) -> Cut:
 
 
 def with_shortest_edge(image: Size, shortest: int) -> Size:
-    """As in transformers and torchvision."""
-    return _oriented_as(image, shortest, int(shortest * max(image) / min(image)))
-
-
-def with_longest_edge(image: Size, longest: int) -> Size:
-    """As in Segment Anything."""
-    zoom = longest / max(image)
-    return Size(max(int(image.height * zoom + 0.5), 1), max(int(image.width * zoom + 0.5), 1))
-
-
-def with_both_edges(image: Size, shortest: int, longest: int) -> Size:
-    """As in DETR: the short edge is `shortest`, unless the long one would then pass `longest`."""
-    short: float = shortest
-    if max(image) / min(image) * shortest > longest:
-        short = longest * min(image) / max(image)
-    if round(short) == min(image):
-        return image
-    return _oriented_as(image, max(round(short), 1), int(short * max(image) / min(image)))
-
-
-def _oriented_as(image: Size, short: int, long: int) -> Size:
-    return Size(long, short) if image.width < image.height else Size(short, long)
+    """As in torchvision."""
+    longest = int(shortest * max(image) / min(image))
+    return Size(longest, shortest) if image.width < image.height else Size(shortest, longest)

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from calibrant.data.hub import import_transformers
 from calibrant.data.images.config_file import ConfigFile
 from calibrant.data.images.geometry import WHOLE, Size
-from calibrant.data.images.hugging_face_config import ProcessorConfig, common_keys, processor_name
+from calibrant.data.images.hugging_face_config import Edges, ProcessorConfig, common_keys, processor_name
 from calibrant.data.images.processor import PIXELS, Frame
-from calibrant.errors import CalibrantError
+from calibrant.data.images.steps import Scaling
+from calibrant.errors import CalibrantError, some_names, warn
 
 _TRIAL = Size(64, 64)
 _REMEMBERED_SIZES = 4096
 _WHITE = 255
+_KEYS_WITHOUT_EFFECT = ("do_convert_rgb", "feature_extractor_type", "image_processor_type", "processor_class")
+_KEY_OF_SWITCH = {
+    "do_resize": "size",
+    "do_center_crop": "crop_size",
+    "do_normalize": "image_mean",
+    "do_pad": "pad_size",
+}
 
 
 class TransformersProcessor:
@@ -81,28 +91,97 @@ class TransformersProcessor:
         return Frame(shapes, (left, top, right, bottom))
 
 
-def load_processor(file: ConfigFile) -> TransformersProcessor | None:
-    """The config's processor on Pillow, or None if transformers or that processor is not installed."""
-    name = processor_name(file)
-    has_model_config = file.path.name == "preprocessor_config.json" and file.path.with_name("config.json").is_file()
-    if not (name or has_model_config) or importlib.util.find_spec("transformers") is None:
-        return None
-    try:
-        import transformers
+@dataclass(frozen=True)
+class Banded:
+    """Takes an image that is not red, green and blue through a processor, which knows no other."""
 
-        if name is None:
-            auto = transformers.AutoImageProcessor
-            processor = auto.from_pretrained(file.path.parent, backend="pil", trust_remote_code=False)
-        else:
-            # Processors that have only one implementation have no suffix.
-            kind = getattr(transformers, f"{name}ImageProcessorPil", None)
-            kind = kind or getattr(transformers, f"{name}ImageProcessor", None)
-            if kind is None:
-                return None
-            processor = kind.from_dict(dict(file.settings))
+    bands: Sequence[TransformersProcessor]  # one for each channel, with its mean and std
+    bgr: bool
+
+    def frame(self, image: Size) -> Frame:
+        frame = self.bands[0].frame(image)
+        return Frame({**frame.shapes, PIXELS: (len(self.bands), *frame.size)}, frame.crop)
+
+    def process(self, image: Image.Image) -> dict[str, np.ndarray]:
+        greys = list(image.split())
+        if self.bgr:
+            greys[:3] = greys[:3][::-1]
+        outputs = [band.process(grey.convert("RGB")) for band, grey in zip(self.bands, greys, strict=True)]
+        return outputs[0] | {PIXELS: np.stack([each[PIXELS][0] for each in outputs])}
+
+
+def load_processor(file: ConfigFile) -> TransformersProcessor:
+    """The config's own processor, on Pillow. Where transformers has none, a plain one follows the common keys."""
+    name = processor_name(file)
+    try:
+        processor = _own_processor(file, name)
+        if processor is not None:
+            return TransformersProcessor(processor, file)
     except Exception as error:  # from a missing dependency to a setting that it refuses
-        raise CalibrantError(f"transformers does not load it ({' '.join(str(error).split())[:200]}).") from error
-    return TransformersProcessor(processor, file)
+        cause = " ".join(str(error).split())[:200]
+        warn(f"{file.path} is followed without its own processor, which transformers does not load ({cause}).")
+    else:
+        if name:
+            warn(f"transformers has no processor {name!r}, so only the common keys of {file.path} are followed.")
+    if left := _keys_beyond_the_common(file):
+        warn(f"These keys of {file.path} are not followed: {some_names(left)}. Name its image_processor_type.")
+    return plain_processor(common_keys(file, file.settings), file)
+
+
+def plain_processor(config: ProcessorConfig, file: ConfigFile) -> TransformersProcessor:
+    """One that does just what the common keys say."""
+    if config.do_center_crop and config.crop_size != Edges() and not config.window:
+        raise CalibrantError(f"The crop_size in {file.path} needs a height and a width. Check the file.")
+    size = config.size
+    name = "ViT"
+    if config.crop_pct and size.shortest_edge:
+        name = "ConvNext"
+    elif size.longest_edge and not size.shortest_edge:
+        name = "Sam"
+    elif config.do_flip_channel_order:
+        name = "MobileViT"
+    settings = {key: value for key, value in config.model_dump(exclude_none=True).items() if value != {}}
+    settings |= {
+        "do_resize": config.do_resize and size != Edges(),
+        "do_center_crop": config.window is not None,
+        "do_pad": config.canvas is not None,
+        **scaled_as(config.scaling),
+    }
+    return TransformersProcessor(getattr(import_transformers(), f"{name}ImageProcessorPil").from_dict(settings), file)
+
+
+def scaled_as(scaling: Scaling) -> dict[str, Any]:
+    """The settings with which a processor scales so."""
+    mean, std = (values if len(values) > 1 else [values[0]] * 3 for values in (scaling.mean, scaling.std))
+    return {
+        "do_rescale": True,
+        "rescale_factor": scaling.factor,
+        "do_normalize": True,
+        "image_mean": list(map(float, mean)),
+        "image_std": list(map(float, std)),
+    }
+
+
+def _own_processor(file: ConfigFile, name: str | None) -> Any:
+    transformers = import_transformers()
+    if name:
+        # Processors that have only one implementation have no suffix.
+        kind = getattr(transformers, f"{name}ImageProcessorPil", None)
+        kind = kind or getattr(transformers, f"{name}ImageProcessor", None)
+        return kind and kind.from_dict(dict(file.settings))
+    if file.path.name == "preprocessor_config.json" and file.path.with_name("config.json").is_file():
+        return transformers.AutoImageProcessor.from_pretrained(file.path.parent, backend="pil", trust_remote_code=False)
+    return None
+
+
+def _keys_beyond_the_common(file: ConfigFile) -> list[str]:
+    """With the steps that the config turns on, but leaves to the defaults of a processor that is not known."""
+    settings = file.settings
+    known = {*ProcessorConfig.model_fields, "max_size", *_KEYS_WITHOUT_EFFECT}
+    left = [key for key, value in settings.items() if key not in known and value is not False]
+    if isinstance(settings.get("size"), dict):
+        left += [f"size.{key}" for key in settings["size"] if key not in Edges.model_fields]
+    return left + [switch for switch, key in _KEY_OF_SWITCH.items() if settings.get(switch) and key not in settings]
 
 
 def _centres(length: int) -> np.ndarray:

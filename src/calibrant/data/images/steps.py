@@ -1,4 +1,4 @@
-"""Calibrant's own processor: resize, crop, rescale, normalize and pad, in transformers' order and arithmetic."""
+"""The processor for models without a Hugging Face config: resize, crop, and scale the pixels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from PIL import Image
 
 from calibrant.data.images.geometry import Cut, Size
 from calibrant.data.images.processor import PIXELS, Frame
-from calibrant.errors import CalibrantError
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,12 @@ class Steps:
     cut: Callable[[Size], Cut]
     resample: int = Image.Resampling.BILINEAR
     scaling: Scaling = Scaling()
-    canvas: Size | None = None  # filled with zeros below and to the right, after scaling
     bgr: bool = False  # before scaling, so that mean and std are in the model's order
     channels: int = 3
 
     def frame(self, image: Size) -> Frame:
         cut = self.cut(image)
-        size = self.canvas or cut.window
-        return Frame({PIXELS: (self.channels, *size)}, cut.span(size))
+        return Frame({PIXELS: (self.channels, *cut.window)}, cut.span)
 
     def process(self, image: Image.Image) -> dict[str, np.ndarray]:
         cut = self.cut(Size(image.height, image.width))
@@ -50,16 +47,7 @@ class Steps:
         pixels = np.atleast_3d(np.asarray(window))
         if self.bgr:
             pixels = blue_first(pixels)
-        return {PIXELS: self._padded(self.scaling.apply(pixels).transpose(2, 0, 1), cut.window)}
-
-    def _padded(self, pixels: np.ndarray, size: Size) -> np.ndarray:
-        if self.canvas is None:
-            return pixels
-        below = self.canvas.height - size.height
-        right = self.canvas.width - size.width
-        if below < 0 or right < 0:
-            raise CalibrantError(f"An image of {size} does not fit the pad_size of {self.canvas}. Check the config.")
-        return np.pad(pixels, ((0, 0), (0, below), (0, right)))
+        return {PIXELS: self.scaling.apply(pixels).transpose(2, 0, 1)}
 
 
 def blue_first(pixels: np.ndarray) -> np.ndarray:

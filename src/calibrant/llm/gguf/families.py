@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import gguf
+
 from calibrant.errors import CalibrantError, some_names
 from calibrant.llm.container import Role, Source
 
@@ -52,13 +54,13 @@ _LLAMA = Family(
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": replace(_LLAMA, model_class="MistralForCausalLM", bias_switches=()),
-    "qwen2": Family("qwen2", "Qwen2ForCausalLM", biased=("attn_q", "attn_k", "attn_v"), free_head_size=False),
+    "qwen2": Family("qwen2", "Qwen2ForCausalLM", biased=("q_proj", "k_proj", "v_proj"), free_head_size=False),
     "qwen3": Family("qwen3", "Qwen3ForCausalLM", normalizes_heads=True),
 }
 
 _SWITCHED_BIASES = {
-    "attention_bias": ("attn_q", "attn_k", "attn_v", "attn_output"),
-    "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down"),
+    "attention_bias": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "mlp_bias": ("gate_proj", "up_proj", "down_proj"),
 }
 
 
@@ -126,18 +128,14 @@ def entries_of(source: Source, family: Family, tied: bool) -> list[Entry]:
 
 
 def _expected(config: Any, family: Family, tied: bool) -> Iterator[Entry]:
-    table = (config.vocab_size, config.hidden_size)
-    yield Entry(EMBEDDING, "token_embd.weight", table, Role.EMBEDDING)
-    block = list(_block(config, family))
-    for index in range(config.num_hidden_layers):
-        for entry in block:
-            yield replace(entry, name=f"model.layers.{index}.{entry.name}", file_name=f"blk.{index}.{entry.file_name}")
-    yield Entry("model.norm.weight", "output_norm.weight", (config.hidden_size,))
-    if not tied:
-        yield Entry(HEAD, "output.weight", table, Role.HEAD)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
+    name_map = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
 
+    def tensor(name: str, shape: tuple[int, ...], role: Role | None = None, interleaved_heads: int = 0) -> Entry:
+        file_name = name_map.get_name(name, try_suffixes=(".weight", ".bias"))
+        assert file_name
+        return Entry(name, file_name, shape, role, interleaved_heads)
 
-def _block(config: Any, family: Family) -> Iterator[Entry]:
     width = config.hidden_size
     inner = config.intermediate_size
     queries = config.num_attention_heads * head_size(config)
@@ -147,21 +145,27 @@ def _block(config: Any, family: Family) -> Iterator[Entry]:
         if getattr(config, switch):
             biased.update(_SWITCHED_BIASES[switch])
 
-    def linear(name: str, file_name: str, outputs: int, inputs: int, rotated_heads: int = 0) -> Iterator[Entry]:
+    def linear(name: str, outputs: int, inputs: int, rotated_heads: int = 0) -> Iterator[Entry]:
         heads = rotated_heads if family.interleaves_rope else 0
-        yield Entry(f"{name}.weight", f"{file_name}.weight", (outputs, inputs), Role.LINEAR, heads)
-        if file_name in biased:
-            yield Entry(f"{name}.bias", f"{file_name}.bias", (outputs,), interleaved_heads=heads)
+        yield tensor(f"{name}.weight", (outputs, inputs), Role.LINEAR, heads)
+        if name.rpartition(".")[2] in biased:
+            yield tensor(f"{name}.bias", (outputs,), interleaved_heads=heads)
 
-    yield Entry("input_layernorm.weight", "attn_norm.weight", (width,))
-    yield from linear("self_attn.q_proj", "attn_q", queries, width, config.num_attention_heads)
-    yield from linear("self_attn.k_proj", "attn_k", keys, width, config.num_key_value_heads)
-    yield from linear("self_attn.v_proj", "attn_v", keys, width)
-    yield from linear("self_attn.o_proj", "attn_output", width, queries)
-    if family.normalizes_heads:
-        yield Entry("self_attn.q_norm.weight", "attn_q_norm.weight", (head_size(config),))
-        yield Entry("self_attn.k_norm.weight", "attn_k_norm.weight", (head_size(config),))
-    yield Entry("post_attention_layernorm.weight", "ffn_norm.weight", (width,))
-    yield from linear("mlp.gate_proj", "ffn_gate", inner, width)
-    yield from linear("mlp.up_proj", "ffn_up", inner, width)
-    yield from linear("mlp.down_proj", "ffn_down", width, inner)
+    yield tensor(EMBEDDING, (config.vocab_size, width), Role.EMBEDDING)
+    for index in range(config.num_hidden_layers):
+        layer = f"model.layers.{index}"
+        yield tensor(f"{layer}.input_layernorm.weight", (width,))
+        yield from linear(f"{layer}.self_attn.q_proj", queries, width, config.num_attention_heads)
+        yield from linear(f"{layer}.self_attn.k_proj", keys, width, config.num_key_value_heads)
+        yield from linear(f"{layer}.self_attn.v_proj", keys, width)
+        yield from linear(f"{layer}.self_attn.o_proj", width, queries)
+        if family.normalizes_heads:
+            yield tensor(f"{layer}.self_attn.q_norm.weight", (head_size(config),))
+            yield tensor(f"{layer}.self_attn.k_norm.weight", (head_size(config),))
+        yield tensor(f"{layer}.post_attention_layernorm.weight", (width,))
+        yield from linear(f"{layer}.mlp.gate_proj", inner, width)
+        yield from linear(f"{layer}.mlp.up_proj", inner, width)
+        yield from linear(f"{layer}.mlp.down_proj", width, inner)
+    yield tensor("model.norm.weight", (width,))
+    if not tied:
+        yield tensor(HEAD, (config.vocab_size, width), Role.HEAD)
