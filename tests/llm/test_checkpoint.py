@@ -9,17 +9,19 @@ import transformers
 from torch.nn import functional
 
 from calibrant import CalibrantError
+from calibrant.backends.torch.replay import Replay
+from calibrant.backends.torch.sections import HIDDEN
 from calibrant.core.stats import BatchRecord
 from calibrant.data import Batch
 from calibrant.flow.spill import Activations
 from calibrant.flow.walk import Stream, temporary_store, walk_through
 from calibrant.hub import find_folder
-from calibrant.llm.checkpoint import generation
+from calibrant.llm.checkpoint import generation, recording
 from calibrant.llm.checkpoint.activations import find_producer
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.gradients import backward, tracing
 from calibrant.llm.checkpoint.model import CheckpointModel
-from calibrant.llm.checkpoint.steps import HIDDEN, Step, cut_into_steps
+from calibrant.llm.checkpoint.recording import sections_of
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (1, 24))
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
@@ -81,7 +83,7 @@ def walk(model, solve):
         stream = Stream(batch, Activations(store, {HIDDEN: hidden}), Activations(store, {HIDDEN: hidden}))
         for index in range(len(model.blocks)):
             with model.stage(index, model.files.read) as stage:
-                walk_through(model.network, cut_into_steps(stage, layers, {0: entry}, True), [stream], solve)
+                walk_through(model.network, sections_of(stage, layers, [stream], {0: entry}, True), [stream], solve)
     return stream
 
 
@@ -144,20 +146,33 @@ def test_the_last_layer_of_a_branch_learns_of_the_residuals_drift(llama):
     np.testing.assert_allclose(drifts[name].output_drift, rows.T @ (states[1] - output)[0], atol=1e-3)
 
 
-def test_the_walk_runs_each_layer_and_attention_once_in_each_model(llama, monkeypatch):
+def test_the_walk_runs_each_linear_layer_once_in_each_model(llama, monkeypatch):
     model, _ = llama
-    model.check()
-    calls = Counter()
-    for owner, name in ((Step, "_solved_layer"), (functional, "linear"), (functional, "scaled_dot_product_attention")):
-        function = getattr(owner, name)
-
-        def counted(*args, name=name, function=function, **kwargs):
-            calls[name] += 1
-            return function(*args, **kwargs)
-
-        monkeypatch.setattr(owner, name, counted)
+    calls = []
+    run_layer = Replay.run_layer
+    monkeypatch.setattr(Replay, "run_layer", lambda *args: calls.append(args[1].layer) or run_layer(*args))
     walk(model, lambda group, gram: {layer.name: layer.matrix() for layer in group})
-    assert calls == {"_solved_layer": 2 * 2 * 7, "scaled_dot_product_attention": 2 * 2}
+    assert list(Counter(calls).values()) == [2] * (2 * 7)
+
+
+def test_batches_share_a_tape_only_where_it_holds_for_them(any_family, monkeypatch):
+    model, _ = any_family
+    batches = [TOKENS, TOKENS[:, ::-1].copy(), TOKENS[:, :9]]
+    entered = list(model.enter(batches, model.files.read))
+    layers = {layer.name: layer for layer in model.layer_of.values()}
+    recorded = []
+    record = recording.record
+    monkeypatch.setattr(recording, "record", lambda *args: recorded.append(args[2]) or record(*args))
+    with temporary_store() as store, model.stage(0, model.files.read) as stage:
+        streams = [
+            Stream(Batch(BatchRecord(index, 0, 1, ""), {}), *(Activations(store, {HIDDEN: hidden}) for _ in "ab"))
+            for index, (hidden, _) in enumerate(entered)
+        ]
+        sections = sections_of(stage, layers, streams, dict(enumerate(entry for _, entry in entered)), True)
+        walk_through(model.network, sections, streams, lambda group, _: {each.name: each.matrix() for each in group})
+        for stream, (hidden, entry) in zip(streams, entered, strict=True):
+            np.testing.assert_allclose(stream.rounded[HIDDEN], stage.run(hidden, entry), atol=1e-5)
+    assert recorded == ([0, 1, 2] if model.files.config.model_type == "mixtral" else [0, 2])
 
 
 def test_gradients_are_those_of_the_whole_model(llama):

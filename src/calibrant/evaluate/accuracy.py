@@ -16,11 +16,12 @@ from calibrant.evaluate.intervals import Sampling
 from calibrant.evaluate.likeness import Likeness
 from calibrant.evaluate.lists import Matched, OrderedLists, find_lists, match, tensors_for_lists
 from calibrant.evaluate.metrics import OutputComparison, worst_sqnr
-from calibrant.evaluate.outputs import OutputError, OutputEvidence, OutputRule, as_array, output_rule
+from calibrant.evaluate.outputs import OutputError, OutputEvidence, OutputRule, as_array, output_rule, with_perplexities
 from calibrant.evaluate.scoring import Scoring, TaskScore, score
 from calibrant.evaluate.tasks import Task, recognise
 from calibrant.evaluate.tasks.generic import Generic, SampleError
 from calibrant.evaluate.tasks.labels import LabelMismatch
+from calibrant.evaluate.tasks.language import LanguageModelling
 from calibrant.evaluate.tasks.signature import describe_output, is_cache
 from calibrant.evaluate.tasks.task import Outputs, second_run_of
 from calibrant.evaluate.verdict import Finding, Verdict, findings_about, worst_verdict
@@ -132,7 +133,11 @@ class AccuracyMeter:
 
     def result(self) -> Accuracy:
         sampling = Sampling(self._likeness.identities(), self._batch_numbers)
-        evidence = [self._evidence(name, sampling) for name in self._errors]
+        by_name = {name: self._evidence(name, sampling) for name in self._errors}
+        task = self._task
+        if isinstance(task, LanguageModelling) and (perplexities := task.perplexities(self._records, sampling)):
+            by_name[task.outputs[0]] = with_perplexities(by_name[task.outputs[0]], perplexities)
+        evidence = list(by_name.values())
         records = self._records
         if isinstance(self._task, Generic):
             records = _by_sample([error.by_sample() for error in self._errors.values()])

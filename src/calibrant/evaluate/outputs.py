@@ -18,7 +18,7 @@ from calibrant.evaluate.slices import Part, PartSums, cosine
 from calibrant.evaluate.tasks import Task
 from calibrant.evaluate.tasks.detection import Detection
 from calibrant.evaluate.tasks.generic import SampleError
-from calibrant.evaluate.tasks.language import LanguageModelling
+from calibrant.evaluate.tasks.language import LanguageModelling, Perplexities
 from calibrant.evaluate.tasks.scores import are_probabilities
 from calibrant.evaluate.tasks.signature import Output, batch_rows, is_cache
 from calibrant.evaluate.tasks.slices import Layout, padding_of, without_padding
@@ -35,14 +35,13 @@ class OutputRule:
     name: str
     division: Division | None  # None for labels, indices and text, which are either equal or not
     holds_scores: bool = False
-    predicts_tokens: bool = False
     is_list: bool = False  # its items are put in the float model's order first
 
 
 def rule_for_logits(name: str, vocabulary: int) -> OutputRule:
     """For the logits of the next token, as (texts, tokens, vocabulary)."""
     layout = with_columns(Layout(), 2, (1, 1, vocabulary))
-    return OutputRule(name, Division(layout, decoded=np.ones(1, bool), centres_rows=True), True, predicts_tokens=True)
+    return OutputRule(name, Division(layout, decoded=np.ones(1, bool), centres_rows=True), True)
 
 
 def output_rule(output: Output, task: Task, examples: Sequence[tuple[Any, Feed]], list_axis: int | None) -> OutputRule:
@@ -68,7 +67,7 @@ def output_rule(output: Output, task: Task, examples: Sequence[tuple[Any, Feed]]
     if holds_scores and is_decoded and _has_shared_offset(arrays[0], division.layout, task):
         layout = with_columns(Layout(division.layout.mask_limit), arrays[0].ndim - 1, arrays[0].shape)
         division = Division(layout, decoded=np.ones(1, bool), centres_rows=True)
-    return OutputRule(name, division, holds_scores, predicts_tokens, is_list=list_axis is not None)
+    return OutputRule(name, division, holds_scores, is_list=list_axis is not None)
 
 
 def _has_shared_offset(scores: np.ndarray, layout: Layout, task: Task) -> bool:
@@ -92,6 +91,7 @@ class OutputEvidence:
         parts: Those of a float output.
         equal: For integers and text, the share that is equal.
         distributions: For logits and probabilities.
+        perplexities: For a language model's logits.
         is_list: It was compared as a set.
         is_noisy: The float model draws random numbers, and its own runs differ about as much.
     """
@@ -100,12 +100,24 @@ class OutputEvidence:
     parts: Sequence[Part] = ()
     equal: Estimate | None = None
     distributions: Distributions | None = None
+    perplexities: Perplexities | None = None
     is_list: bool = False
     is_noisy: bool = False
 
     @property
     def name(self) -> str:
         return self.figures.name
+
+
+def with_perplexities(evidence: OutputEvidence, perplexities: Perplexities) -> OutputEvidence:
+    after = perplexities.of_quantized
+    figures = replace(
+        evidence.figures,
+        float_perplexity=perplexities.of_float,
+        quantized_perplexity=after.value,
+        perplexity_interval=after.interval,
+    )
+    return replace(evidence, figures=figures, perplexities=perplexities)
 
 
 class OutputError:
@@ -115,7 +127,7 @@ class OutputError:
         self._rule = rule
         self._parts = rule.division.parts if rule.division else 0
         self._sums = PartSums(rule.division) if rule.division else None
-        self._distribution = DistributionError(rule.predicts_tokens)
+        self._distribution = DistributionError()
         self._by_batch: list[SampleError] = []
         self._is_by_sample = True  # else some sums are known only for a whole batch
 

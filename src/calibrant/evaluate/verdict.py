@@ -258,10 +258,10 @@ def _output_findings(output: OutputEvidence, scoring: Scoring) -> Iterator[Findi
 
 def _language_findings(output: OutputEvidence, samples: int, factor: float = 1.0) -> Iterator[Finding]:
     found = output.distributions
-    if found is None or found.log_perplexity_rise is None:
+    if found is None or output.perplexities is None:
         return
     name = f"output {output.name!r}"
-    rise = found.log_perplexity_rise
+    rise = output.perplexities.log_rise
     change = describe_estimate(rise.mapped(lambda log: math.expm1(min(log, 20))), "{:+.1%}".format)
     yield from judge(rise, _LOG_PERPLEXITY.times(factor), f"the perplexity of {name} changes by {change}", samples)
     divergence = describe_estimate(found.divergence, "{:.2g}".format)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.core.algorithms.low_bit import InputMoments, estimated_error
+from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.low_bit import estimated_error
 from calibrant.core.algorithms.mixed_precision import Choice, Precision, Table, Unit, ladder, shrunk_to
 from calibrant.core.stats import GramStats, as_float32
 from calibrant.data import Batch

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.core.algorithms.low_bit import InputMoments
+from calibrant.backends.torch.sections import HIDDEN
+from calibrant.core.algorithms.input_moments import InputMoments
 from calibrant.core.network.layers import Layer
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
 from calibrant.core.stats import GramStats, as_float32
@@ -15,7 +16,7 @@ from calibrant.data import Batch
 from calibrant.flow.spill import Activations, Store
 from calibrant.flow.walk import Stream, temporary_store, walk_through
 from calibrant.llm.checkpoint.model import CheckpointModel, Entry
-from calibrant.llm.checkpoint.steps import HIDDEN, cut_into_steps
+from calibrant.llm.checkpoint.recording import sections_of
 from calibrant.llm.choosing import Mix
 from calibrant.llm.container import Container
 from calibrant.llm.solving import StageSolver, rounded_tensor
@@ -80,9 +81,9 @@ class Rounder:
                     continue
                 is_last = index == stage_count - 1
                 with model.stage(index, model.files.read) as stage:
-                    steps = cut_into_steps(stage, layers, entries, to_the_end=not is_last)
+                    sections = sections_of(stage, layers, streams, entries, to_the_end=not is_last)
                     solver = StageSolver(model, stage, self.container, self.work.parts, formats, self.smooths)
-                    walk_through(model.network, steps, streams, solver)
+                    walk_through(model.network, sections, streams, solver)
                 self._save(index + 1, [] if is_last else streams)
 
     def _enter(self, windows: Sequence[Batch], store: Store) -> tuple[list[Stream], dict[int, Entry]]:

@@ -1,12 +1,7 @@
 """Solves the groups of one stage as the walk reaches them, and stores each tensor at once.
 
-Where the runtime rounds the layers' inputs too, a few large channels would leave the others hardly any levels. Each
-channel is then multiplied by a gain, which the weights that read it undo and the weights that make it take on:
-
-    gain_c = sqrt(size of the weights on channel c / size of channel c)
-
-This is SmoothQuant (Xiao et al. 2023) at its usual strength, with root mean squares for sizes. Gains are powers of
-two, so that norms and scales take them on without rounding.
+Where the runtime rounds the layers' inputs too, each channel of an input first gets a gain (see `gains`). The weights
+that read the channel undo it, and the norm or layer that makes the channel takes it on.
 """
 
 from __future__ import annotations
@@ -16,7 +11,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from calibrant.core.algorithms.low_bit import InputMoments, round_blocks
+from calibrant.core.algorithms.gains import power_of_two_gain
+from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.core.network.layers import Layer
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
 from calibrant.core.stats import GramStats, as_float32
@@ -25,8 +22,6 @@ from calibrant.llm.checkpoint.activations import find_producer
 from calibrant.llm.checkpoint.model import CheckpointModel, Stage
 from calibrant.llm.container import Container
 from calibrant.llm.shards import Parts
-
-_MOST_DOUBLINGS = 4  # of a gain, either way, so that a dead channel gets no extreme one
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class StageSolver:
         producer = find_producer(self.stage, [layer.name for layer in group], [*norms, *self.solved])
         if producer is None:
             return np.ones(group[0].columns, np.float32)
-        gain = smoothing_gain([layer.matrix() for layer in group], np.diag(gram.gram))
+        gain = power_of_two_gain([layer.matrix() for layer in group], np.diag(gram.gram))
         vectors = [self.model.bias_name(producer)]
         if producer in self.solved:
             matrix = self.solved[producer]
@@ -75,15 +70,6 @@ class StageSolver:
         name = self.model.weight_name(part)
         assert name
         return name
-
-
-def smoothing_gain(matrices: Sequence[np.ndarray], energy: np.ndarray) -> np.ndarray:
-    """For the layers that read one input. `energy` is the sum of the squares of each of its channels."""
-    tiny = np.finfo(np.float32).tiny
-    weight_energy = sum(np.square(matrix).sum(axis=0) for matrix in matrices)
-    doublings = (np.log2(weight_energy + tiny) - np.log2(energy + tiny)) / 4
-    doublings = np.clip(np.rint(doublings - np.median(doublings)), -_MOST_DOUBLINGS, _MOST_DOUBLINGS)
-    return np.exp2(doublings).astype(np.float32)
 
 
 def rounded_tensor(name: str, matrix: np.ndarray, number: BlockFormat, moments: InputMoments | None) -> BlockMatrix:

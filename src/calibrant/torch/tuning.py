@@ -11,7 +11,7 @@ from torch import nn
 
 from calibrant.backends.torch.model import TorchModel
 from calibrant.backends.torch.probing import find_caller
-from calibrant.backends.torch.tape import record
+from calibrant.backends.torch.sections import record_module
 from calibrant.core.network.layers import find_layers
 from calibrant.core.numerics import Grid, Scheme
 from calibrant.core.recipes.settings import Settings
@@ -39,7 +39,7 @@ def tune(
     model = TorchModel.of(module, layers, caller)
     stream = skimmed_batches(caller.flat_data(data), caller.specs)
     first = next(stream)
-    tape = record(caller, model.layers, first)
+    (tape,) = record_module(caller, model.layers, [first]).values()
     model = model.with_input_shapes(tape)
     if tape.weight_is_read:
         warn(

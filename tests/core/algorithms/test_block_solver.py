@@ -6,13 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrant import CalibrantError, Scheme
-from calibrant.core.algorithms.descent import descended
+from calibrant.core.algorithms.block_gptq import block_gptq
+from calibrant.core.algorithms.descent import Descent
+from calibrant.core.algorithms.gptq import Span
 from calibrant.core.algorithms.input_moments import InputMoments
 from calibrant.core.algorithms.low_bit import estimated_error, round_blocks, round_low_bit
-from calibrant.core.algorithms.scale_search import Span, best_rounding, round_span
+from calibrant.core.algorithms.scale_search import best_rounding, round_span
 from calibrant.core.numerics.blocks import Scales
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
-from calibrant.core.numerics.groups import IntegerGroups, SchemeGroups
+from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.core.stats import GramStats
 from tests.support import decibels, normal
 
@@ -36,7 +38,11 @@ def quality(rounded, rows=HELD_OUT):
 
 @pytest.mark.parametrize(
     "number",
-    [*(GGUF_TYPES[name] for name in ("q4_1", "iq4_nl", "q4_k", "q6_k")), IntegerGroups(4, 128), IntegerGroups(8)],
+    [
+        *(GGUF_TYPES[name] for name in ("q4_1", "iq4_nl", "q4_k", "q6_k")),
+        IntegerBlocks.symmetric(4, 128),
+        IntegerBlocks.symmetric(8),
+    ],
     ids=lambda number: number.name,
 )
 def test_correlations_keep_the_output_closer(number):
@@ -45,7 +51,7 @@ def test_correlations_keep_the_output_closer(number):
 
 @pytest.mark.parametrize("block_size", [32, 256])
 def test_before_the_descent_the_codes_are_gptqs_for_the_scales_found(monkeypatch, block_size):
-    monkeypatch.setattr("calibrant.core.algorithms.low_bit.descended", lambda rounded, *_: rounded)
+    monkeypatch.setattr("calibrant.core.algorithms.descent._descended", lambda rounded, *_: rounded)
     moments = InputMoments(MOMENTS.gram)
     grid, codes = round_low_bit(MATRIX, moments, Scheme("int4", granularity="block", block_size=block_size))
 
@@ -104,7 +110,7 @@ def test_a_scale_between_the_candidates_is_found_by_least_squares():
     codes = np.random.default_rng(0).integers(-7, 8, (8, 32))
     codes[:, 0] = 7
     matrix = (0.25 * codes + normal(8, 32, scale=0.01)).astype("f")
-    rounded = round_blocks(matrix, IntegerGroups(4, 32))
+    rounded = round_blocks(matrix, IntegerBlocks.symmetric(4, 32))
     np.testing.assert_allclose(rounded.scale[:, 0], np.sum(matrix * codes, 1) / np.sum(codes**2, 1), rtol=1e-5)
 
 
@@ -166,6 +172,19 @@ def test_a_schemes_grid_holds_the_values_that_were_solved_for(width, granularity
     assert (grid.scale > 0).all()
     assert grid.zero_point.min() >= -8 and grid.zero_point.max() <= 7
     assert not (symmetric and grid.zero_point.any())
-    solved = round_blocks(matrix, SchemeGroups(scheme), moments).dequantize()
+    solved = round_blocks(matrix, IntegerBlocks(scheme), moments).dequantize()
     np.testing.assert_allclose(grid.dequantize(codes), solved, atol=1e-5 * size)
     assert np.linalg.norm(solved / size - MATRIX[:6, :width]) < 0.25 * np.linalg.norm(MATRIX[:6, :width])
+
+
+def descended(rounded, matrix, moments):
+    return Descent(lambda *_: rounded)(matrix, rounded.format, moments)
+
+
+def test_a_weight_method_is_one_function():
+    def without_feedback(weights, number, moments):
+        return block_gptq(weights, number, moments.uncorrelated())
+
+    plain = round_blocks(MATRIX, Q4_0, MOMENTS, method=without_feedback)
+    improved = round_blocks(MATRIX, Q4_0, MOMENTS, method=Descent(without_feedback))
+    assert quality(plain) < quality(improved) < quality(round_blocks(MATRIX, Q4_0, MOMENTS))

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calibrant import Scheme
-from calibrant.core.algorithms.gptq import MomentFactor, damped, factors_of_sample, round_with_feedback
+from calibrant.core.algorithms.damping import LIGHT
+from calibrant.core.algorithms.gptq import MomentFactor, factors_of_sample, round_with_feedback
 from calibrant.core.algorithms.pairing import largest_pair, partners
 from tests.support import correlated_rows, decibels, normal
 
@@ -12,7 +13,7 @@ from tests.support import correlated_rows, decibels, normal
 def test_feedback_rounding_is_gptq_as_published():
     rows = correlated_rows(128, 96)
     matrix = normal(20, 96)
-    moments = damped(rows.T @ rows, 128)
+    moments = LIGHT.applied_to(rows.T @ rows, 128)
     grid = Scheme("int4", granularity="channel").fit(matrix)
 
     order = np.argsort(-np.diag(moments))
@@ -29,7 +30,7 @@ def test_feedback_rounding_is_gptq_as_published():
 @pytest.mark.parametrize("width", [150, 800])
 def test_a_factor_multiplies_out_to_its_moments_and_divides_by_them(width):
     rows = correlated_rows(400, width) * np.geomspace(10, 0.1, width, dtype="f")
-    moments = damped(rows.T @ rows, 400)
+    moments = LIGHT.applied_to(rows.T @ rows, 400)
     factor = MomentFactor.of(moments[None].astype(np.float32))
     product = factor.lower[0] * factor.diagonal[0] @ factor.lower[0].T
     assert decibels(moments[np.ix_(factor.columns, factor.columns)], product) > 100

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from calibrant import Scheme
-from calibrant.core.algorithms.awq import input_gain
 from calibrant.core.algorithms.bias import bias_correction
+from calibrant.core.algorithms.gains import awq_gain
 from calibrant.core.algorithms.input_moments import InputMoments
-from calibrant.core.algorithms.low_bit import round_low_bit
-from calibrant.core.algorithms.weight_clipping import clipped_grid
+from calibrant.core.algorithms.low_bit import clipped_grid, round_low_bit
 from calibrant.core.stats import GramStats
 from tests.support import decibels, normal
 
@@ -24,7 +23,7 @@ def rounded(matrix, gram, scheme, *, clipping=True, feedback=True):
 
 def test_awq_protects_the_weights_of_busy_channels():
     rows = normal(512, 64) * np.where(np.arange(64) % 16 == 0, 30, 1).astype("f")
-    gain = input_gain([MATRIX], rows.T @ rows, INT4)
+    gain = awq_gain([MATRIX], rows.T @ rows, INT4)
     scaled = INT4.fit(MATRIX / gain).snap(MATRIX / gain) * gain
     nearest = INT4.fit(MATRIX).snap(MATRIX)
     assert decibels(rows @ MATRIX.T, rows @ scaled.T) > decibels(rows @ MATRIX.T, rows @ nearest.T) + 4

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrant import CalibrantError
-from calibrant.core.algorithms.low_bit import InputMoments, round_blocks
+from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
-from calibrant.core.numerics.groups import IntegerGroups
+from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.core.stats import GramStats
 from tests.support import correlated_rows, decibels, normal
 
@@ -96,7 +97,7 @@ def test_rows_that_do_not_divide_into_blocks_are_refused():
 @settings(max_examples=12)
 @given(matrix=awkward_matrices(), bits=st.sampled_from([4, 8]), group_size=st.sampled_from([32, 128, None]))
 def test_groups_have_positive_scales_of_the_checkpoints_type(scale_type, matrix, bits, group_size):
-    number = IntegerGroups(bits, group_size, scale_type)
+    number = IntegerBlocks.symmetric(bits, group_size, scale_type)
     rounded = round_blocks(matrix, number, MOMENTS)
     scale = rounded.scale.astype(getattr(ml_dtypes, scale_type, scale_type))
     assert (scale.astype(np.float32) > 0).all()

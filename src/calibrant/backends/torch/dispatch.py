@@ -1,11 +1,13 @@
-"""Watches the operators that PyTorch runs, to learn which tensors they read and overwrite."""
+"""Steps into a model's call: to watch the operators that it runs, or to replace the `forward` of some of its parts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode  # where PyTorch's manual imports it from
 
 from calibrant.backends.torch.nested import leaves
@@ -43,3 +45,18 @@ def overwritten(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     given = {parameter.name: value for parameter, value in zip(schema.arguments, args, strict=False)} | dict(kwargs)
     names = [parameter.name for parameter in schema.arguments if parameter.alias_info and parameter.alias_info.is_write]
     return list(tensors_in([given.get(name) for name in names]))
+
+
+@contextmanager
+def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each module runs the given function in place of its own `forward`, for as long as the context lasts."""
+    previous = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module, earlier in previous.items():
+            del module.forward
+            if earlier is not None:
+                module.forward = earlier

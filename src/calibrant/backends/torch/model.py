@@ -16,7 +16,7 @@ from calibrant.backends.torch.evaluation import evaluating, turn_off_fused_path
 from calibrant.backends.torch.int8_linear import Int8Linear, replacement_for
 from calibrant.backends.torch.layers import python_parts
 from calibrant.backends.torch.observe import observing
-from calibrant.backends.torch.sections import cut_into_sections
+from calibrant.backends.torch.sections import cut_into_sections, record_module
 from calibrant.backends.torch.tape import Tape
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
@@ -63,7 +63,8 @@ class TorchModel:
 
     def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
         assert self.caller
-        return cut_into_sections(self.caller, self.layers, layers, batches)
+        modules = {layer.name: self.layers[layer.name] for layer in layers}
+        return cut_into_sections(record_module(self.caller, modules, batches), modules, layers)
 
     def write(self, plan: Plan, target: Target) -> nn.Module:
         """A copy with an `Int8Linear` for each layer whose input the plan quantizes."""

@@ -35,7 +35,13 @@ class Replay:
 
     def run_layer(self, call: LayerCall, matrix: torch.Tensor, bias: torch.Tensor | None) -> None:
         given = self.tensor(call.input).to(matrix)
-        self._store(call.result, torch.nn.functional.linear(given, matrix, bias))
+        if not (matrix.is_cpu and matrix.dtype == torch.float32 and given.numel()):
+            self._store(call.result, torch.nn.functional.linear(given, matrix, bias))
+            return
+        # These products are most of the walk's time, and NumPy's BLAS is faster than PyTorch's on AMD's processors.
+        rows = given.detach().reshape(-1, given.shape[-1]).numpy() @ matrix.detach().numpy().T
+        outputs = torch.from_numpy(rows).reshape(*given.shape[:-1], len(matrix))
+        self._store(call.result, outputs if bias is None else outputs.add_(bias))
 
     def run_operator(self, step: Step) -> None:
         copies: Mapping[str, Storage] = {old: self._storage(old).clone() for old in step.overwrites}

@@ -21,6 +21,7 @@ class Leg:
     calls: Sequence[LayerCall]  # of the first layer of the group that follows
     residual: Ref | None
     added: frozenset[str]  # the values that it makes and that stay live
+    output: Ref | None = None  # of the tape, if the section ends with it
 
 
 class Schedule:
@@ -31,6 +32,8 @@ class Schedule:
         self._producer = {value: step for step in tape.steps for value in step.writes if value not in tape.constants}
         self._position = {step: position for position, step in enumerate(tape.steps)}
         self._waiting_consumers = Counter(value for step in tape.steps for value in step.reads)
+        if tape.output:
+            self._waiting_consumers[tape.output.value] += 1
         self._waiting_calls = Counter(call.layer for call in tape.calls())
         self._settled: set[Step | LayerCall] = set()
         self.live: set[str] = set()
@@ -57,6 +60,11 @@ class Schedule:
                 made.update(value for value in step.writes if value in self._producer)
         self.live = {value for value in self.live | made if self._waiting_consumers[value] > 0}
         return Leg(steps, calls, residual, frozenset(made & self.live))
+
+    def finish(self) -> Leg:
+        """The steps that are left up to the tape's output, once all layers are solved."""
+        assert self.tape.output
+        return Leg(self._steps_for([self.tape.output.value]), (), None, frozenset(), self.tape.output)
 
     def _steps_for(self, values: Iterable[str]) -> list[Step | LayerCall]:
         steps = set()
@@ -102,8 +110,7 @@ def last_uses(leg: Leg) -> Mapping[Step | LayerCall, list[str]]:
     """For each step of a leg, the values that can be freed after it."""
     last_step = {value: step for step in leg.steps for value in (*step.reads, *step.writes)}
     still_needed = leg.added | {call.input.value for call in leg.calls}
-    if leg.residual:
-        still_needed |= {leg.residual.value}
+    still_needed |= {ref.value for ref in (leg.residual, leg.output) if ref}
     freed: dict[Step | LayerCall, list[str]] = {step: [] for step in leg.steps}
     for value, step in last_step.items():
         if value not in still_needed:

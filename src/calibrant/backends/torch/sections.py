@@ -1,6 +1,7 @@
 """Cuts a module into the sections of the walk: each ends just before the layers that read one tensor.
 
-The module is called once for each batch, to record a tape. The sections run only the tapes, so they need no lock.
+A whole module, and one decoder layer of a language model, are cut in the same way. Their calls are recorded as tapes,
+and the sections run only those, so they need no lock.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from torch import nn
 
 from calibrant.backends.torch.calling import Caller
 from calibrant.backends.torch.describe import residual_name
+from calibrant.backends.torch.evaluation import evaluating
 from calibrant.backends.torch.layers import output_axis
 from calibrant.backends.torch.replay import Replay
 from calibrant.backends.torch.schedule import Leg, Schedule, groups_in_order, last_uses
@@ -28,6 +31,7 @@ from calibrant.errors import CalibrantError
 from calibrant.flow.section import Live
 from calibrant.support.progress import track
 
+HIDDEN = "hidden states"  # what is live between two pieces of a model that is walked piece by piece
 _NORM_TOLERANCE = 0.02  # leaves room for 16-bit floats, whose sums depend on their order
 
 
@@ -37,6 +41,7 @@ class _TapeSection:
     kept: Collection[str]
     legs: Mapping[int, tuple[Tape, Leg]]  # by the batch's position
     modules: Mapping[str, Any]  # by layer name
+    device: torch.device
     rounded: dict[str, torch.Tensor]  # shared by all sections: the matrices that some step still needs
 
     @contextmanager
@@ -54,8 +59,7 @@ class _TapeSection:
     @torch.no_grad()
     def _run(self, live: Live, batch: Batch, is_float: bool) -> Live:
         tape, leg = self.legs[batch.record.position]
-        layer = self.next_layers[0]
-        replay = Replay(tape, live, self.modules[layer.name].weight.device)
+        replay = Replay(tape, live, self.device)
         for step, freed in last_uses(leg).items():
             if isinstance(step, LayerCall):
                 replay.run_layer(step, self._matrix(step.layer, is_float), self.modules[step.layer].bias)
@@ -64,9 +68,12 @@ class _TapeSection:
             for value in freed:
                 replay.free(value)
 
+        if leg.output:
+            return {HIDDEN: np.ascontiguousarray(as_float32(replay.tensor(leg.output)))}
+        layer = self.next_layers[0]
         added = {value: replay.as_bytes(value) for value in leg.added}
         inputs = [replay.tensor(call.input) for call in leg.calls]
-        if is_float:
+        if is_float and tape.position == batch.record.position:
             for call, tensor in zip(leg.calls, inputs, strict=True):
                 _check_input(call, tensor, batch)
         if rows := [as_float32(tensor).reshape(-1, layer.columns) for tensor in inputs if tensor.numel()]:
@@ -82,28 +89,49 @@ class _TapeSection:
         return module.weight.movedim(output_axis(module), 0)
 
 
+def record_module(caller: Caller, modules: Mapping[str, nn.Module], batches: Sequence[Batch]) -> dict[int, Tape]:
+    """A tape of the whole module for each batch, by its position."""
+    tapes = {}
+    for batch in track(batches, "Recording batches", len(batches)):
+        call = partial(caller.call, caller.inputs(batch.feed), batch.record.origin)
+        with evaluating(caller.module):
+            tapes[batch.record.position] = record(call, modules, batch.record.position, live={})
+    return tapes
+
+
 def cut_into_sections(
-    caller: Caller, modules: Mapping[str, nn.Module], layers: Sequence[Layer], batches: Sequence[Batch]
+    tapes: Mapping[int, Tape], modules: Mapping[str, Any], layers: Sequence[Layer], to_the_end: bool = False
 ) -> Iterator[_TapeSection]:
-    """`modules` has the module of each layer, by its name."""
+    """The sections that lead to each group of these layers.
+
+    Args:
+        tapes: One for each batch, by its position. Batches may share one.
+        modules: The module of each layer, by its name.
+        layers: Those to solve.
+        to_the_end: Add a section that gives the tapes' output, as `HIDDEN`.
+    """
     by_name = {layer.name: layer for layer in layers}
-    walked = {name: modules[name] for name in by_name}
-    schedules = {
-        batch.record.position: Schedule(record(caller, walked, batch))
-        for batch in track(batches, "Recording batches", len(batches))
-    }
+    schedules = {tape: Schedule(tape) for tape in tapes.values()}
     solved: set[str] = set()
     rounded: dict[str, torch.Tensor] = {}
-    for group in groups_in_order([schedule.tape for schedule in schedules.values()]):
+
+    def section(group: Sequence[str], kept: Collection[str], legs: Mapping[Tape, Leg]) -> _TapeSection:
+        device = modules[group[0]].weight.device if group else torch.device("cpu")
+        by_position = {position: (tape, legs[tape]) for position, tape in tapes.items()}
+        return _TapeSection([by_name[name] for name in group], kept, by_position, modules, device, rounded)
+
+    for group in groups_in_order(list(schedules)):
         first = by_name[group[0]]
-        legs = {position: (each.tape, each.advance_to(first.name, solved)) for position, each in schedules.items()}
-        kept = {first.input, residual_name(first.name)}.union(*(schedule.live for schedule in schedules.values()))
-        yield _TapeSection([by_name[name] for name in group], kept, legs, walked, rounded)
+        legs = {tape: schedule.advance_to(first.name, solved) for tape, schedule in schedules.items()}
+        live = (schedule.live for schedule in schedules.values())
+        yield section(group, {HIDDEN, first.input, residual_name(first.name)}.union(*live), legs)
 
         solved.update(group)
         for name in list(rounded):
             if not any(schedule.needs_weight(name) for schedule in schedules.values()):
                 del rounded[name]
+    if to_the_end:
+        yield section((), {HIDDEN}, {tape: schedule.finish() for tape, schedule in schedules.items()})
 
 
 def _check_input(call: LayerCall, replayed: torch.Tensor, batch: Batch) -> None:

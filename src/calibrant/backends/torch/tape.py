@@ -11,7 +11,7 @@ values later operators still need. A *value* is the content of one tensor storag
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -21,11 +21,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from calibrant.backends.torch.calling import Caller
-from calibrant.backends.torch.dispatch import Intercepting, overwritten, tensors_in
-from calibrant.backends.torch.evaluation import evaluating
+from calibrant.backends.torch.dispatch import Intercepting, forwards_replaced, overwritten, tensors_in
 from calibrant.backends.torch.nested import leaves, map_leaves
-from calibrant.data import Batch
 
 Storage = torch.UntypedStorage
 _ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
@@ -84,12 +81,15 @@ class LayerCall:
 
 @dataclass(frozen=True, eq=False)
 class Tape:
-    """Only the steps that lead to a call of one of the layers."""
+    """Only the steps that lead to a call of one of the layers, or to the output."""
 
+    position: int  # of the batch that it was recorded on
     steps: Sequence[Step | LayerCall]
     constants: Mapping[str, Storage]
     residuals: Mapping[str, Ref]  # by layer: the tensor that its output is added to
     weight_is_read: frozenset[str]  # the layers whose weight is also used outside their own calls
+    output: Ref | None  # if the walk goes on from there
+    is_general: bool  # the call decided nothing by its values, so the tape serves any input of that shape
 
     def calls(self) -> Iterator[LayerCall]:
         return (step for step in self.steps if isinstance(step, LayerCall))
@@ -103,22 +103,32 @@ def norm_of(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.float()))
 
 
-def record(caller: Caller, layers: Mapping[str, nn.Module], batch: Batch) -> Tape:
-    """Call the module on a batch. The names of the tape's values are unlike those of any other batch's."""
-    inputs = caller.inputs(batch.feed)
-    with evaluating(caller.module):
-        recorder = _Recorder(f"batch {batch.record.position}", layers)
-        for name, layer in layers.items():
-            layer.forward = partial(recorder.call_layer, name, layer.forward)
-        with Intercepting(recorder.run_operator):
-            caller.call(inputs, batch.record.origin)
-        return recorder.tape()
+def record(
+    call: Callable[[], Any], layers: Mapping[str, nn.Module], position: int, live: Mapping[str, torch.Tensor]
+) -> Tape:
+    """Record one call of a model. The names of the tape's values are unlike those of any other batch's.
+
+    Args:
+        call: Runs the model on a batch.
+        layers: The linear layers whose weights can be exchanged, by name.
+        position: That of the batch.
+        live: Inputs that the walk holds under these names, if this is one piece of a larger model. The tape then
+            also leads to the tensor that the call returns.
+    """
+    recorder = _Recorder(position, layers, live)
+    forwards = {layer: partial(recorder.call_layer, name, layer.forward) for name, layer in layers.items()}
+    with forwards_replaced(forwards), Intercepting(recorder.run_operator):
+        output = call()
+    return recorder.tape(output if live else None)
 
 
 class _Recorder:
-    def __init__(self, prefix: str, layers: Mapping[str, nn.Module]) -> None:
-        self._names = (f"{prefix}, value {number}" for number in count())
-        self._value_in: WeakKeyDictionary[Storage, str] = WeakKeyDictionary()
+    def __init__(self, position: int, layers: Mapping[str, nn.Module], live: Mapping[str, torch.Tensor]) -> None:
+        self._position = position
+        self._live = live
+        self._names = (f"batch {position}, value {number}" for number in count())
+        self._value_in = WeakKeyDictionary({tensor.untyped_storage(): name for name, tensor in live.items()})
+        self._is_general = True
         self._constants: dict[str, Storage] = {}
         self._steps: list[Step | LayerCall] = []
         self._weights = {name: layer.get_parameter("weight").untyped_storage() for name, layer in layers.items()}
@@ -165,11 +175,15 @@ class _Recorder:
         for tensor in made:
             if is_random or (reads_floats and not _is_real_or_complex(tensor)):
                 self._constants[self._ref(tensor).value] = tensor.untyped_storage()
+                self._is_general = False
+        if reads_floats and isinstance(returned, bool | int | float):
+            self._is_general = False
         self._steps.append(Step(operator, recorded_args, recorded_kwargs, results, overwrites))
         return returned
 
-    def tape(self) -> Tape:
-        needed: set[str] = set()
+    def tape(self, returned: torch.Tensor | None) -> Tape:
+        output = None if returned is None else self._ref(returned)
+        needed = {output.value} if output else set()
         steps = []
         for step in reversed(self._steps):
             is_needed = any(value in needed and value not in self._constants for value in step.writes)
@@ -180,12 +194,15 @@ class _Recorder:
         residuals = self._residuals()
         needed.update(residual.value for residual in residuals.values())
         constants = {value: storage for value, storage in self._constants.items() if value in needed}
-        available = constants.keys() | {value for step in steps for value in step.writes}
+        available = constants.keys() | self._live.keys() | {value for step in steps for value in step.writes}
         return Tape(
+            self._position,
             steps,
             constants,
             {layer: residual for layer, residual in residuals.items() if residual.value in available},
             frozenset(layer for layer, storage in self._weights.items() if storage in self._value_in),
+            output,
+            self._is_general,
         )
 
     def _residuals(self) -> dict[str, Ref]:

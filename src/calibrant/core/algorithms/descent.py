@@ -6,11 +6,12 @@ by d lowers tr((W - Q) H (W - Q)') by d (2 g_k - d H_kk). As in Behdin et al. 20
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.weight_method import WeightMethod
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat
 from calibrant.core.stats.compiling import kernel
 
@@ -18,10 +19,18 @@ from calibrant.core.stats.compiling import kernel
 _PASSES = 3
 
 
-def descended(rounded: BlockMatrix, weights: np.ndarray, moments: InputMoments) -> BlockMatrix:
-    """The matrix with the same scales, and codes that keep the output of `weights` closer."""
-    number = rounded.format
-    assert isinstance(number, ScaledFormat)
+@dataclass(frozen=True)
+class Descent:
+    """A `WeightMethod` that improves the codes of another, and keeps its scales."""
+
+    start: WeightMethod
+
+    def __call__(self, weights: np.ndarray, number: ScaledFormat, moments: InputMoments) -> BlockMatrix:
+        rounded = self.start(weights, number, moments)
+        return _descended(rounded, weights, number, moments) if moments.gram else rounded
+
+
+def _descended(rounded: BlockMatrix, weights: np.ndarray, number: ScaledFormat, moments: InputMoments) -> BlockMatrix:
     gram, scaling = moments.correlations()
     errors = weights - rounded.dequantize()
     missing_diagonal = moments.importance - np.diag(gram) * scaling * scaling

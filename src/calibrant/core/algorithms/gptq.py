@@ -12,22 +12,37 @@ are sorted so that the busiest is rounded first, while most others are still fre
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from calibrant.core.algorithms.damping import LIGHT
 from calibrant.core.algorithms.pairing import PAIR_LIMIT
 from calibrant.core.numerics import Grid
-from calibrant.core.stats.kernels import kernel
+from calibrant.core.numerics.blocks import Scales
+from calibrant.core.stats.compiling import kernel
 
 # Columns rounded one by one between two matrix products. More mean fewer, larger products, but a longer scalar loop.
 _SPAN = 64
 # From a sample of rows, only this many neighbouring columns make up for each other. More would overfit 1,024 rows.
 _SAMPLE_COLUMNS = 384
 _PANEL = _SAMPLE_COLUMNS  # columns factored in one call of LAPACK
-_GPTQ_DAMPING = 0.01
-_SAMPLE_DAMPING = 0.25  # for each column per row; more is safer on new data, and closer to nearest rounding
+
+
+NO_PARTNER = -1
+NO_FEEDBACK = np.zeros((0, 0), np.float32)
+
+
+class Span(NamedTuple):
+    """Some columns of a weight, to be rounded from the last to the first. All arrays are float32 and contiguous."""
+
+    weights: np.ndarray  # (columns, rows)
+    wanted: np.ndarray  # the weights plus the feedback from columns outside the span
+    importance: np.ndarray  # (columns,)
+    lower: np.ndarray = NO_FEEDBACK  # (columns, columns): the share of each column's error that each earlier one takes
 
 
 @dataclass(frozen=True)
@@ -108,22 +123,8 @@ def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | Non
         if noise is not None:
             diagonal = np.einsum("gii->gi", gram)
             diagonal += len(rows) * (noise.reshape(groups, -1)[:, start : start + part_width] / peak) ** 2
-        factors.append(MomentFactor.of(damped(gram, len(rows)), start))
+        factors.append(MomentFactor.of(LIGHT.applied_to(gram, len(rows)), start))
     return factors
-
-
-def damped(gram: np.ndarray, count: int) -> np.ndarray:
-    """Damp the Gram matrix of `count` rows, so that error feedback does not overfit them.
-
-    Each diagonal entry grows by a share proportional to width / count, plus GPTQ's 1% of a typical entry. The median
-    stands for typical, since a few outlier channels would dominate the mean. The rest keeps it positive definite.
-    """
-    width = gram.shape[-1]
-    moments = np.array(gram, np.float64)
-    diagonal = np.einsum("...ii->...i", moments)
-    typical = np.median(diagonal, axis=-1, keepdims=True) + 1e-6 * diagonal.mean(axis=-1, keepdims=True) + 1e-30
-    diagonal += (diagonal * _SAMPLE_DAMPING * width / max(count, 1)) + _GPTQ_DAMPING * typical + 1e-5 * diagonal
-    return moments
 
 
 def round_with_feedback(
@@ -149,8 +150,10 @@ def round_with_feedback(
         zero_point = by_column(np.broadcast_to(grid.zero_point, outputs))
         block_of_column = np.zeros(width, np.int64)
     if partner is None:
-        partner = np.full(width, -1)
+        partner = np.full(width, NO_PARTNER)
     lowest, highest = grid.scheme.bounds
+    table = np.arange(lowest, highest + 1, dtype=np.float32)
+    offset = -zero_point * scale
 
     weights = by_column(matrix)
     codes = np.zeros_like(weights)
@@ -158,61 +161,135 @@ def round_with_feedback(
         errors = weights.take(factor.columns, 1)  # each column holds its weights until it is rounded
         for stop in range(len(factor.columns), 0, -_SPAN):
             start = max(stop - _SPAN, 0)
-            _round_span(
+            columns = factor.columns[start:stop]
+            errors[:, start:stop] = _round_groups(
+                np.ascontiguousarray(errors[:, start:stop]),
                 factor.with_feedback(errors, start, stop),
-                start,
-                factor.columns,
-                factor.lower,
+                np.ascontiguousarray(factor.lower[:, start:stop, start:stop]),
                 scale,
-                zero_point,
-                block_of_column,
-                partner,
-                lowest,
-                highest,
+                offset,
+                table,
+                np.stack([columns, block_of_column[columns], partner[columns]]),
                 codes,
-                errors,
             )
     return codes.astype(grid.scheme.format.storage).transpose(0, 2, 1).reshape(outputs, width)
 
 
+def round_with_each(span: Span, candidates: Scales, table: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Round a span with each of several scales for its rows. Gives the last one's levels, and the cost of each."""
+    count = len(span.weights)
+    places = np.stack([np.arange(count), np.zeros(count, np.int64), np.full(count, NO_PARTNER)])
+    levels = np.empty_like(span.wanted)
+    costs = np.zeros_like(candidates.scale)
+    _round_candidates(*span, *candidates, np.array(table, np.float32), places, levels, costs)
+    return levels, costs
+
+
 @kernel
-def _round_span(
+def _round_groups(
+    weights: np.ndarray,
     wanted: np.ndarray,
-    start: int,
-    columns: np.ndarray,
     lower: np.ndarray,
     scale: np.ndarray,
-    zero_point: np.ndarray,
-    block_of_column: np.ndarray,
-    partner: np.ndarray,
-    lowest: int,
-    highest: int,
-    codes: np.ndarray,
-    errors: np.ndarray,
+    offset: np.ndarray,
+    table: np.ndarray,
+    places: np.ndarray,
+    levels: np.ndarray,
+) -> np.ndarray:
+    """One span in each group of a convolution, which may have thousands. Gives the errors."""
+    errors = np.empty_like(weights)
+    for g in range(len(weights)):
+        _round_span(weights[g], wanted[g], lower[g], scale[g], offset[g], table, places, levels[g], errors[g])
+    return errors
+
+
+@kernel
+def _round_candidates(
+    weights: np.ndarray,
+    wanted: np.ndarray,
+    importance: np.ndarray,
+    lower: np.ndarray,
+    scales: np.ndarray,
+    offsets: np.ndarray,
+    table: np.ndarray,
+    places: np.ndarray,
+    levels: np.ndarray,
+    costs: np.ndarray,
 ) -> None:
-    """Round the span's columns from the last to the first, into `codes` and `errors`."""
-    groups, count, outputs = wanted.shape
-    low = np.float32(lowest)
-    high = np.float32(highest)
+    errors = np.empty_like(weights)
+    for c in range(len(scales)):
+        misses = _round_span(
+            weights, wanted, lower, scales[c : c + 1], offsets[c : c + 1], table, places, levels, errors
+        )
+        cost = costs[c]
+        for k in range(len(weights) - 1, -1, -1):
+            weight = importance[k]
+            for r in range(len(cost)):
+                cost[r] += weight * misses[k, r] * misses[k, r]
+
+
+@kernel
+def _round_span(
+    weights: np.ndarray,
+    wanted: np.ndarray,
+    lower: np.ndarray,
+    scales: np.ndarray,
+    offsets: np.ndarray,
+    table: np.ndarray,
+    places: np.ndarray,
+    levels: np.ndarray,
+    errors: np.ndarray,
+) -> np.ndarray:
+    """Round a span's columns from the last to the first, each to `scale * level + offset` for a level in `table`.
+
+    The three rows of `places` give each column's row in `levels`, its row in `scales` and `offsets`, and its partner's
+    row in `levels`. `errors` gets w - q. Returns how far each q is from its weight with the feedback.
+    """
+    columns, rows = weights.shape
+    lowest = table[0]
+    highest = table[-1]
+    is_even = highest - lowest + 1 == len(table)
     pair_limit = np.float32(PAIR_LIMIT)
-    for group in range(groups):
-        for k in range(count - 1, -1, -1):
-            column = columns[start + k]
-            step = scale[group, block_of_column[column]]
-            offset = zero_point[group, block_of_column[column]]
-            values = wanted[group, k]
-            code = codes[group, column]
-            error = errors[group, start + k]
-            for o in range(outputs):
-                code[o] = min(max(np.rint(values[o] / step[o]) + offset[o], low), high)
-            if partner[column] >= 0:
-                other = codes[group, partner[column]]
-                for o in range(outputs):
-                    code[o] = min(max(code[o], -pair_limit - other[o]), pair_limit - other[o])
-            for o in range(outputs):
-                error[o] -= (code[o] - offset[o]) * step[o]
-            for j in range(k):
-                share = lower[group, start + k, start + j]
-                later = wanted[group, j]
-                for o in range(outputs):
-                    later[o] += share * error[o]
+    misses = np.empty((columns, rows), np.float32)
+    steps = np.empty(rows, np.float32)
+    for k in range(columns - 1, -1, -1):
+        value = misses[k]
+        for r in range(rows):
+            value[r] = wanted[k, r]
+        # Four columns at a time, since the loop is bound by its loads and stores.
+        j = k + 1
+        while j + 4 <= len(lower):
+            a = lower[j, k]
+            b = lower[j + 1, k]
+            c = lower[j + 2, k]
+            d = lower[j + 3, k]
+            for r in range(rows):
+                value[r] += a * errors[j, r] + b * errors[j + 1, r] + c * errors[j + 2, r] + d * errors[j + 3, r]
+            j += 4
+        for rest in range(j, len(lower)):
+            share = lower[rest, k]
+            for r in range(rows):
+                value[r] += share * errors[rest, r]
+
+        level = levels[places[0, k]]
+        scale = scales[places[1, k]]
+        offset = offsets[places[1, k]]
+        for r in range(rows):
+            steps[r] = (value[r] - offset[r]) / scale[r] if scale[r] != 0 else np.float32(0)
+            level[r] = min(max(np.rint(steps[r]), lowest), highest) if is_even else lowest
+        if not is_even:
+            for i in range(1, len(table)):
+                higher = table[i]
+                midpoint = (table[i - 1] + higher) / np.float32(2)
+                for r in range(rows):
+                    level[r] = higher if steps[r] > midpoint else level[r]
+        if places[2, k] != NO_PARTNER:
+            other = levels[places[2, k]]
+            for r in range(rows):
+                level[r] = min(max(level[r], -pair_limit - other[r]), pair_limit - other[r])
+
+        for r in range(rows):
+            rounded = level[r] * scale[r] + offset[r]
+            errors[k, r] = weights[k, r] - rounded
+            value[r] -= rounded
+    return misses

@@ -1,11 +1,4 @@
-"""What the solver believes about a layer's input: its second moments H, shrunk so as to hold on other data too.
-
-    H = X'X + own * diag(X'X) + typical * median(diag(X'X)) * I
-
-With X'X alone, error feedback pushes the error into the directions that the calibration data happens to leave unused,
-and text of another kind uses them. The first term weakens the correlations, as in Schäfer and Strimmer 2005, "A
-Shrinkage Approach to Large-Scale Covariance Matrix Estimation". The second keeps quiet columns from being given up.
-"""
+"""`Hessian`: what the solver knows of a layer's input, as the damped H = X'X of its rows X."""
 
 from __future__ import annotations
 
@@ -13,15 +6,10 @@ from threading import Lock
 
 import numpy as np
 
+from calibrant.core.algorithms.damping import STRONG
 from calibrant.core.algorithms.gptq import MomentFactor
 from calibrant.core.stats import GramStats
 from calibrant.errors import CalibrantError
-
-# More of either costs a little on text like the calibration's, and gains on other text. Chosen on SmolLM2-135M,
-# calibrated on WikiText and scored on WikiText and on Python code.
-_OWN_SHRINKAGE = 0.35
-_TYPICAL_SHRINKAGE = 0.5
-_SAMPLE_SHRINKAGE = 0.25  # added to the first for each column per row, since few rows show correlations by chance
 
 
 class InputMoments:
@@ -38,21 +26,17 @@ class InputMoments:
 
     def __init__(self, observed: GramStats | np.ndarray, gain: np.ndarray | None = None) -> None:
         self.gram: GramStats | None = None
-        own_shrinkage = _OWN_SHRINKAGE
         if isinstance(observed, GramStats):
             self.gram = observed
             count = max(observed.count, 1)
             self._energy = np.diag(observed.gram).astype(np.float64) / count
-            own_shrinkage += _SAMPLE_SHRINKAGE * len(self._energy) / count
         else:
             self._energy = observed.astype(np.float64)
         if not np.isfinite(self._energy).all():
             raise CalibrantError("The squares of a layer's input overflow float32. Check the scale of the data.")
 
         self._gain = np.ones(len(self._energy), np.float32) if gain is None else gain
-        # The mean matters only where most channels are dead.
-        typical = np.median(self._energy) + 1e-4 * self._energy.mean() + 1e-30
-        diagonal = ((1 + own_shrinkage) * self._energy + _TYPICAL_SHRINKAGE * typical) * self._gain**2
+        diagonal = STRONG.diagonal(self._energy, self.gram.count if self.gram else None) * self._gain**2
         self._unit = diagonal.mean()  # H is kept in this unit, which keeps it within float32
         self.importance = (diagonal / self._unit).astype(np.float32)
         self._factors: dict[int, MomentFactor] = {}

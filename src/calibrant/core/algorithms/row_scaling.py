@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.core.algorithms.gains import truncated_to_bfloat16
+from calibrant.core.algorithms.gains import channel_gain, truncated_to_bfloat16
 from calibrant.core.algorithms.smoothing import NARROWEST_CHANNEL, SharedTensor
 
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65)  # of the channel gains; rows need less than a static grid does
@@ -48,7 +48,7 @@ def scale_rows(tensor: SharedTensor, smooth: bool) -> RowScaling:
 def _candidates(tensor: SharedTensor, strength: float) -> Iterator[RowScaling]:
     profile = tensor.profile
     widths = np.maximum(profile.upper.extreme, profile.lower.extreme)
-    gain = truncated_to_bfloat16(np.maximum(widths / (widths.max() + 1e-30), NARROWEST_CHANNEL) ** -strength)
+    gain = truncated_to_bfloat16(channel_gain(np.maximum(widths / (widths.max() + 1e-30), NARROWEST_CHANNEL), strength))
     weight_error = tensor.weight_error(gain)
     levels = tensor.scheme.bounds[1] - tensor.scheme.bounds[0]
     cost_of_unit_range = (tensor.sensitivity.per_channel * profile.nonzero) @ gain**-2 / (12 * levels**2)

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calibrant.core.algorithms.gptq import Span, round_with_each
 from calibrant.core.numerics.blocks import ScaledFormat, Scales
-from calibrant.core.stats.compiling import kernel
 
 # By how many levels the range of a candidate falls short of the block's. Each costs one rounding of the whole matrix;
 # on SmolLM2-135M, four times as many lower the error by 1%. The first clips nothing, and wins ties.
@@ -25,17 +25,6 @@ _CLIPPED_LEVELS = (0.0, -1.0, -0.5, 0.5, 1.0, 1.6, 2.3, 3.2)
 _CLIPPED_LEVELS_ABOVE_4_BITS = (0.0, -2.4, -1.8, -1.2, -0.6, 0.5, 1.0, 1.6)
 # With an offset, each end of the range is searched, in all pairs.
 _CLIPPED_LEVELS_AT_EACH_END = (0.0, -0.6, 0.6, 1.5)
-
-NO_FEEDBACK = np.zeros((0, 0), np.float32)
-
-
-class Span(NamedTuple):
-    """Some columns of a weight, to be rounded from the last to the first. All arrays are float32 and contiguous."""
-
-    weights: np.ndarray  # (columns, rows)
-    wanted: np.ndarray  # the weights plus the feedback from columns outside the span
-    importance: np.ndarray  # (columns,)
-    lower: np.ndarray = NO_FEEDBACK  # (columns, columns): the share of each column's error that each earlier one takes
 
 
 class Rounding(NamedTuple):
@@ -63,7 +52,7 @@ def spanning_scales(number: ScaledFormat, low: np.ndarray, high: np.ndarray) -> 
 def best_rounding(number: ScaledFormat, span: Span, units: Scales) -> Rounding:
     """Round a span that is one block, with the scale that costs each row least."""
     candidates = number.storable(_candidates(number, span.wanted), units)
-    _, costs = _try(number, span, candidates)
+    _, costs = round_with_each(span, candidates, number.levels)
     best = costs.argmin(axis=0)
     rows = np.arange(len(best))
     searched = round_span(number, span, Scales(candidates.scale[best, rows], candidates.offset[best, rows]))
@@ -77,7 +66,7 @@ def best_rounding(number: ScaledFormat, span: Span, units: Scales) -> Rounding:
 
 def round_span(number: ScaledFormat, span: Span, scales: Scales) -> Rounding:
     """Round a span with a given scale for each row."""
-    levels, costs = _try(number, span, Scales(scales.scale[None], scales.offset[None]))
+    levels, costs = round_with_each(span, Scales(scales.scale[None], scales.offset[None]), number.levels)
     return Rounding(scales, levels, costs[0])
 
 
@@ -121,71 +110,3 @@ def _least_squares(number: ScaledFormat, span: Span, rounding: Rounding) -> Scal
         scale = (span.importance @ (levels * target)) / (span.importance @ levels**2)
         offset = mean_target - scale * mean_level
     return Scales(*np.where(np.isfinite(scale) & np.isfinite(offset), (scale, offset), rounding.scales))
-
-
-def _try(number: ScaledFormat, span: Span, candidates: Scales) -> tuple[np.ndarray, np.ndarray]:
-    """The levels that the last candidate gives, and the cost of each."""
-    levels = np.empty_like(span.wanted)
-    costs = np.zeros_like(candidates.scale)
-    _round_with_each(*span, *candidates, np.array(number.levels, np.float32), levels, costs)
-    return levels, costs
-
-
-@kernel
-def _round_with_each(
-    weights: np.ndarray,
-    wanted: np.ndarray,
-    importance: np.ndarray,
-    lower: np.ndarray,
-    scales: np.ndarray,
-    offsets: np.ndarray,
-    table: np.ndarray,
-    levels: np.ndarray,
-    costs: np.ndarray,
-) -> None:
-    """Round the span with one candidate after another, into `levels` and `costs`. Inner loops run over the rows."""
-    columns, rows = weights.shape
-    lowest = table[0]
-    highest = table[-1]
-    is_even = highest - lowest + 1 == len(table)
-    errors = np.empty((columns, rows), np.float32)
-    value = np.empty(rows, np.float32)
-    steps = np.empty(rows, np.float32)
-    for candidate in range(len(scales)):
-        scale = scales[candidate]
-        offset = offsets[candidate]
-        cost = costs[candidate]
-        for k in range(columns - 1, -1, -1):
-            for r in range(rows):
-                value[r] = wanted[k, r]
-            # Four columns at a time, since the loop is bound by its loads and stores.
-            j = k + 1
-            while j + 4 <= len(lower):
-                a = lower[j, k]
-                b = lower[j + 1, k]
-                c = lower[j + 2, k]
-                d = lower[j + 3, k]
-                for r in range(rows):
-                    value[r] += a * errors[j, r] + b * errors[j + 1, r] + c * errors[j + 2, r] + d * errors[j + 3, r]
-                j += 4
-            for rest in range(j, len(lower)):
-                share = lower[rest, k]
-                for r in range(rows):
-                    value[r] += share * errors[rest, r]
-
-            level = levels[k]
-            for r in range(rows):
-                steps[r] = (value[r] - offset[r]) / scale[r] if scale[r] != 0 else np.float32(0)
-                level[r] = min(max(np.rint(steps[r]), lowest), highest) if is_even else lowest
-            if not is_even:
-                for i in range(1, len(table)):
-                    higher = table[i]
-                    midpoint = (table[i - 1] + higher) / np.float32(2)
-                    for r in range(rows):
-                        level[r] = higher if steps[r] > midpoint else level[r]
-
-            weight = importance[k]
-            for r in range(rows):
-                rounded = level[r] * scale[r] + offset[r]
-                errors[k, r] = weights[k, r] - rounded
-                cost[r] += weight * (value[r] - rounded) * (value[r] - rounded)

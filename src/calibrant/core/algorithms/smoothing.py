@@ -1,9 +1,7 @@
 """Per-channel gains that let all channels use one grid, at the least cost to the weights that undo them.
 
-    gain_c = (width of channel c) ** -strength * (largest weight on channel c) ** ((1 - strength) / 2)
-
-On one tensor this is SmoothQuant (Xiao et al. 2023). On the tensors between convolutions it is cross-layer
-equalization (Nagel et al. 2019). The strength with the least estimated error wins.
+The formula is that of `gains`, with each channel's width and its largest weight for sizes. The strength with the least
+estimated error wins.
 """
 
 from __future__ import annotations
@@ -13,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.core.algorithms.gains import truncated_to_bfloat16
+from calibrant.core.algorithms.gains import channel_gain, truncated_to_bfloat16
 from calibrant.core.algorithms.noise import Consumer, RangeChoice, choose_range
 from calibrant.core.algorithms.sensitivity import Sensitivity
 from calibrant.core.algorithms.tails import Profile
@@ -78,7 +76,7 @@ class Smoother:
         return np.maximum(np.max([peak / (peak.max() + 1e-30) for peak in peaks], axis=0), _SMALLEST_WEIGHT)
 
     def _gain(self, widths: np.ndarray, weights: np.ndarray | float, strength: float) -> np.ndarray:
-        gain = widths**-strength * weights ** ((1 - strength) / 2)
+        gain = channel_gain(widths, strength, weights, (1 - strength) / 2)
         gain /= (gain * widths).max() / widths.max()  # the whole range stays as it was
         if np.isfinite(self.ceiling):
             # The grid clips in the Clip's place, so a channel that reaches the ceiling must keep its scale.

@@ -216,23 +216,3 @@ def rounded_to(float_type: type, values: np.ndarray) -> np.ndarray:
     """
     largest = float(ml_dtypes.finfo(float_type).max)
     return np.clip(values, -largest, largest).astype(float_type).astype(np.float32)
-
-
-def bit_fields(values: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Pack the lowest bits of each value into bytes, along the last axis.
-
-    The values are cut into runs. The first run goes into the lowest bits of `run` bytes, the second into the bits above
-    them, and so on until those bytes are full.
-
-    Args:
-        values: uint8, whose last axis fills a whole number of runs of bytes.
-        bits: How many bits of each value to keep: 1, 2, 4 or 8.
-        run: The number of neighbouring values that go into different bytes.
-    """
-    per_byte = 8 // bits
-    leading = values.shape[:-1]
-    runs = (values & (2**bits - 1)).reshape(*leading, -1, per_byte, run)
-    packed = runs[..., 0, :].copy()
-    for slot in range(1, per_byte):
-        packed |= runs[..., slot, :] << (slot * bits)
-    return packed.reshape(*leading, -1)

@@ -92,13 +92,8 @@ class NumberFormat(ABC):
         per_byte = 8 // self.bits
         if per_byte <= 1:
             return codes
-        patterns = codes.view(np.uint8) & (2**self.bits - 1)
-        *leading, width = codes.shape
-        packed = np.zeros((*leading, -(-width // per_byte)), np.uint8)
-        for slot in range(per_byte):
-            part = patterns[..., slot::per_byte]
-            packed[..., : part.shape[-1]] |= part << (slot * self.bits)
-        return packed.view(np.int8)
+        padding = [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % per_byte)]
+        return bit_fields(np.pad(codes.view(np.uint8), padding), self.bits, run=1).view(np.int8)
 
 
 class IntegerFormat(NumberFormat):
@@ -183,3 +178,23 @@ FORMATS: dict[str, NumberFormat] = {
 def number_format(name: str) -> NumberFormat:
     """The format of this name, in any letter case."""
     return FORMATS[choose("number format", name, FORMATS)]
+
+
+def bit_fields(values: np.ndarray, bits: int, run: int) -> np.ndarray:
+    """Pack the lowest bits of each value into bytes, along the last axis.
+
+    The values are cut into runs. The first run goes into the lowest bits of `run` bytes, the second into the bits above
+    them, and so on until those bytes are full.
+
+    Args:
+        values: uint8, whose last axis fills a whole number of runs of bytes.
+        bits: How many bits of each value to keep: 1, 2, 4 or 8.
+        run: The number of neighbouring values that go into different bytes.
+    """
+    per_byte = 8 // bits
+    leading = values.shape[:-1]
+    runs = (values & (2**bits - 1)).reshape(*leading, -1, per_byte, run)
+    packed = runs[..., 0, :].copy()
+    for slot in range(1, per_byte):
+        packed |= runs[..., slot, :] << (slot * bits)
+    return packed.reshape(*leading, -1)

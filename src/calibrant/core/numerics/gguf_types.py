@@ -13,15 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant.core.numerics.blocks import (
-    BlockFormat,
-    BlockMatrix,
-    HalfPrecision,
-    ScaledFormat,
-    Scales,
-    bit_fields,
-    rounded_to,
-)
+from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix, HalfPrecision, ScaledFormat, Scales, rounded_to
+from calibrant.core.numerics.formats import bit_fields
 
 _SUPERBLOCK = 256
 # Closer together near zero, where most weights are.

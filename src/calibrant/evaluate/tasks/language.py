@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant.data import Feed, Sample
-from calibrant.evaluate.intervals import Sampling, Statistic, ratio
+from calibrant.evaluate.intervals import Estimate, Sampling, Statistic, ratio
 from calibrant.evaluate.tasks.maps import label_map
 from calibrant.evaluate.tasks.scores import NO_CLASS, are_probabilities, chosen_classes, log_probabilities
 from calibrant.evaluate.tasks.signature import Output, Signature, real_tokens
@@ -21,13 +21,23 @@ _LARGEST_EXPONENT = 700  # of a float
 
 @dataclass(frozen=True)
 class Predicted:
-    """One text. A surprise is the sum of -log p over the tokens that were `scored`."""
+    """One text. A loss is the negative log-likelihood of the tokens that were `scored`."""
 
     tokens: int
     kept: int
     scored: int
-    float_surprise: float
-    quantized_surprise: float
+    float_loss: float
+    quantized_loss: float
+
+
+@dataclass(frozen=True)
+class Perplexities:
+    of_float: float
+    log_rise: Estimate  # of the quantized model's over it
+
+    @property
+    def of_quantized(self) -> Estimate:
+        return self.log_rise.mapped(lambda rise: _perplexity_at(math.log(self.of_float) + rise))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +66,8 @@ class LanguageModelling(Task):
                     tokens=int(np.sum(before != NO_CLASS)),
                     kept=int(np.sum((before == after) & (before != NO_CLASS))),
                     scored=len(places),
-                    float_surprise=_surprise(float_scores[row], places, tokens[places + 1]),
-                    quantized_surprise=_surprise(quantized_scores[row], places, tokens[places + 1]),
+                    float_loss=_negative_log_likelihood(float_scores[row], places, tokens[places + 1]),
+                    quantized_loss=_negative_log_likelihood(quantized_scores[row], places, tokens[places + 1]),
                 )
             )
         return records
@@ -73,10 +83,18 @@ class LanguageModelling(Task):
         scored = [record.scored for record in records]
         return Metric(
             "perplexity",
-            _perplexity(ratio([record.float_surprise for record in records], scored)),
-            _perplexity(ratio([record.quantized_surprise for record in records], scored)),
+            _perplexity(ratio([record.float_loss for record in records], scored)),
+            _perplexity(ratio([record.quantized_loss for record in records], scored)),
             is_error=True,
         )
+
+    def perplexities(self, records: Sequence[Predicted], sampling: Sampling) -> Perplexities | None:
+        """None if no token was scored."""
+        scored = [record.scored for record in records]
+        rise = sampling.estimate(ratio([record.quantized_loss - record.float_loss for record in records], scored))
+        if rise is None:
+            return None
+        return Perplexities(_perplexity_at(sum(record.float_loss for record in records) / sum(scored)), rise)
 
     def changes(self, records: Sequence[Predicted]) -> list[Change]:
         changes = []
@@ -87,15 +105,15 @@ class LanguageModelling(Task):
         return changes
 
 
-def perplexity(mean_surprise: float) -> float:
-    return math.exp(np.minimum(mean_surprise, _LARGEST_EXPONENT))
+def _perplexity_at(mean_loss: float) -> float:
+    return math.exp(np.minimum(mean_loss, _LARGEST_EXPONENT))
 
 
-def _perplexity(mean_surprise: Statistic) -> Statistic:
-    return lambda counts: perplexity(mean_surprise(counts))
+def _perplexity(mean_loss: Statistic) -> Statistic:
+    return lambda counts: _perplexity_at(mean_loss(counts))
 
 
-def _surprise(scores: np.ndarray, places: np.ndarray, tokens: np.ndarray) -> float:
+def _negative_log_likelihood(scores: np.ndarray, places: np.ndarray, tokens: np.ndarray) -> float:
     """The sum of -log p of these tokens, by the scores at these places of one text."""
     from_probabilities = are_probabilities(scores[:1])
     total = 0.0
@@ -131,5 +149,9 @@ def _is_causal(output: Output, tokens: np.ndarray, feed: Feed) -> bool:
     lead = 0.0  # of the present token over the next, in log probability, less 1 for each place
     for scores, text, real in zip(output.example, tokens, is_real, strict=True):
         places = np.flatnonzero(real[:-1] & real[1:])
-        lead += _surprise(scores, places, text[places + 1]) - _surprise(scores, places, text[places]) - len(places)
+        lead += (
+            _negative_log_likelihood(scores, places, text[places + 1])
+            - _negative_log_likelihood(scores, places, text[places])
+            - len(places)
+        )
     return lead < 0

@@ -164,7 +164,7 @@ class Job:
         """The tuning samples steer. Those that are reported on join in only if they disagree, which is then said."""
         rung = search.lowest_passing(split.tuning) if split.tuning or self.budget.metric else 0
         while True:
-            candidate = search.candidate(rung)
+            candidate = search.final_candidate(rung)
             comparison = self._measure(candidate, verifier, evidence, self.budget.needs_samples)
             if search.is_last(rung) or not search.wants_more_bits(rung, comparison.accuracy):
                 return candidate, self._with_outcome(comparison, search, rung)

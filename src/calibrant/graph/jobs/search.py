@@ -46,6 +46,11 @@ class Search:
     def candidate(self, rung: int) -> Candidate:
         return self._candidate(self._rungs[rung])
 
+    def final_candidate(self, rung: int) -> Candidate:
+        """The candidate to ship, whose layers below 8 bits are solved for its own mix."""
+        self.score.cache_clear()
+        return self._candidate(self._rungs[rung], is_final=True)
+
     def lowest_passing(self, batches: Sequence[Batch], least: int = 0) -> int:
         """The first rung from `least` on that needs no more bits, by these batches; the last one if all do."""
         budget = self._budget
@@ -102,8 +107,8 @@ class Search:
             raise CalibrantError(f"The metric gave NaN for {name}. It must return a number, higher for better.")
         return score
 
-    def _candidate(self, choice: Choice) -> Candidate:
-        plan = self._planner.plan_for(choice, self._default, f"to meet the budget of {self._budget}")
+    def _candidate(self, choice: Choice, is_final: bool = False) -> Candidate:
+        plan = self._planner.plan_for(choice, self._default, f"to meet the budget of {self._budget}", is_final)
         return Candidate(plan, self._model.write(plan, self._planner.target))
 
     def _within_size(self) -> tuple[Choice, float]:

@@ -81,12 +81,22 @@ class Planner:
         default = self.default_choice()
         return self.plan_for(default, default, _BY_DEFAULT)
 
-    def plan_for(self, choice: Choice, default: Choice, purpose: str) -> Plan:
-        """`purpose` is the reason that is given for each unit that is not where the `default` has it."""
+    def plan_for(self, choice: Choice, default: Choice, purpose: str, is_final: bool = False) -> Plan:
+        """The plan with these precisions.
+
+        Args:
+            choice: The precisions.
+            default: Those that there would be without a budget.
+            purpose: The reason that is given for each unit that is not where the default has it.
+            is_final: Solve the layers below 8 bits for this very mix, and take no codes from an earlier one.
+        """
         overrides = dict(self._gate_overrides)
         for unit, index in choice.indices.items():
             overrides |= choice.overrides(unit, _BY_DEFAULT if index == default.indices[unit] else purpose)
-        return self._solver.solve(self.place(overrides), self._price_of_time)
+        placement = self.place(overrides)
+        if is_final:
+            self._solver.forget_other_walk(placement)
+        return self._solver.solve(placement, self._price_of_time)
 
     def default_choice(self, narrow: bool = False) -> Choice:
         """The precisions when no budget is set. With `narrow`, its table also offers 4-bit weights."""

@@ -81,8 +81,16 @@ class Solver:
             self._layer_plans[key] = solve_layer(self._target, placed, context, sample)
         return self._layer_plans[key]
 
+    def forget_other_walk(self, placement: Placement) -> None:
+        """Make the next plan walk again, unless the last walk had just this placement's layers."""
+        if self._walked_names != {placed.name for placed in layers_to_walk(placement)}:
+            self._walked_names = set()
+
     def _walk_through(self, placement: Placement) -> list[LowBitGroup]:
-        """A walk serves every later plan that leaves no further layers below 8 bits."""
+        """A walk serves every later plan that leaves no further layers below 8 bits.
+
+        Its codes then make up for errors that are gone. That is good enough to search with, but not to ship.
+        """
         layers = layers_to_walk(placement)
         if self._walk is None or not layers:
             return []

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrant.core.algorithms.awq import input_gain
 from calibrant.core.algorithms.bias import bias_correction
+from calibrant.core.algorithms.gains import awq_gain
 from calibrant.core.algorithms.gptq import factors_of_sample, round_with_feedback
 from calibrant.core.algorithms.input_moments import InputMoments
-from calibrant.core.algorithms.low_bit import round_low_bit
+from calibrant.core.algorithms.low_bit import clipped_grid, round_low_bit
 from calibrant.core.algorithms.pairing import PAIR_LIMIT, largest_pair, partners
-from calibrant.core.algorithms.weight_clipping import clipped_grid
 from calibrant.core.network.layers import Layer
 from calibrant.core.numerics import Grid, Scheme
 from calibrant.core.numerics.transforms import ChannelTransform
@@ -95,7 +94,7 @@ def solve_low_bit_group(layers: Sequence[PlacedLayer], gram: GramStats) -> LowBi
     assert first_scheme
     gain = None
     if all(placed.settings.smoothing for placed in layers):
-        gain = input_gain([placed.layer.matrix() for placed in layers], gram.gram, first_scheme)
+        gain = awq_gain([placed.layer.matrix() for placed in layers], gram.gram, first_scheme)
     moments = InputMoments(gram, gain)
     plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, moments, gain), layers)
     return LowBitGroup(tuple(layers), tuple(plans), None if gain is None else ChannelTransform(gain))

@@ -2,5 +2,5 @@
 
 - Its tensors: `files`, and `parameters`, which gives them to a module that holds none.
 - How it computes: `anatomy` watches one call, and `model` then runs any block alone.
-- What is built on that: `steps` for the walk, `gradients` for sensitivity, `generation`, and `activations`.
+- What is built on that: `recording` for the walk, `gradients` for sensitivity, `generation`, and `activations`.
 """

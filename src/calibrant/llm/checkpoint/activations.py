@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from calibrant.backends.torch.dispatch import forwards_replaced
 from calibrant.backends.torch.layers import is_transposed_linear
-from calibrant.llm.checkpoint.calls import forwards_replaced
 from calibrant.llm.checkpoint.model import Stage
 
 _INT8 = torch.iinfo(torch.int8)

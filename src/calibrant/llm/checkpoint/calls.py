@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,21 +14,6 @@ _HIDDEN_KEYWORD = "hidden_states"
 
 class Interrupt(Exception):
     """Ends a module's call once it has computed all that is wanted."""
-
-
-@contextmanager
-def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Each module runs the given function in place of its own `forward`, for as long as the context lasts."""
-    previous = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        module.forward = forward
-    try:
-        yield
-    finally:
-        for module, earlier in previous.items():
-            del module.forward
-            if earlier is not None:
-                module.forward = earlier
 
 
 def first_output(result: Any) -> Any:

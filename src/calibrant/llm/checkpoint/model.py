@@ -20,19 +20,13 @@ import torch
 from torch import nn
 
 from calibrant.backends.torch.describe import describe
-from calibrant.backends.torch.dispatch import tensors_in
+from calibrant.backends.torch.dispatch import forwards_replaced, tensors_in
 from calibrant.backends.torch.layers import is_transposed_linear
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer, find_layers
 from calibrant.errors import CalibrantError
 from calibrant.llm.checkpoint.anatomy import Anatomy, watching
-from calibrant.llm.checkpoint.calls import (
-    BlockCall,
-    Interrupt,
-    first_output,
-    forwards_replaced,
-    with_first_output,
-)
+from calibrant.llm.checkpoint.calls import BlockCall, Interrupt, first_output, with_first_output
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.parameters import Parameters, Read
 
@@ -46,6 +40,19 @@ class Entry:
 
     tokens: torch.Tensor
     calls: Sequence[BlockCall]  # one for each block
+
+    def has_same_calls(self, other: Entry) -> bool:
+        """Whether the blocks get the same masks, positions and other tensors for both batches."""
+        if self.tokens.shape != other.tokens.shape:
+            return False
+        own, others = (_tensors_of(entry.calls) for entry in (self, other))
+        return len(own) == len(others) and all(map(torch.equal, own, others))
+
+
+def _tensors_of(calls: Sequence[BlockCall]) -> list[torch.Tensor]:
+    """Each once, although most blocks get the same ones."""
+    tensors = tensors_in([(call.args, call.kwargs) for call in calls])
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +251,9 @@ class CheckpointModel:
             with forwards_replaced({block: partial(watch, name, block.forward) for name, block in self.blocks.items()}):
                 module(input_ids=tokens, use_cache=False)
             is_chain = len(probed) == len(self.blocks) and _is_chain(probed)
-            if is_chain and _has_same_calls(probed, self._enter(tokens, [each.form for each in probed])[1]):
+            # The blocks' other arguments must be the same when the blocks before them do not run.
+            really = Entry(tokens, [each.call for each in probed])
+            if is_chain and really.has_same_calls(self._enter(tokens, [each.form for each in probed])[1]):
                 return probed
         raise CalibrantError(
             f"The blocks of {type(self.module).__name__} pass each other more than hidden states, so they cannot be "
@@ -273,10 +282,3 @@ def _decoder_blocks(module: nn.Module, model_name: str) -> Mapping[str, nn.Modul
 def _is_chain(probed: Sequence[_Probed]) -> bool:
     """Whether each block reads just what the one before it gave."""
     return all(torch.equal(before.output, after.hidden) for before, after in pairwise(probed))
-
-
-def _has_same_calls(probed: Sequence[_Probed], entry: Entry) -> bool:
-    """Whether the blocks' other arguments are the same when the blocks before them do not run."""
-    really = list(tensors_in([(each.call.args, each.call.kwargs) for each in probed]))
-    alone = list(tensors_in([(call.args, call.kwargs) for call in entry.calls]))
-    return len(really) == len(alone) and all(map(torch.equal, really, alone))

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from calibrant.core.numerics.groups import IntegerGroups
+from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.llm.compressed.layers import EXPERTS, Survey
 from calibrant.llm.container import Role
 
 _INT8_FOR_EACH_TOKEN = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
 
 
-def quantization_config(found: Survey, formats: Mapping[str, IntegerGroups], rounds_inputs: bool) -> dict[str, Any]:
+def quantization_config(found: Survey, formats: Mapping[str, IntegerBlocks], rounds_inputs: bool) -> dict[str, Any]:
     """The config of a model.
 
     Args:
@@ -20,7 +20,7 @@ def quantization_config(found: Survey, formats: Mapping[str, IntegerGroups], rou
         rounds_inputs: Whether their inputs, but for the experts', are rounded to int8 too.
     """
     ignored = set(found.float_modules)
-    linear: dict[IntegerGroups, set[str]] = defaultdict(set)
+    linear: dict[IntegerBlocks, set[str]] = defaultdict(set)
     experts = set()
     for name, layer in found.layers.items():
         # vLLM goes by the checkpoint's name for a layer, and transformers by its own.
@@ -49,13 +49,13 @@ def quantization_config(found: Survey, formats: Mapping[str, IntegerGroups], rou
     }
 
 
-def _group(scheme: IntegerGroups, targets: list[str], rounds_inputs: bool) -> dict[str, Any]:
+def _group(scheme: IntegerBlocks, targets: list[str], rounds_inputs: bool) -> dict[str, Any]:
     weights = {
         "num_bits": scheme.bits,
         "type": "int",
         "symmetric": True,
-        "strategy": "group" if scheme.group_size else "channel",
-        "group_size": scheme.group_size,
+        "strategy": "group" if scheme.block_size else "channel",
+        "group_size": scheme.block_size,
         "dynamic": False,
     }
     return {

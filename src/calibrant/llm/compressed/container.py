@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrant.core.numerics.blocks import BlockMatrix
-from calibrant.core.numerics.groups import IntegerGroups
+from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.errors import CalibrantError, warn
 from calibrant.hub import model_card, write_folder
 from calibrant.llm.compressed import GROUP_SIZES
@@ -88,19 +88,19 @@ class CompressedContainer:
         options = {}
         for bits, group_size in self._group_sizes.items():
             # Loaders cast the scales to the model's type, so they are chosen among its values.
-            scheme = IntegerGroups(bits, group_size, scale_type=dtype.name)
+            scheme = IntegerBlocks.symmetric(bits, group_size, scale_type=dtype.name)
             options[scheme.name] = Option(scheme.nbytes(shape), scheme)
         if layer.role is not Role.EXPERT:  # transformers loads a quantized model's experts only if they are packed
             options[FLOAT_TYPE] = Option(math.prod(shape) * dtype.itemsize, None)
         return Slot(name, shape, layer.role, options, layer.fused)
 
-    def _formats(self, types: Mapping[str, str]) -> dict[str, IntegerGroups]:
+    def _formats(self, types: Mapping[str, str]) -> dict[str, IntegerBlocks]:
         """The format of each slot that is quantized."""
         check_types(self.slots, types)
         chosen = {name: slot.options[types[name]].format for name, slot in self.slots.items()}
-        return {name: scheme for name, scheme in chosen.items() if isinstance(scheme, IntegerGroups)}
+        return {name: scheme for name, scheme in chosen.items() if isinstance(scheme, IntegerBlocks)}
 
-    def _tensors(self, parts: Parts, formats: Mapping[str, IntegerGroups]) -> list[Pending]:
+    def _tensors(self, parts: Parts, formats: Mapping[str, IntegerBlocks]) -> list[Pending]:
         source = self._source
         tensors = []
         for name, shape in source.shapes.items():
@@ -111,11 +111,11 @@ class CompressedContainer:
                 tensors.append(Pending(name, tuple(shape), dtype, partial(float_tensor, source, parts, name, dtype)))
         return tensors
 
-    def _quantized(self, parts: Parts, name: str, scheme: IntegerGroups) -> list[Pending]:
+    def _quantized(self, parts: Parts, name: str, scheme: IntegerBlocks) -> list[Pending]:
         """The tensors that stand for one matrix."""
         rows, columns = shape = self.slots[name].shape
         dtype = self._source.dtypes[name]
-        groups = columns // (scheme.group_size or columns)
+        groups = columns // (scheme.block_size or columns)
         scale = Pending(f"{name}_scale", (rows, groups), dtype, lambda: parts.get(name, "scale").astype(dtype))
         if self._rounds_inputs and self.slots[name].role is not Role.EXPERT:
             return [scale, Pending(name, shape, np.dtype("i1"), lambda: signed_codes(parts.get(name, "packed"), 8))]

@@ -44,7 +44,7 @@ class PartsBackend:
         raise _no_single("session")
 
     def analyse(self, reference: Parts, quantized: Parts, batches: Sequence[Batch]) -> Analysis:
-        complete = completer(reference, None)
+        complete = completer(reference, None, {})
         with_texts = [replace(batch, feed=complete(batch.feed, batch.record.origin)) for batch in batches]
         del complete  # the analysis holds one model at a time
         return ONNX.analyse(joined_as_stored(reference), joined_as_stored(quantized), with_texts)

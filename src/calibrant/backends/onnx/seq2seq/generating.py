@@ -85,22 +85,25 @@ class Generator:
             steps.append(logits)
         return steps
 
-    def all_steps_at_once(self, encoded: Encoded) -> Feed:
-        """Generate, and give the inputs on which the first step's graph computes what all those steps did.
-
-        The decoder is causal, so each token attends to just what its step found in the cache.
-        """
+    def checked_texts(self, encoded: Encoded) -> np.ndarray:
+        """The tokens of the model's own texts, once it is clear that `all_steps_at_once` holds for them."""
         generated = self.generate(encoded, kept_steps=1)
         role = self._parts.first_step
-        feed = self._feed(role, encoded, generated.tokens[:, :-1], {})
         alone = generated.logits[0]
-        among_all = self._runs[role](feed, encoded.origin)[SCORES][:, 0]
+        among_all = self._runs[role](self.all_steps_at_once(encoded, generated.tokens), encoded.origin)[SCORES][:, 0]
         if np.abs(among_all - alone).max() > _ROUNDING * np.abs(alone).max():
             raise CalibrantError(
                 f"{self._parts.graphs[role].name} lets a token see those after it, so it cannot be calibrated on whole "
                 "texts. Export it again with `optimum-cli export onnx`, which keeps the causal mask."
             )
-        return feed
+        return generated.tokens
+
+    def all_steps_at_once(self, encoded: Encoded, tokens: np.ndarray) -> Feed:
+        """The inputs on which the first step's graph computes what all the steps to these tokens did.
+
+        The decoder is causal, so each token attends to just what its step found in the cache.
+        """
+        return self._feed(self._parts.first_step, encoded, tokens[:, :-1], {})
 
     def _step(self, encoded: Encoded, tokens: np.ndarray, cache: Feed) -> tuple[np.ndarray, Feed]:
         """The logits for the token after these, and the cache for the next step."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NoReturn
 
@@ -18,7 +18,7 @@ from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.observe import Observer
 from calibrant.backends.onnx.prepare import prepare
 from calibrant.backends.onnx.seq2seq.carrying import Twins, encoder_plan
-from calibrant.backends.onnx.seq2seq.generating import Generator
+from calibrant.backends.onnx.seq2seq.generating import NO_TOKEN, Generator
 from calibrant.backends.onnx.seq2seq.joining import describe_joined, joined, joined_feed
 from calibrant.backends.onnx.seq2seq.stored import Parts
 from calibrant.backends.onnx.session import Session
@@ -37,14 +37,30 @@ Complete = Callable[[Feed, str], Feed]
 """From the encoder's feed to the joined graph's. The text names the batch in errors."""
 
 
-def completer(parts: Parts, providers: Providers) -> Complete:
-    """Adds the texts that this model generates. Like all observing, it uses one thread for a batch."""
+Texts = dict[int, np.ndarray]
+"""The tokens that the float model has generated, by a digest of the sample that they answer."""
+
+
+def completer(parts: Parts, providers: Providers, texts: Texts) -> Complete:
+    """Adds the model's own texts, and generates those not in `texts` yet. It uses one thread for a batch."""
     generator = Generator(parts, lambda graph: Session.of(graph.model, graph.name, providers=providers, threads=1).run)
 
     def complete(feed: Feed, origin: str) -> Feed:
-        return joined_feed(feed, generator.all_steps_at_once(generator.encode(feed, origin)))
+        encoded = generator.encode(feed, origin)
+        keys = [_digest_of_sample(feed, row) for row in range(len(encoded.states))]
+        if not all(key in texts for key in keys):
+            for key, tokens in zip(keys, generator.checked_texts(encoded), strict=True):
+                texts.setdefault(key, tokens[tokens != NO_TOKEN])
+        length = max(len(texts[key]) for key in keys)
+        padded = [np.pad(texts[key], (0, length - len(texts[key])), constant_values=NO_TOKEN) for key in keys]
+        return joined_feed(feed, generator.all_steps_at_once(encoded, np.stack(padded)))
 
     return complete
+
+
+def _digest_of_sample(feed: Feed, row: int) -> int:
+    rows = (array[row : row + 1] if array.ndim else array for array in feed.values())
+    return xxhash.xxh3_128_intdigest(b"".join(each.tobytes() for each in rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +71,7 @@ class PartsModel:
     graphs: Mapping[Role, OnnxModel]
     whole: OnnxModel  # the joined graph
     folded_away: frozenset[str] = frozenset()
+    texts: Texts = field(default_factory=dict)
 
     @classmethod
     def of(cls, parts: Parts, providers: Providers) -> PartsModel:
@@ -81,10 +98,10 @@ class PartsModel:
     @contextmanager
     def observer(self, needs: Needs) -> Iterator[_GeneratingObserver]:
         with self.whole.observer(needs) as observer:
-            yield _GeneratingObserver(observer, completer(self.loaded, self.whole.providers))
+            yield _GeneratingObserver(observer, completer(self.loaded, self.whole.providers, self.texts))
 
     def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
-        complete = completer(self.loaded, self.whole.providers)
+        complete = completer(self.loaded, self.whole.providers, self.texts)
         feeds = {batch.record.position: complete(batch.feed, batch.record.origin) for batch in batches}
         del complete  # the walk holds one section's weights at a time
         for section in self.whole.sections(layers, batches):
@@ -109,7 +126,7 @@ class PartsModel:
 
 @dataclass(frozen=True)
 class _GeneratingObserver:
-    """An `Observer` and a `Tracer`. A batch's text is generated when its turn comes, and dropped afterwards."""
+    """An `Observer` and a `Tracer`. A batch's text is generated when its turn comes."""
 
     observer: Observer
     complete: Complete

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,95 +10,50 @@ from functools import cached_property
 import ml_dtypes
 import numpy as np
 
-from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat, Scales, bit_fields, rounded_to
+from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat, Scales, rounded_to
+from calibrant.core.numerics.formats import bit_fields
 from calibrant.core.numerics.scales import SMALLEST_SCALE, middle_code
 from calibrant.core.numerics.scheme import Grid, Scheme
-from calibrant.errors import CalibrantError, choose
+from calibrant.errors import choose
 
 _SCALE_TYPES: dict[str, type] = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
 _LARGEST_WEIGHT = 1e36  # the width of a range, and a weight with its feedback, must stay within float32
 
 
 @dataclass(frozen=True)
-class IntegerGroups(ScaledFormat):
-    """Signed integers with a positive scale and no zero point, as compressed-tensors stores them.
+class IntegerBlocks(ScaledFormat):
+    """The blocks or channels of an integer scheme. An offset is a whole number of steps, as a zero point makes it.
 
-    A code is the integer plus 2 ** (bits - 1). Negative scales would round a little finer, but vLLM's Marlin kernel
-    reads them as unsigned when it runs with int8 activations (vllm-project/vllm issue 48905).
+    Negative scales would round a little finer, but vLLM's Marlin kernel reads them as unsigned when it runs with int8
+    activations (vllm-project/vllm issue 48905).
 
     Args:
-        bits: 4 or 8.
-        group_size: How many neighbouring weights share a scale. None means the whole row.
+        scheme: A scheme of at most 8 bits for a matrix, with a scale for each row or for each block along it.
         scale_type: The type in which scales are stored: "bfloat16", "float16" or "float32".
     """
 
-    bits: int
-    group_size: int | None = None
+    scheme: Scheme
     scale_type: str = "float32"
 
-    has_offset = False
     signed_scale = False
 
     def __post_init__(self) -> None:
-        if self.bits not in (4, 8):
-            raise CalibrantError(f"Groups of integers have 4 or 8 bits, not {self.bits}.")
         object.__setattr__(self, "scale_type", choose("type of scale", self.scale_type, _SCALE_TYPES))
 
-    @cached_property
-    def name(self) -> str:
-        return f"int{self.bits}"
+    @classmethod
+    def symmetric(cls, bits: int, block_size: int | None = None, scale_type: str = "float32") -> IntegerBlocks:
+        """As compressed-tensors stores them. Without a block size, each row has one scale."""
+        if block_size is None:
+            return cls(Scheme(f"int{bits}", symmetric=True, granularity="channel"), scale_type)
+        return cls(Scheme(f"int{bits}", symmetric=True, granularity="block", block_size=block_size), scale_type)
 
-    @cached_property
-    def levels(self) -> Sequence[int]:
-        return range(-(2 ** (self.bits - 1)), 2 ** (self.bits - 1))
-
-    @cached_property
-    def block_size(self) -> int | None:
-        return self.group_size
+    @property
+    def bits(self) -> int:
+        return self.scheme.format.bits
 
     @property
     def _scale_info(self) -> np.finfo:
         return ml_dtypes.finfo(_SCALE_TYPES[self.scale_type])
-
-    @property
-    def bits_per_weight(self) -> float:
-        if self.group_size is None:
-            return self.bits
-        return self.bits + self._scale_info.bits / self.group_size
-
-    @property
-    def largest_weight(self) -> float:
-        return min(float(self._scale_info.max), _LARGEST_WEIGHT)
-
-    def fits(self, columns: int) -> bool:
-        return columns % (self.group_size or 1) == 0 and columns * self.bits % 8 == 0
-
-    def nbytes(self, shape: Sequence[int]) -> int:
-        rows, columns = shape
-        groups = columns // (self.group_size or columns)
-        return rows * (columns * self.bits + groups * self._scale_info.bits) // 8
-
-    def storable(self, wanted: Scales, units: Scales) -> Scales:
-        smallest = max(float(self._scale_info.smallest_subnormal), SMALLEST_SCALE)
-        scale = rounded_to(_SCALE_TYPES[self.scale_type], np.maximum(wanted.scale, smallest))
-        return Scales(scale, wanted.offset)
-
-    def pack(self, matrix: BlockMatrix) -> np.ndarray:
-        """The codes alone, the first in the lowest bits. The scales are a tensor of their own."""
-        return bit_fields(matrix.codes, self.bits, run=1)
-
-
-@dataclass(frozen=True)
-class SchemeGroups(ScaledFormat):
-    """The blocks or channels of an integer scheme: float32 scales, and offsets that are a whole number of steps.
-
-    Args:
-        scheme: A scheme of at most 8 bits for a matrix, with a scale for each row or for each block along it.
-    """
-
-    scheme: Scheme
-
-    signed_scale = False
 
     @cached_property
     def name(self) -> str:
@@ -123,10 +79,13 @@ class SchemeGroups(ScaledFormat):
 
     @property
     def largest_weight(self) -> float:
-        return _LARGEST_WEIGHT
+        return min(float(self._scale_info.max), _LARGEST_WEIGHT)
 
     def storable(self, wanted: Scales, units: Scales) -> Scales:
-        scale = np.maximum(wanted.scale, SMALLEST_SCALE)
+        smallest = max(float(self._scale_info.smallest_subnormal), SMALLEST_SCALE)
+        scale = rounded_to(_SCALE_TYPES[self.scale_type], np.maximum(wanted.scale, smallest))
+        if not self.has_offset:
+            return Scales(scale, wanted.offset)
         return Scales(scale, -scale * self._level_of_zero(Scales(scale, wanted.offset)))
 
     def _level_of_zero(self, scales: Scales) -> np.ndarray:
@@ -147,14 +106,22 @@ class SchemeGroups(ScaledFormat):
 
     @property
     def bits_per_weight(self) -> float:
-        bits = self.scheme.format.bits
         if self.block_size is None:
-            return bits
-        return bits + (32 + bits * self.has_offset) / self.block_size
+            return self.bits
+        return self.bits + self._bits_per_block / self.block_size
+
+    @property
+    def _bits_per_block(self) -> int:
+        return self._scale_info.bits + self.bits * self.has_offset
 
     def fits(self, columns: int) -> bool:
         return True  # the last block may be shorter
 
+    def nbytes(self, shape: Sequence[int]) -> int:
+        rows, columns = shape
+        blocks = math.ceil(columns / (self.block_size or columns))
+        return rows * (columns * self.bits + blocks * self._bits_per_block) // 8
+
     def pack(self, matrix: BlockMatrix) -> np.ndarray:
-        _, codes = self.grid_and_codes(matrix)
-        return self.scheme.format.pack(codes).view(np.uint8)
+        """The codes alone, counted from the lowest, and the first in the lowest bits. The scales are stored apart."""
+        return bit_fields(matrix.codes, self.bits, run=1)

@@ -1,0 +1,19 @@
+"""`WeightMethod`: a way to round a weight to a format with blocks. `low_bit.DEFAULT_METHOD` is the one in use."""
+
+from typing import Protocol
+
+import numpy as np
+
+from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat
+
+
+class WeightMethod(Protocol):
+    def __call__(self, weights: np.ndarray, number: ScaledFormat, moments: InputMoments) -> BlockMatrix:
+        """Round some rows of a weight so as to lower tr((W - Q) H (W - Q)'). It may run on several threads.
+
+        Args:
+            weights: Finite float32 values of shape (rows, inputs), which the format can hold.
+            number: The format to round to.
+            moments: H, of the layer's input.
+        """
