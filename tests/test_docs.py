@@ -19,6 +19,7 @@ BLOCK = re.compile(r"(?:<!-- (\S+) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 RUNNABLE = [
     page for page in PAGES if {kind for _, kind, _ in BLOCK.findall(page.read_text("utf-8"))} & {"python", "sh"}
 ]
+RELEASED = sorted((ROOT / "tests/released/manual").glob("*.md"))  # the examples of the released manual
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def project(tmp_path, monkeypatch):
     np.savetxt("sentences.txt", np.random.default_rng(0).integers(0, 200, (100, 9)), "%d")
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUNNABLE + RELEASED, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_examples_run(page, project, cli):
     names = {}
     for file, kind, text in BLOCK.findall(page.read_text("utf-8")):

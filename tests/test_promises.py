@@ -1,8 +1,11 @@
-"""What a release offered keeps working. The files in `released/` are only ever added to."""
+"""What a release's manual showed keeps working, and what it stored still opens. `test_docs` runs its examples.
 
-import importlib
+The files in `released/` are only ever added to.
+"""
+
 import inspect
 import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -16,47 +19,34 @@ from calibrant.core.stats import sensitivities
 from tests.support import feeds, sqnr
 
 RELEASED = Path(__file__).parent / "released"
-MODULES = [
-    "calibrant",
-    "calibrant.torch",
-    *(f"calibrant.interop.{name}" for name in ("one", "onnxruntime", "tensorrt", "transformers")),
-]
+NAMES = (RELEASED / "manual/names.txt").read_text().splitlines()
 
 
-def arguments(name, function):
-    """A line for each way in which an argument can be passed, and for its default."""
-    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        by_position = f" at {position}" * (parameter.kind < parameter.VAR_POSITIONAL)
-        default = f" = {parameter.default!r}" * (parameter.default is not parameter.empty)
-        if not parameter.name.startswith(("_", "self")):
-            yield f"{name}({parameter.name}{by_position}{default})"
+def named(path):
+    """What a dotted name stands for. A field without a default is no attribute of its class."""
+    owner, _, name = path.rpartition(".")
+    fields = getattr(pkgutil.resolve_name(owner), "__dataclass_fields__", {})
+    return fields.get(name) or pkgutil.resolve_name(path)
 
 
-def surface():
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            path, item = f"{module.__name__}.{name}", getattr(module, name)
-            yield path
-            if inspect.isfunction(item):
-                yield from arguments(path, item)
-            elif inspect.isclass(item):
-                members = {**getattr(item, "__dataclass_fields__", {}), **vars(item)}
-                for member in (member for member in members if member == "__init__" or not member.startswith("_")):
-                    made_by_us = member == "__init__" and name in ("Comparison", "Int8Linear", "Plan", "Result")
-                    if not made_by_us:
-                        yield f"{path}.{member}"
-                        if inspect.isroutine(found := getattr(item, member, None)):
-                            yield from arguments(f"{path}.{member}", found)
-    for words in [[name] for name in app if name[0] != "-"] + [["one", "run"], ["one", "compare"]]:
-        command = app[words[0]] if len(words) == 1 else app["one"][words[1]]
-        for argument in command.assemble_argument_collection() if command.default_command else ():
-            yield from (f"calibrant {' '.join(words)} {flag}" for flag in argument.names if argument.show)
+def flags_of(words):
+    command = app
+    for word in words:
+        command = command[word]
+    return {flag for argument in command.assemble_argument_collection() for flag in argument.names}
 
 
-def test_the_public_surface_is_the_pinned_one():
-    pinned, present = set((RELEASED / "surface.txt").read_text().splitlines()), set(surface())
-    assert pinned - present == set(), "released names must keep working"
-    assert present - pinned == set(), "add new public names to surface.txt; they are then kept for good"
+def test_the_documented_names_and_arguments_are_there():
+    for line in NAMES:
+        if line.startswith("calibrant."):
+            path, _, argument = line.removesuffix(")").partition("(")
+            item = named(path)
+            assert not argument or argument in inspect.signature(item).parameters, line
+
+
+def test_the_documented_flags_are_there():
+    for _, *words, flag in (line.split() for line in NAMES if line.startswith("calibrant ")):
+        assert flag in flags_of(words), (words, flag)
 
 
 MODEL = RELEASED / "model.onnx"

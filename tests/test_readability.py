@@ -1,13 +1,12 @@
 """Two rules for all of the source: `help()` explains every public argument, and an underscore means private."""
 
 import ast
-import importlib
 import inspect
 import re
 from pathlib import Path
 
 import calibrant
-from tests.test_promises import MODULES, surface
+from tests.test_promises import NAMES, named
 
 SOURCE = Path(calibrant.__file__).parent
 NAMES_OF_LIBRARIES = {"_repr_html_", "_replace", "_cache"}  # Jupyter's, NamedTuple's and Numba's
@@ -15,12 +14,8 @@ NAMES_OF_LIBRARIES = {"_repr_html_", "_replace", "_cache"}  # Jupyter's, NamedTu
 
 def help_text(path):
     """A constructor's arguments may be explained by its class."""
-    module = max((name for name in MODULES if path.startswith(f"{name}.")), key=len)
-    name, _, member = path.removeprefix(f"{module}.").partition(".")
-    item = getattr(importlib.import_module(module), name)
-    if member == "__init__":
-        return f"{inspect.getdoc(item)}\n{inspect.getdoc(item.__init__)}"
-    return inspect.getdoc(getattr(item, member) if member else item) or ""
+    item = named(path)
+    return f"{inspect.getdoc(item)}\n{inspect.getdoc(item.__init__) if inspect.isclass(item) else ''}"
 
 
 def is_explained(argument, text):
@@ -29,10 +24,9 @@ def is_explained(argument, text):
 
 
 def test_help_explains_every_public_argument():
-    arguments = [found.groups() for line in surface() if (found := re.match(r"([\w.]+)\((\w+)", line))]
+    paths = {line.partition("(")[0] for line in NAMES if "(" in line}
+    arguments = [(path, name) for path in paths for name in inspect.signature(named(path)).parameters if name != "self"]
     assert ("calibrant.quantize", "model") in arguments
-    # A protocol is not called; Python gives it a constructor of its own.
-    arguments = [(path, name) for path, name in arguments if path != "calibrant.Calibrator.__init__"]
     unexplained = [f"{path}({name})" for path, name in arguments if not is_explained(name, help_text(path))]
     assert not unexplained, " ".join(unexplained)
 

@@ -3,7 +3,7 @@ import onnx
 
 import calibrant
 from calibrant.evaluate.latency import next_token_feed
-from calibrant.evaluate.timing import Work, latency_of
+from calibrant.evaluate.timing import TimedCall, latency_of
 from tests.support import build, normal, token_feeds
 
 
@@ -12,18 +12,19 @@ def timed(*latencies):
 
 
 def test_a_noisy_timing_is_a_range_and_no_verdict():
-    noisy = timed(latency_of(Work.BATCH, [1] * 5, [1, 1, 2, 4, 4]))
+    noisy = timed(latency_of(TimedCall.BATCH, [1] * 5, [1, 1, 2, 4, 4]))
     assert (noisy.warnings, "0.25x to 1.00x" in str(noisy)) == ([], True)
-    (warning,) = timed(latency_of(Work.BATCH, [1] * 5, [2] * 5)).warnings
+    (warning,) = timed(latency_of(TimedCall.BATCH, [1] * 5, [2] * 5)).warnings
     assert "0.50" in warning
     assert "--activations none" in warning
-    assert "--activations none" in str(timed(latency_of(Work.BATCH, [1] * 5, [1] * 5)))
+    assert "--activations none" in str(timed(latency_of(TimedCall.BATCH, [1] * 5, [1] * 5)))
 
 
 def test_a_decoder_is_judged_by_its_generated_tokens():
-    assert timed(latency_of(Work.PROMPT, [1], [2]), latency_of(Work.TOKEN, [4], [1])).warnings == []
+    assert timed(latency_of(TimedCall.PROMPT, [1], [2]), latency_of(TimedCall.TOKEN, [4], [1])).warnings == []
     assert (
-        "each generated token" in timed(latency_of(Work.PROMPT, [2], [1]), latency_of(Work.TOKEN, [1], [4])).warnings[0]
+        "each generated token"
+        in timed(latency_of(TimedCall.PROMPT, [2], [1]), latency_of(TimedCall.TOKEN, [1], [4])).warnings[0]
     )
 
 

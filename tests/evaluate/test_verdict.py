@@ -113,6 +113,16 @@ def test_a_language_model_is_judged_by_divergence_and_perplexity(error, verdict)
     assert accuracy.outputs[0].perplexity_ratio > 1.05
 
 
+@pytest.mark.parametrize(("drop", "verdict"), [(0.1, "close"), (0.3, "different"), (0.6, "collapsed")])
+def test_a_rise_of_the_perplexity_counts_where_the_divergence_is_small(drop, verdict):
+    """Only the text's own tokens, which are unlikely ones, lose probability."""
+    tokens = np.random.default_rng(0).integers(0, 200, (16, 256))
+    logits = 5 * normal(16, 256, 200)
+    lowered = logits - drop * np.eye(200, dtype="f")[np.roll(tokens, -1, axis=1)]
+    accuracy = judge({"logits": logits}, {"logits": lowered}, feed={"input_ids": tokens}, task="language-modelling")
+    assert (accuracy.outputs[0].kl_divergence < 0.01, accuracy.verdict) == (True, verdict)
+
+
 def test_labels_on_which_the_float_model_fails_lower_the_verdict():
     text = "(float[N, 32] x) => (float[N, 1] y) { m = MatMul(x, w) y = Add(m, b) }"
     model = build(text, w=(32, 1), b=np.float32([50]))

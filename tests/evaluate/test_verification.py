@@ -11,6 +11,7 @@ from calibrant.backends.onnx.load import load
 from calibrant.data import batches
 from calibrant.data.split import Split
 from calibrant.evaluate.metrics import OutputComparison
+from calibrant.evaluate.timing import Latency, TimedCall
 from calibrant.graph.jobs import verification
 from calibrant.graph.jobs.evidence import Evidence
 from calibrant.graph.targets import ONNXRUNTIME
@@ -82,7 +83,8 @@ def test_a_new_nan_is_a_collapse():
 
 def test_a_slower_model_gets_a_warning():
     def warnings(after):
-        return calibrant.Comparison("m", "onnxruntime", 4, 1, float_latency_ms=1.0, quantized_latency_ms=after).warnings
+        latency = Latency(TimedCall.BATCH, 1.0, after, 1 / after, 1 / after)
+        return calibrant.Comparison("m", "onnxruntime", 4, 1, latencies=[latency]).warnings
 
     assert (warnings(0.5), "SLOWER THAN FLOAT: 0.50" in warnings(2.0)[0]) == ([], True)
 

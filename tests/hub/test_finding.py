@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 from calibrant import CalibrantError
-from calibrant.hub import Layout, Role, find_folder, names_folder
+from calibrant.hub import GraphRole, Layout, find_folder, names_folder
 from tests.hub.folders import contents, make
 
 CHECKPOINT = {"config.json": {}, "model.safetensors": ""}
@@ -30,20 +30,24 @@ def empty(*names):
 @pytest.mark.parametrize(
     ("files", "layout", "graphs"),
     [
-        (empty("model.onnx", "model_quantized.onnx"), Layout.ONNX, {Role.MODEL: "model.onnx"}),
-        (CHECKPOINT | empty("onnx/model.onnx", "onnx/model_fp16.onnx"), Layout.ONNX, {Role.MODEL: "onnx/model.onnx"}),
-        (empty("mine.onnx"), Layout.ONNX, {Role.MODEL: "mine.onnx"}),
+        (empty("model.onnx", "model_quantized.onnx"), Layout.ONNX, {GraphRole.MODEL: "model.onnx"}),
+        (
+            CHECKPOINT | empty("onnx/model.onnx", "onnx/model_fp16.onnx"),
+            Layout.ONNX,
+            {GraphRole.MODEL: "onnx/model.onnx"},
+        ),
+        (empty("mine.onnx"), Layout.ONNX, {GraphRole.MODEL: "mine.onnx"}),
         (
             empty("decoder_model.onnx", "decoder_model_merged.onnx"),
             Layout.ONNX,
-            {Role.MODEL: "decoder_model_merged.onnx"},
+            {GraphRole.MODEL: "decoder_model_merged.onnx"},
         ),
         (
             empty("onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"),
             Layout.ONNX,
-            {Role.ENCODER: "onnx/encoder_model.onnx", Role.DECODER_MERGED: "onnx/decoder_model_merged.onnx"},
+            {GraphRole.ENCODER: "onnx/encoder_model.onnx", GraphRole.DECODER_MERGED: "onnx/decoder_model_merged.onnx"},
         ),
-        (genai() | empty("model.onnx"), Layout.GENAI, {Role.MODEL: "chat.onnx"}),
+        (genai() | empty("model.onnx"), Layout.GENAI, {GraphRole.MODEL: "chat.onnx"}),
         (CHECKPOINT | empty("leftover.onnx"), Layout.CHECKPOINT, {}),
     ],
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from calibrant import CalibrantError, CalibrantWarning, Data
-from calibrant.backends.onnx.observe import Observer
+from calibrant.backends.onnx.observe import OnnxObserver
 from calibrant.interop import one
 from calibrant.interop.one.modes import MODES
 from tests.support import build, cnn, feeds, mlp, outside_script
@@ -134,9 +134,9 @@ def test_a_dump_does_not_replace_its_data(tmp_path):
 
 def test_parallel_recording_is_parallel_and_the_same(monkeypatch):
     serial = one.run(cnn(), "record_minmax", data=DATA)
-    barrier, observe = threading.Barrier(4, timeout=60), Observer.observe
+    barrier, observe = threading.Barrier(4, timeout=60), OnnxObserver.observe
     monkeypatch.setattr(
-        Observer,
+        OnnxObserver,
         "observe",
         lambda self, batch, stats: (batch.record.position < 4 and barrier.wait(), observe(self, batch, stats)),
     )

@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.hub import find_folder
-from calibrant.llm.shards import Parts
+from calibrant.llm.shards import Shards
 
 TEXT = (
     "The river's mouth isn't far: we'll walk 12345 steps, and THEY'RE 67 more.\n\n"
@@ -154,14 +154,14 @@ def write(container, source, types, path):
     """Round each slot to its type, last first, and finish. Gives the values that the file should hold."""
     if isinstance(types, str):
         types = dict.fromkeys(container.slots, types)
-    parts = Parts(path.with_name(f"{path.name}.parts"))
+    shards = Shards(path.with_name(f"{path.name}.parts"))
     rounded = {}
     for name, slot in reversed(container.slots.items()):
         if block_format := slot.options[types[name]].format:
             matrix = round_blocks(source.read(name).astype(np.float32), block_format)
-            container.store(parts, name, [matrix])
+            container.store(shards, name, [matrix])
             rounded[name] = matrix.dequantize()
-    container.finish(parts, types, path)
+    container.finish(shards, types, path)
     return rounded
 
 

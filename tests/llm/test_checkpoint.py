@@ -65,25 +65,27 @@ def llama(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("llama"), "llama")
 
 
-def stage_inputs(model):
-    [(hidden, entry)] = model.enter([TOKENS], model.files.read)
+def decoder_layer_inputs(model):
+    [(hidden, context)] = model.enter([TOKENS], model.files.read)
     states = [hidden]
-    for index in range(model.stage_count):
-        with model.stage(index, model.files.read) as stage:
-            states.append(stage.run(states[-1], entry))
-    return states, entry
+    for index in range(model.depth):
+        with model.loaded(index, model.files.read) as decoder_layer:
+            states.append(decoder_layer.run(states[-1], context))
+    return states, context
 
 
 def walk(model, solve):
     """Through all blocks. Gives the stream, which then holds the last block's outputs."""
-    [(hidden, entry)] = model.enter([TOKENS], model.files.read)
+    [(hidden, context)] = model.enter([TOKENS], model.files.read)
     layers = {layer.name: layer for layer in model.layer_of.values()}
     with temporary_store() as store:
         batch = Batch(BatchRecord(0, 0, 1, "the tokens"), {})
         stream = Stream(batch, Activations(store, {HIDDEN: hidden}), Activations(store, {HIDDEN: hidden}))
-        for index in range(len(model.blocks)):
-            with model.stage(index, model.files.read) as stage:
-                walk_through(model.network, sections_of(stage, layers, [stream], {0: entry}, True), [stream], solve)
+        for index in range(len(model.decoder_layers)):
+            with model.loaded(index, model.files.read) as decoder_layer:
+                walk_through(
+                    model.network, sections_of(decoder_layer, layers, [stream], {0: context}, True), [stream], solve
+                )
     return stream
 
 
@@ -103,7 +105,7 @@ def layer_inputs(whole, names):
 def test_stages_give_the_whole_models_logits(any_family):
     model, whole = any_family
     expected = whole(torch.tensor(TOKENS)).logits.detach().numpy()
-    np.testing.assert_allclose(stage_inputs(model)[0][-1], expected, atol=1e-4)
+    np.testing.assert_allclose(decoder_layer_inputs(model)[0][-1], expected, atol=1e-4)
     assert all(parameter.isnan().all() for parameter in model.module.parameters())
 
 
@@ -116,12 +118,14 @@ def test_each_group_sees_the_input_of_the_model_rounded_so_far(any_family):
         return {layer.name: np.round(layer.matrix() * 8) / 8 for layer in group}
 
     stream = walk(model, solve)
-    np.testing.assert_allclose(stream.exact[HIDDEN], stage_inputs(model)[0][-2], atol=1e-5)
+    np.testing.assert_allclose(stream.exact[HIDDEN], decoder_layer_inputs(model)[0][-2], atol=1e-5)
     rounded = transformers.AutoModelForCausalLM.from_pretrained(model.files.folder.path, dtype=torch.float32)
     for name in grams:
         weight = rounded.get_submodule(name).weight
         weight.data = torch.round(weight.data * 8) / 8
     assert len(grams) >= 6
+    if model.files.config.model_type == "mixtral":  # after the first router, the walk keeps the float model's experts
+        grams = {name: gram for name, gram in grams.items() if ".0." in name}
     for name, rows in layer_inputs(rounded, grams).items():
         np.testing.assert_allclose(grams[name], rows.T @ rows, rtol=1e-3, atol=1e-3, err_msg=name)
 
@@ -137,7 +141,7 @@ def test_the_last_layer_of_a_branch_learns_of_the_residuals_drift(llama):
         return {layer.name: factor * layer.matrix() for layer in group}
 
     walk(model, solve)
-    states, _ = stage_inputs(model)
+    states, _ = decoder_layer_inputs(model)
     changed = transformers.AutoModelForCausalLM.from_pretrained(model.files.folder.path, dtype=torch.float32)
     changed.model.layers[0].self_attn.o_proj.weight.data *= 2
     name = "model.layers.0.mlp.down_proj"
@@ -163,26 +167,26 @@ def test_batches_share_a_tape_only_where_it_holds_for_them(any_family, monkeypat
     recorded = []
     record = recording.record
     monkeypatch.setattr(recording, "record", lambda *args: recorded.append(args[2]) or record(*args))
-    with temporary_store() as store, model.stage(0, model.files.read) as stage:
+    with temporary_store() as store, model.loaded(0, model.files.read) as decoder_layer:
         streams = [
             Stream(Batch(BatchRecord(index, 0, 1, ""), {}), *(Activations(store, {HIDDEN: hidden}) for _ in "ab"))
             for index, (hidden, _) in enumerate(entered)
         ]
-        sections = sections_of(stage, layers, streams, dict(enumerate(entry for _, entry in entered)), True)
+        sections = sections_of(decoder_layer, layers, streams, dict(enumerate(context for _, context in entered)), True)
         walk_through(model.network, sections, streams, lambda group, _: {each.name: each.matrix() for each in group})
-        for stream, (hidden, entry) in zip(streams, entered, strict=True):
-            np.testing.assert_allclose(stream.rounded[HIDDEN], stage.run(hidden, entry), atol=1e-5)
+        for stream, (hidden, context) in zip(streams, entered, strict=True):
+            np.testing.assert_allclose(stream.rounded[HIDDEN], decoder_layer.run(hidden, context), atol=1e-5)
     assert recorded == ([0, 1, 2] if model.files.config.model_type == "mixtral" else [0, 2])
 
 
 def test_gradients_are_those_of_the_whole_model(llama):
     model, whole = llama
-    states, entry = stage_inputs(model)
+    states, context = decoder_layer_inputs(model)
     gradient = None
     traces = {}
-    for index in reversed(range(model.stage_count)):
-        with model.stage(index, model.files.read) as stage, tracing(stage):
-            gradient, layers = backward(stage, states[index], entry, gradient, seed=0)
+    for index in reversed(range(model.depth)):
+        with model.loaded(index, model.files.read) as decoder_layer, tracing(decoder_layer):
+            gradient, layers = backward(decoder_layer, states[index], context, gradient, seed=0)
         traces |= layers
     drawn = torch.tensor(traces["lm_head"].gradients.argmin(axis=1))
     functional.cross_entropy(whole(torch.tensor(TOKENS)).logits[0], drawn, reduction="sum").backward()
@@ -200,10 +204,14 @@ def test_gradients_are_those_of_the_whole_model(llama):
 )
 def test_a_gain_goes_only_where_it_changes_nothing(tmp_path, family, expected):
     model, _ = saved(tmp_path, family)
-    with model.stage(0, model.files.read) as stage:
-        groups = stage.anatomy.groups
+    with model.loaded(0, model.files.read) as decoder_layer:
+        groups = decoder_layer.anatomy.groups
         found = [
-            find_producer(stage, group, [*stage.anatomy.norms, *(name for each in groups[:index] for name in each)])
+            find_producer(
+                decoder_layer,
+                group,
+                [*decoder_layer.anatomy.norms, *(name for each in groups[:index] for name in each)],
+            )
             for index, group in enumerate(groups)
         ]
     assert found == [name and f"model.layers.0.{name}" for name in expected]

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from calibrant import CalibrantError
-from calibrant.llm.container import Role
+from calibrant.llm.container import MatrixRole
 from calibrant.llm.formats import COMPRESSED_TENSORS
-from calibrant.llm.shards import Parts
+from calibrant.llm.shards import Shards
 from tests.llm.checkpoints import (
     TEMPLATE,
     Checkpoint,
@@ -70,7 +70,7 @@ def check_written(container, source, types, folder, least_decibels=90):
         np.testing.assert_array_equal(written.read(name), expected)
         np.testing.assert_array_equal(written.read(name, slice(1, 3)), expected[1:3])
     for name, expected in rounded.items():
-        np.testing.assert_array_equal(container.restore(Parts(folder.with_suffix(".parts")), name), expected)
+        np.testing.assert_array_equal(container.restore(Shards(folder.with_suffix(".parts")), name), expected)
     return agreement
 
 
@@ -95,7 +95,7 @@ def test_the_folder_has_the_tokenizer_and_a_card(llama, tmp_path):
     container = COMPRESSED_TENSORS.container_for(llama)
     types = dict.fromkeys(container.slots, "int4")
     write(container, llama, types, tmp_path / "out")
-    container.finish(Parts(tmp_path / "out.parts"), types, tmp_path / "out", evidence="KL divergence 0.25")
+    container.finish(Shards(tmp_path / "out.parts"), types, tmp_path / "out", evidence="KL divergence 0.25")
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == TEMPLATE
     assert "KL divergence 0.25" in (tmp_path / "out" / "README.md").read_text()
     assert container.tied
@@ -129,7 +129,7 @@ def test_experts_take_a_type_of_their_own(activations, experts, tmp_path):
     source = Checkpoint(save_checkpoint(tmp_path / "model", "qwen3_moe", **SMALL | EXPERTS))
     container = COMPRESSED_TENSORS.container_for(source, activations)
     assert "none" not in container.slots["model.layers.0.mlp.experts.0.up_proj.weight"].options
-    types = {name: experts if slot.role is Role.EXPERT else "int8" for name, slot in container.slots.items()}
+    types = {name: experts if slot.role is MatrixRole.EXPERT else "int8" for name, slot in container.slots.items()}
     check_written(container, source, types, tmp_path / "out", least_decibels=90 if activations == "none" else 20)
 
 

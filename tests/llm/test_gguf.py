@@ -14,10 +14,10 @@ from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.errors import CalibrantWarning
 from calibrant.llm import tensors
-from calibrant.llm.container import Role
+from calibrant.llm.container import MatrixRole
 from calibrant.llm.formats import GGUF
 from calibrant.llm.gguf.vocabulary import vocabulary_keys
-from calibrant.llm.shards import Parts
+from calibrant.llm.shards import Shards
 from tests.llm.checkpoints import TEMPLATE, Checkpoint, edit_json, edit_tensors, save_checkpoint, write
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -76,38 +76,38 @@ def test_a_slot_offers_the_types_that_divide_its_rows(container):
 def test_a_later_run_goes_on_from_the_parts_that_are_whole(source, container, tmp_path):
     types = dict.fromkeys(container.slots, "q4_0")
     rounded = write(container, source, types, tmp_path / "first.gguf")
-    parts = Parts(tmp_path / "first.gguf.parts")
-    cut_short = next(parts.folder.glob("*q_proj*"))
+    shards = Shards(tmp_path / "first.gguf.parts")
+    cut_short = next(shards.folder.glob("*q_proj*"))
     cut_short.write_bytes(cut_short.read_bytes()[:-1])
-    assert types.keys() - parts.types().keys() == {QUERIES}
+    assert types.keys() - shards.types().keys() == {QUERIES}
 
     later = GGUF.container_for(source)
     with pytest.raises(CalibrantError, match="q_proj"):
-        later.finish(parts, types, tmp_path / "second.gguf")
+        later.finish(shards, types, tmp_path / "second.gguf")
     assert not list(tmp_path.glob("*second*"))
 
     halves = np.split(source.read(QUERIES).astype(np.float32), 2)
-    later.store(parts, QUERIES, (round_blocks(half, GGUF_TYPES["q4_0"]) for half in halves))
-    np.testing.assert_array_equal(later.restore(parts, QUERIES, slice(100, 300)), rounded[QUERIES][100:])
-    later.finish(parts, types, tmp_path / "second.gguf")
+    later.store(shards, QUERIES, (round_blocks(half, GGUF_TYPES["q4_0"]) for half in halves))
+    np.testing.assert_array_equal(later.restore(shards, QUERIES, slice(100, 300)), rounded[QUERIES][100:])
+    later.finish(shards, types, tmp_path / "second.gguf")
     assert (tmp_path / "second.gguf").read_bytes() == (tmp_path / "first.gguf").read_bytes()
     with pytest.raises(CalibrantError, match="no iq4_nl version"):
-        later.finish(parts, types | {QUERIES: "iq4_nl"}, tmp_path / "second.gguf")
+        later.finish(shards, types | {QUERIES: "iq4_nl"}, tmp_path / "second.gguf")
 
 
 def test_a_part_of_another_format_version_is_not_trusted(tmp_path):
-    Parts(tmp_path).put("a/b", "q4_0", {"packed": np.zeros((1, 18), np.uint8)})
-    assert Parts(tmp_path).types() == {"a/b": "q4_0"}
+    Shards(tmp_path).put("a/b", "q4_0", {"packed": np.zeros((1, 18), np.uint8)})
+    assert Shards(tmp_path).types() == {"a/b": "q4_0"}
     save_file({"packed": np.zeros(1)}, next(tmp_path.iterdir()), {"format_version": "2", "type": "q4_0"})
-    assert Parts(tmp_path).types() == {}
+    assert Shards(tmp_path).types() == {}
 
 
 def test_a_changed_norm_is_written_in_place_of_the_stored_one(container, tmp_path):
-    parts = Parts(tmp_path / "parts")
-    parts.put_values("model.norm.weight", np.arange(256.0))
-    container.finish(parts, dict.fromkeys(container.slots, "f16"), tmp_path / "out.gguf")
+    shards = Shards(tmp_path / "parts")
+    shards.put_values("model.norm.weight", np.arange(256.0))
+    container.finish(shards, dict.fromkeys(container.slots, "f16"), tmp_path / "out.gguf")
     np.testing.assert_array_equal(container.open(tmp_path / "out.gguf").read("model.norm.weight"), np.arange(256))
-    assert parts.types() == {}
+    assert shards.types() == {}
 
 
 def test_special_tokens_and_the_template_are_in_the_file(folder):
@@ -140,7 +140,7 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, factor):
     edit_tensors(folder, lambda stored: stored.update({"lm_head.weight": stored[EMBEDDING] * factor}))
     container = GGUF.container_for(Checkpoint(folder))
     assert container.tied == (factor == 1)
-    assert any(slot.role is Role.HEAD for slot in container.slots.values()) == (factor == 2)
+    assert any(slot.role is MatrixRole.HEAD for slot in container.slots.values()) == (factor == 2)
 
 
 def test_smollm2_is_recognised_by_its_own_file_and_not_by_its_class(folder, download):

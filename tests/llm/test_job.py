@@ -21,7 +21,8 @@ from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.model import CheckpointModel
 from calibrant.llm.compare import compare_checkpoint
 from calibrant.llm.formats import GGUF
-from calibrant.llm.solving import StageSolver
+from calibrant.llm.sensitivity import sensitivities
+from calibrant.llm.solving import GroupSolver
 from tests.llm.checkpoints import TEXT, edit_json, edit_tensors, logits_with, save_checkpoint, write
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 128}
@@ -161,6 +162,29 @@ def test_without_data_or_settings_it_generates_text_and_takes_four_and_a_half_bi
     assert "Calibrated on 0 tokens of the data" in str(result)
 
 
+def test_the_embedding_is_rounded_for_its_hessian(tied, monkeypatch):
+    options = {"eval_data": TEST, "recipe": Recipe(weights="f16").rule("*.embed_tokens", weights="q4_0")}
+    solved = calibrant.quantize(tied, CALIBRATION, target="gguf", **options)
+    in_pieces = rounding.Rounder._in_pieces
+    monkeypatch.setattr(rounding.Rounder, "_in_pieces", lambda *args: in_pieces(*args[:-1], None))
+    blind = calibrant.quantize(tied, CALIBRATION, target="gguf", **options)
+    assert solved.comparison.outputs[0].kl_divergence < 0.95 * blind.comparison.outputs[0].kl_divergence
+
+
+def test_a_tied_matrix_costs_what_it_does_as_a_table_and_as_a_head(tied, tmp_path):
+    def cost(folder):
+        model = CheckpointModel(CheckpointFiles(find_folder(folder, checkpoint=True)))
+        windows = list(texts.windows_of(calibrant.Data(CALIBRATION), model))
+        found = sensitivities(model, windows, {"model.embed_tokens.weight", "lm_head.weight"})
+        return {name: sensitivity.rows for name, sensitivity in found}
+
+    apart = copy_of(tied, tmp_path)
+    edit_json(apart / "config.json", lambda config: config.update(tie_word_embeddings=False))
+    edit_tensors(apart, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"].copy()}))
+    (both,) = cost(tied).values()
+    np.testing.assert_allclose(both, sum(cost(apart).values()), rtol=1e-4)
+
+
 def test_text_is_split_and_joined_by_generated_text(tied, tmp_path):
     (tmp_path / "text.txt").write_text(
         "".join(f"{index**3} {TEXT[index:][:60]}" for index in range(90)), encoding="utf-8"
@@ -233,10 +257,10 @@ def test_rules_set_types_and_what_stays_float_is_listed(tied, tmp_path):
 KILLED = """
 import os, sys, numpy, calibrant
 from calibrant.llm import texts
-from calibrant.llm.solving import StageSolver
+from calibrant.llm.solving import GroupSolver
 texts._FEWEST_TOKENS = 256
-solve = StageSolver.__call__
-StageSolver.__call__ = lambda self, group, gram: os._exit(9) if "1.mlp" in group[0].name else solve(self, group, gram)
+solve = GroupSolver.__call__
+GroupSolver.__call__ = lambda self, group, gram: os._exit(9) if "1.mlp" in group[0].name else solve(self, group, gram)
 calibrant.quantize(sys.argv[1], list(numpy.load(sys.argv[2])), weights="q4_0", output=sys.argv[3], verify=False)
 """
 
@@ -251,8 +275,8 @@ def test_a_killed_run_is_resumed_to_the_same_file(tied, four_bits, tmp_path, mon
         calibrant.quantize(tied, CALIBRATION[::-1], **options)
 
     solved = []
-    solve = StageSolver.__call__
-    monkeypatch.setattr(StageSolver, "__call__", lambda *args: solved.append(args[1][0].name) or solve(*args))
+    solve = GroupSolver.__call__
+    monkeypatch.setattr(GroupSolver, "__call__", lambda *args: solved.append(args[1][0].name) or solve(*args))
     calibrant.quantize(tied, CALIBRATION, **options)
     assert {name.split(".")[2] for name in solved} == {"1"}
     assert path.read_bytes() == four_bits[1].read_bytes()

@@ -64,3 +64,8 @@ def test_a_tuned_state_of_version_1_loads_without_data(net):
 def test_a_state_of_version_1_warns_when_its_row_scaling_is_unknown(net):
     with pytest.warns(CalibrantWarning, match="whether its rows are scaled"):
         load_model(CALLS["linear.static"](net), RELEASED / "linear.per_row.safetensors")
+
+
+def test_a_whole_module_that_the_second_release_pickled_still_runs(net):
+    module = torch.load(RELEASED / "linear.per_row.second_release.pt", weights_only=False)
+    assert (module(SPIKY_ROWS) - net(SPIKY_ROWS)).norm() < 0.05 * net(SPIKY_ROWS).norm()

@@ -38,7 +38,7 @@ class Original(Protocol):
         """Data for this model, as the export takes it."""
 
 
-class Observer(Protocol):
+class BatchObserver(Protocol):
     """Runs the float model and counts its tensors. It is pickled on its way to another process."""
 
     def observe(self, batch: Batch, collector: Collector) -> None:
@@ -67,7 +67,7 @@ class Model(Protocol[Written]):
     def inputs(self) -> Sequence[InputSpec]:
         """What a batch must hold."""
 
-    def observer(self, needs: Needs) -> AbstractContextManager[Observer]:
+    def observer(self, needs: Needs) -> AbstractContextManager[BatchObserver]:
         """An observer of these tensors and views, for as long as the context lasts."""
 
     def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:

@@ -31,7 +31,7 @@ _LINES_INSPECTED = 2000
 
 
 @dataclass(frozen=True)
-class _Header:
+class _HeaderLine:
     number: int  # of its line, from 1
     line: str
     separator: str
@@ -114,7 +114,7 @@ def _by_name(names: Sequence[str], row: Sequence[str], separator: str) -> Cells:
     return cells
 
 
-def _find_header(file: Path, is_header: HeaderTest) -> _Header | None:
+def _find_header(file: Path, is_header: HeaderTest) -> _HeaderLine | None:
     """The first line, or a later one that passes the test and has more cells than the titles above it."""
     first = None
     widest_title = 0
@@ -126,13 +126,13 @@ def _find_header(file: Path, is_header: HeaderTest) -> _Header | None:
     return first
 
 
-def _header_candidates(file: Path) -> Iterator[_Header]:
+def _header_candidates(file: Path) -> Iterator[_HeaderLine]:
     declared = None
     for number, line in enumerate(read_lines(file), 1):
         if match := _SEPARATOR_LINE.fullmatch(line):
             declared = match[1]
         elif line.strip() and not line.startswith("# "):
-            candidate = _Header(number, line, declared or _separator(file, line))
+            candidate = _HeaderLine(number, line, declared or _separator(file, line))
             if candidate.width:
                 yield candidate
 
@@ -148,7 +148,7 @@ def _separator(file: Path, header: str) -> str:
         return possible[0]  # a single column has no separator to find
 
 
-def _tsv_is_quoted(file: Path, header: _Header) -> bool:
+def _tsv_is_quoted(file: Path, header: _HeaderLine) -> bool:
     """Whether quotation marks enclose cells, as csv.writer and spreadsheets have it, or are text, as in GLUE.
 
     A program that quotes leaves no mark outside a quoted cell, and quotes only cells that need it.
@@ -167,7 +167,7 @@ def _tsv_is_quoted(file: Path, header: _Header) -> bool:
     return '"' in inside or "\t" in inside or quotes_commas
 
 
-def _from_first_quotation_mark(file: Path, header: _Header) -> str:
+def _from_first_quotation_mark(file: Path, header: _HeaderLine) -> str:
     """Some lines from the first that has such a mark, ending where none is left open if that can be done."""
     rows = islice(read_lines(file), header.number, None)
     lines = []

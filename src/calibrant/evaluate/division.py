@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calibrant.core.network.branches import Branches
-from calibrant.evaluate.tasks.slices import Layout, describe_indices, find_layout, steady_axes
+from calibrant.evaluate.tasks.parts import PartLayout, describe_indices, find_layout, steady_axes
 from calibrant.evaluate.tasks.task import Columns
 
 _MOST_ROW_GROUPS = 64
@@ -30,7 +30,7 @@ class Division:
         centres_rows: The columns are logits, so what all of a row share is neither signal nor error.
     """
 
-    layout: Layout = field(default_factory=Layout)
+    layout: PartLayout = field(default_factory=PartLayout)
     row_branches: Branches = field(default_factory=dict)
     decoded: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
     centres_rows: bool = False
@@ -108,11 +108,11 @@ def divide(
     return division if division.row_groups <= _MOST_ROW_GROUPS else replace(division, row_branches={})
 
 
-def with_columns(layout: Layout, axis: int | None, shape: tuple[int, ...]) -> Layout:
+def with_columns(layout: PartLayout, axis: int | None, shape: tuple[int, ...]) -> PartLayout:
     """A layout that has no axis, with this one. All its columns are alike."""
     if axis is None:
         return layout
-    return Layout(layout.mask_limit, axis, np.zeros(shape[axis], int), np.full(shape[axis], layout.offsets[0]))
+    return PartLayout(layout.mask_limit, axis, np.zeros(shape[axis], int), np.full(shape[axis], layout.offsets[0]))
 
 
 def _usual_column_axis(shape: tuple[int, ...], candidates: Sequence[int]) -> int | None:

@@ -11,18 +11,18 @@ from calibrant.data import Batch, Feed
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.runnable import Run
 from calibrant.evaluate.tasks.signature import is_cache
-from calibrant.evaluate.timing import Latency, Work, time_in_turns
+from calibrant.evaluate.timing import Latency, TimedCall, time_in_turns
 
 
 def measure_latencies(run_float: Run, run_quantized: Run, batch: Batch, is_language_model: bool) -> list[Latency]:
     """On a batch that both models have run before. The last is the one that counts most in use."""
     origin = batch.record.origin
 
-    def timed(work: Work, feed: Feed) -> Latency:
+    def timed(work: TimedCall, feed: Feed) -> Latency:
         return time_in_turns(work, lambda: run_float(feed, origin), lambda: run_quantized(feed, origin))
 
     has_cache = "input_ids" in batch.feed and any(map(is_cache, batch.feed))
-    latencies = [timed(Work.PROMPT if has_cache or is_language_model else Work.BATCH, batch.feed)]
+    latencies = [timed(TimedCall.PROMPT if has_cache or is_language_model else TimedCall.BATCH, batch.feed)]
     if not has_cache:
         return latencies
     for prompt in (_first_text(batch.feed), batch.feed):  # text is generated one at a time, where the model allows
@@ -34,7 +34,7 @@ def measure_latencies(run_float: Run, run_quantized: Run, batch: Batch, is_langu
             run_quantized(step, origin)
         except CalibrantError:
             continue  # it fixes its sizes, or its cache works in another way
-        return [*latencies, timed(Work.TOKEN, step)]
+        return [*latencies, timed(TimedCall.TOKEN, step)]
     return latencies
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from calibrant.evaluate.timing import Latency, Work
+from calibrant.evaluate.timing import Latency, TimedCall
 from calibrant.evaluate.verdict import Finding, Verdict
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def warnings_of(comparison: Comparison) -> list[str]:
         found.append(f"HARDLY SMALLER THAN FLOAT: the model is {share:.0%} as large as the float one.")
     latency = _steady_latency(comparison)
     if latency and is_slower(comparison):
-        when = " for each generated token" if latency.work is Work.TOKEN else ""
+        when = " for each generated token" if latency.work is TimedCall.TOKEN else ""
         warning = f"SLOWER THAN FLOAT: {latency.speedup:.2f} times its speed{when} on this machine."
         if rounds_activations(comparison):
             warning += f" Small models, float kernels and CPUs without VNNI gain little from int8. {_WEIGHTS_ONLY}"

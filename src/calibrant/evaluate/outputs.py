@@ -14,14 +14,14 @@ from calibrant.evaluate.distributions import DistributionError, Distributions
 from calibrant.evaluate.division import Division, divide, with_columns
 from calibrant.evaluate.intervals import Estimate, Sampling, lowest
 from calibrant.evaluate.metrics import ENDLESS, OutputComparison, in_decibels
-from calibrant.evaluate.slices import Part, PartSums, cosine
+from calibrant.evaluate.parts import Part, PartSums, cosine
 from calibrant.evaluate.tasks import Task
 from calibrant.evaluate.tasks.detection import Detection
 from calibrant.evaluate.tasks.generic import SampleError
 from calibrant.evaluate.tasks.language import LanguageModelling, Perplexities
+from calibrant.evaluate.tasks.parts import PartLayout, padding_of, without_padding
 from calibrant.evaluate.tasks.scores import are_probabilities
 from calibrant.evaluate.tasks.signature import Output, batch_rows, is_cache
-from calibrant.evaluate.tasks.slices import Layout, padding_of, without_padding
 from calibrant.evaluate.tasks.texts import TextTask
 
 _ROUNDERS = ("Clip", "Round", "Floor", "Ceil", "Mul")  # before a Cast to a small integer, as for an image
@@ -40,7 +40,7 @@ class OutputRule:
 
 def rule_for_logits(name: str, vocabulary: int) -> OutputRule:
     """For the logits of the next token, as (texts, tokens, vocabulary)."""
-    layout = with_columns(Layout(), 2, (1, 1, vocabulary))
+    layout = with_columns(PartLayout(), 2, (1, 1, vocabulary))
     return OutputRule(name, Division(layout, decoded=np.ones(1, bool), centres_rows=True), True)
 
 
@@ -65,12 +65,12 @@ def output_rule(output: Output, task: Task, examples: Sequence[tuple[Any, Feed]]
     is_joined = division.layout.parts > 1 and not output.holds_scores
     holds_scores = predicts_tokens or (output.may_hold_scores and not lists_boxes and not is_joined)
     if holds_scores and is_decoded and _has_shared_offset(arrays[0], division.layout, task):
-        layout = with_columns(Layout(division.layout.mask_limit), arrays[0].ndim - 1, arrays[0].shape)
+        layout = with_columns(PartLayout(division.layout.mask_limit), arrays[0].ndim - 1, arrays[0].shape)
         division = Division(layout, decoded=np.ones(1, bool), centres_rows=True)
     return OutputRule(name, division, holds_scores, is_list=list_axis is not None)
 
 
-def _has_shared_offset(scores: np.ndarray, layout: Layout, task: Task) -> bool:
+def _has_shared_offset(scores: np.ndarray, layout: PartLayout, task: Task) -> bool:
     """Whether these are logits for a softmax, whose signal would be inflated by what the softmax takes no notice of."""
     if isinstance(task, Detection) or scores.ndim not in (2, 3) or scores.shape[-1] < 2:
         return False

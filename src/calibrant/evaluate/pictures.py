@@ -18,7 +18,7 @@ _MOST_BOXES = 50  # of each model
 
 
 @dataclass(frozen=True)
-class Frame:
+class DrawnBox:
     """A box, in percent of the picture's width and height."""
 
     left: float
@@ -31,8 +31,8 @@ class Frame:
 @dataclass(frozen=True)
 class Picture:
     source: str  # a data URI
-    float_frames: Sequence[Frame] = ()
-    quantized_frames: Sequence[Frame] = ()
+    float_frames: Sequence[DrawnBox] = ()
+    quantized_frames: Sequence[DrawnBox] = ()
 
 
 def picture_of(worst: WorstSample, class_names: Sequence[str] = ()) -> Picture | None:
@@ -61,10 +61,12 @@ def _thumbnail(path: Path) -> str | None:
     return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def _frames(found: Detections, class_names: Sequence[str]) -> list[Frame]:
+def _frames(found: Detections, class_names: Sequence[str]) -> list[DrawnBox]:
     frames = []
     corners = np.round(100 * np.clip(found.corners[:_MOST_BOXES], 0, 1), 1).tolist()
     for (left, top, right, bottom), score, index in zip(corners, found.scores, found.classes, strict=False):
         name = class_names[index] if 0 <= index < len(class_names) else f"class {index}"
-        frames.append(Frame(left, top, round(abs(right - left), 1), round(abs(bottom - top), 1), f"{name} {score:.2f}"))
+        frames.append(
+            DrawnBox(left, top, round(abs(right - left), 1), round(abs(bottom - top), 1), f"{name} {score:.2f}")
+        )
     return frames

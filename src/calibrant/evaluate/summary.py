@@ -14,7 +14,7 @@ from calibrant.evaluate.kernels import WeightAccount
 from calibrant.evaluate.metrics import BEST_SQNR, OutputComparison
 from calibrant.evaluate.notices import is_hardly_smaller, is_slower, remarks_of
 from calibrant.evaluate.scoring import WorstSample
-from calibrant.evaluate.timing import Work
+from calibrant.evaluate.timing import TimedCall
 from calibrant.evaluate.verdict import NOT_MEASURED, Verdict
 from calibrant.evaluate.wording import (
     describe_agreement,
@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 _MOST_LISTED = 6  # outputs, or reasons
 _MOST_SAMPLES = 3
 _WIDEST_LABEL = 32
-_LATENCY_LABELS = {Work.BATCH: "latency", Work.PROMPT: "latency, prompt", Work.TOKEN: "latency, each token"}
+_LATENCY_LABELS = {
+    TimedCall.BATCH: "latency",
+    TimedCall.PROMPT: "latency, prompt",
+    TimedCall.TOKEN: "latency, each token",
+}
 
 Row = tuple[str, str]
 

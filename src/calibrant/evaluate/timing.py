@@ -16,7 +16,7 @@ _MOST_TURNS = 30
 _NOISY = 1.25  # the ratio of the speedup's quartiles from which no single figure is given
 
 
-class Work(StrEnum):
+class TimedCall(StrEnum):
     """What one timed call does."""
 
     BATCH = "batch"
@@ -28,7 +28,7 @@ class Work(StrEnum):
 class Latency:
     """Median times, and the quartiles of the speedup over the turns."""
 
-    work: Work
+    work: TimedCall
     float_ms: float
     quantized_ms: float
     lowest_speedup: float
@@ -43,7 +43,7 @@ class Latency:
         return self.highest_speedup > _NOISY * self.lowest_speedup
 
 
-def latency_of(work: Work, float_seconds: Sequence[float], quantized_seconds: Sequence[float]) -> Latency:
+def latency_of(work: TimedCall, float_seconds: Sequence[float], quantized_seconds: Sequence[float]) -> Latency:
     """From the times of each turn."""
     float_ms = 1000 * float(np.median(float_seconds))
     quantized_ms = 1000 * float(np.median(quantized_seconds))
@@ -52,7 +52,7 @@ def latency_of(work: Work, float_seconds: Sequence[float], quantized_seconds: Se
     return Latency(work, float_ms, quantized_ms, min(speedups), max(speedups))
 
 
-def time_in_turns(work: Work, run_float: Callable[[], object], run_quantized: Callable[[], object]) -> Latency:
+def time_in_turns(work: TimedCall, run_float: Callable[[], object], run_quantized: Callable[[], object]) -> Latency:
     """Both models must have run once before."""
     float_seconds: list[float] = []
     quantized_seconds: list[float] = []

@@ -14,8 +14,8 @@ from enum import StrEnum
 from calibrant.evaluate.intervals import Estimate
 from calibrant.evaluate.metrics import BEST_SQNR, in_decibels
 from calibrant.evaluate.outputs import OutputEvidence
+from calibrant.evaluate.parts import Part
 from calibrant.evaluate.scoring import Scoring
-from calibrant.evaluate.slices import Part
 from calibrant.evaluate.tasks.language import LanguageModelling
 from calibrant.evaluate.tasks.signature import is_cache
 from calibrant.evaluate.tasks.texts import LOGITS, TextTask

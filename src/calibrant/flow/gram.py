@@ -26,8 +26,8 @@ class Pair(NamedTuple):
     rounded: Live
 
 
-def input_moments(network: Network, layers: Sequence[Layer], pairs: Sequence[Pair]) -> GramStats | None:
-    """The moments of the input that the layers share, or None if no batch gives it a finite row."""
+def input_gram(network: Network, layers: Sequence[Layer], pairs: Sequence[Pair]) -> GramStats | None:
+    """The Gram matrix of the input that the layers share, or None if no batch gives it a finite row."""
     layer = layers[0]
     pairs = [pair for pair in pairs if layer.input in pair.rounded]
     if not pairs:
@@ -38,7 +38,7 @@ def input_moments(network: Network, layers: Sequence[Layer], pairs: Sequence[Pai
     narrows = is_alone and layer.outputs <= (layer.columns if skip else layer.columns / 2)
     matrix = layer.matrix() if narrows else None
 
-    def moments_of(chunk: Sequence[Pair]) -> GramStats:
+    def gram_of(chunk: Sequence[Pair]) -> GramStats:
         rows, errors = zip(*(_rows_and_errors(pair, layer.input) for pair in chunk), strict=True)
         input_error = np.concatenate(errors)
         skip_error = np.concatenate([_rows_and_errors(pair, skip)[1] for pair in chunk]) if skip else None
@@ -50,15 +50,15 @@ def input_moments(network: Network, layers: Sequence[Layer], pairs: Sequence[Pai
         return GramStats.of(np.concatenate(rows), None, output_error)
 
     def sum_of(part: Sequence[Pair]) -> GramStats:
-        return _total(map(moments_of, _chunks(part, layer)))
+        return _total(map(gram_of, _chunks(part, layer)))
 
     parts = [pairs[start::_PARTS] for start in range(min(_PARTS, len(pairs)))]
     total = _total(parallel_map(sum_of, parts))
     return total if total.count else None
 
 
-def _total(moments: Iterable[GramStats]) -> GramStats:
-    return reduce(add, moments)
+def _total(gram: Iterable[GramStats]) -> GramStats:
+    return reduce(add, gram)
 
 
 def _chunks(pairs: Sequence[Pair], layer: Layer) -> Iterator[Sequence[Pair]]:

@@ -6,7 +6,7 @@ import json
 import shlex
 from pathlib import PurePath
 
-from calibrant.hub import Layout, ModelFolder, Role
+from calibrant.hub import GraphRole, Layout, ModelFolder
 
 # For a file of each target. Python takes {text}, and a shell {word}.
 _BY_TARGET = {
@@ -28,8 +28,8 @@ _NAMED_ALIKE = (
 def how_to_load(path: PurePath, target: str, folder: ModelFolder | None) -> str | None:
     """`folder` is the float model's, if the result is saved as a folder of ONNX graphs. None if no one line does it."""
     template = _for_folder(folder) if folder and target == "onnxruntime" else None
-    if template is None and folder and Role.MODEL in folder.graphs:
-        path = path / folder.place(Role.MODEL)
+    if template is None and folder and GraphRole.MODEL in folder.graphs:
+        path = path / folder.place(GraphRole.MODEL)
     template = template or _BY_TARGET.get(target)
     if template is None:
         return None
@@ -46,7 +46,7 @@ def _for_folder(folder: ModelFolder) -> str | None:
 
 
 def _optimum_kind(folder: ModelFolder) -> str | None:
-    if folder.has_parts:
+    if folder.is_seq2seq:
         if folder.config.get("model_type") == "vision-encoder-decoder":
             return "Vision2Seq"
         hears = "num_mel_bins" in folder.config or "Speech" in folder.head or "Moonshine" in folder.head

@@ -20,7 +20,7 @@ from calibrant.hub import ModelFolder
 from calibrant.support.files import PathLike
 
 
-class Output(Protocol):
+class JobOutput(Protocol):
     """What a job made: a file, or a folder."""
 
     def save(self, path: PathLike) -> None:
@@ -29,7 +29,7 @@ class Output(Protocol):
 
 @runtime_checkable
 class InMemory(Protocol):
-    """An `Output` that one object in memory can stand for."""
+    """An `JobOutput` that one object in memory can stand for."""
 
     def in_memory(self) -> Any:
         """A new copy of the model."""
@@ -50,7 +50,7 @@ class Result:
     stats: Statistics | None
     comparison: Comparison
     budget_met: bool | None
-    output: Output
+    output: JobOutput
     inputs: Sequence[Path]  # the files that the job read, which no output may replace
     read: Sequence[ReadingSummary]
     folder: ModelFolder | None = None  # the float model's, if the result is saved as a folder like it

@@ -23,7 +23,7 @@ from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
 from calibrant.core.stats import GramStats
 from calibrant.data import Batch
-from calibrant.flow.gram import Pair, input_moments
+from calibrant.flow.gram import Pair, input_gram
 from calibrant.flow.section import Section
 from calibrant.flow.spill import Activations, Store
 from calibrant.support.parallel import one_blas_thread, parallel_map
@@ -65,7 +65,7 @@ def walk_through(network: Network, sections: Iterable[Section], streams: Sequenc
             _run_section(section, newly_rounded, streams)
             if section.next_layers:
                 pairs = [Pair(stream.exact, stream.rounded) for stream in streams]
-                newly_rounded = solve(section.next_layers, input_moments(network, section.next_layers, pairs))
+                newly_rounded = solve(section.next_layers, input_gram(network, section.next_layers, pairs))
 
 
 def rows_to_walk(columns: int) -> int:

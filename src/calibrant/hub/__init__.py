@@ -2,13 +2,13 @@
 
 from calibrant.hub.card import model_card
 from calibrant.hub.finding import find_folder, names_folder
-from calibrant.hub.folder import Layout, ModelFolder, Role
+from calibrant.hub.folder import GraphRole, Layout, ModelFolder
 from calibrant.hub.writing import check_output_folder, write_folder
 
 __all__ = [
+    "GraphRole",
     "Layout",
     "ModelFolder",
-    "Role",
     "check_output_folder",
     "find_folder",
     "model_card",

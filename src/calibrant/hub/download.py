@@ -9,7 +9,7 @@ from typing import Any
 
 from calibrant.errors import CalibrantError, printable, suggestion
 from calibrant.hub import companions, layouts
-from calibrant.hub.folder import Role
+from calibrant.hub.folder import GraphRole
 from calibrant.support.files import PathLike
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)  # "gpt2" or "owner/model"
@@ -37,15 +37,15 @@ def download_model(name: str, *, checkpoint: bool) -> Path:
     if not checkpoint:
         if graph := layouts.genai_graph(folder):
             return download(name, [*small, f"{glob.escape(graph)}*"], commit)
-        download(name, [*small, *_graph_patterns(Role.MODEL, Role.ENCODER, Role.DECODER_MERGED)], commit)
-        if not any(folder.glob(f"**/{Role.DECODER_MERGED}.onnx")):  # which would hold these two again
-            download(name, [*small, *_graph_patterns(Role.DECODER, Role.DECODER_WITH_PAST)], commit)
+        download(name, [*small, *_graph_patterns(GraphRole.MODEL, GraphRole.ENCODER, GraphRole.DECODER_MERGED)], commit)
+        if not any(folder.glob(f"**/{GraphRole.DECODER_MERGED}.onnx")):  # which would hold these two again
+            download(name, [*small, *_graph_patterns(GraphRole.DECODER, GraphRole.DECODER_WITH_PAST)], commit)
         if layouts.graphs_in(folder):
             return folder
     return download(name, [*small, *map(glob.escape, layouts.shard_names(folder))], commit)
 
 
-def _graph_patterns(*roles: Role) -> list[str]:
+def _graph_patterns(*roles: GraphRole) -> list[str]:
     """The float graphs with their external data, such as model.onnx_data, but not model_fp16.onnx."""
     names = [*(f"{role}.onnx*" for role in roles), layouts.OTHER_PARTS[0]]  # the last shows a multimodal model
     return [place + name for place in layouts.GRAPH_FOLDERS for name in names]

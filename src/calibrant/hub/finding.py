@@ -9,7 +9,7 @@ from calibrant.errors import CalibrantError
 from calibrant.hub import layouts
 from calibrant.hub.companions import companions_in
 from calibrant.hub.download import download_model, is_hub_name, nearby
-from calibrant.hub.folder import Layout, ModelFolder, Role
+from calibrant.hub.folder import GraphRole, Layout, ModelFolder
 from calibrant.support.files import PathLike, existing_file, suffix_of
 
 
@@ -43,14 +43,14 @@ def find_folder(model: PathLike | ModelFolder, *, checkpoint: bool = False) -> M
 
     if not checkpoint:
         if graph := layouts.genai_graph(path):
-            return replace(found, layout=Layout.GENAI, graphs={Role.MODEL: existing_file(path / graph)})
+            return replace(found, layout=Layout.GENAI, graphs={GraphRole.MODEL: existing_file(path / graph)})
         if graphs := layouts.graphs_in(path):
             return replace(found, graphs=graphs)
     if weights := layouts.weights_in(path):
         existing_file(path / "config.json")
         return replace(found, layout=Layout.CHECKPOINT, weights=weights)
     if not checkpoint and (lone := layouts.lone_graph(path)):
-        return replace(found, graphs={Role.MODEL: lone})
+        return replace(found, graphs={GraphRole.MODEL: lone})
     raise _no_model(found, checkpoint)
 
 

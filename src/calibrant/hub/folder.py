@@ -18,7 +18,7 @@ class Layout(StrEnum):
     GENAI = "genai"  # onnxruntime-genai: genai_config.json names the graph
 
 
-class Role(StrEnum):
+class GraphRole(StrEnum):
     """A graph's part in its model. The value is the name that optimum gives its file."""
 
     MODEL = "model"  # the only graph
@@ -47,7 +47,7 @@ class ModelFolder:
     name: str
     path: Path
     layout: Layout
-    graphs: Mapping[Role, Path] = field(default_factory=dict)
+    graphs: Mapping[GraphRole, Path] = field(default_factory=dict)
     weights: tuple[Path, ...] = ()
     companions: tuple[Path, ...] = ()
     hub_name: str | None = None
@@ -76,10 +76,10 @@ class ModelFolder:
         return str(architectures[0]) if architectures and isinstance(architectures, list) else ""
 
     @property
-    def has_parts(self) -> bool:
+    def is_seq2seq(self) -> bool:
         """Whether it is an encoder with a decoder, as graphs or still as a checkpoint."""
         if self.layout is not Layout.CHECKPOINT:
-            return Role.ENCODER in self.graphs
+            return GraphRole.ENCODER in self.graphs
         generates = self.head.endswith(("ForConditionalGeneration", "EncoderDecoderModel", "MTModel"))
         return generates and bool(self.config.get("is_encoder_decoder"))
 
@@ -92,7 +92,7 @@ class ModelFolder:
         """The object in the JSON file called `name`; empty if there is no such file."""
         return read_config(self.path / name)
 
-    def place(self, role: Role) -> Path:
+    def place(self, role: GraphRole) -> Path:
         """The path of a graph within the folder, which is also its path within the quantized folder."""
         return self.graphs[role].relative_to(self.path)
 

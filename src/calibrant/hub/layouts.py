@@ -3,7 +3,7 @@
 from pathlib import Path, PurePosixPath
 
 from calibrant.errors import CalibrantError, some_names
-from calibrant.hub.folder import Role, read_config, read_modules
+from calibrant.hub.folder import GraphRole, read_config, read_modules
 from calibrant.support.files import existing_file
 
 GENAI_CONFIG = "genai_config.json"
@@ -58,40 +58,40 @@ def genai_graph(folder: Path) -> str | None:
     return _inner_path(model["decoder"].get("filename"), file)
 
 
-def graphs_in(folder: Path) -> dict[Role, Path]:
+def graphs_in(folder: Path) -> dict[GraphRole, Path]:
     """The graphs that have optimum's names, beside the configs or in onnx/; empty if there is none."""
     for place in GRAPH_FOLDERS:
-        graphs = {role: file for role in Role if (file := folder / place / f"{role}.onnx").is_file()}
+        graphs = {role: file for role in GraphRole if (file := folder / place / f"{role}.onnx").is_file()}
         is_an_output = place and (folder / place / MANIFEST).exists() and not (folder / MANIFEST).exists()
         if graphs and not is_an_output:
             return _whole_model(graphs, folder / place)
     return {}
 
 
-def _whole_model(graphs: dict[Role, Path], place: Path) -> dict[Role, Path]:
+def _whole_model(graphs: dict[GraphRole, Path], place: Path) -> dict[GraphRole, Path]:
     """The graphs that make up one model."""
-    if Role.MODEL in graphs and Role.ENCODER not in graphs:
-        return {Role.MODEL: graphs[Role.MODEL]}
+    if GraphRole.MODEL in graphs and GraphRole.ENCODER not in graphs:
+        return {GraphRole.MODEL: graphs[GraphRole.MODEL]}
     if others := [name for name in OTHER_PARTS if (place / name).exists()]:
         raise CalibrantError(
             f"{place} holds a multimodal model, with {some_names(others)}, which is not read as a whole. "
             "Give each .onnx file by itself."
         )
-    decoders = [role for role in (Role.DECODER_MERGED, Role.DECODER) if role in graphs]
-    if Role.ENCODER in graphs and decoders:
-        return {role: file for role, file in graphs.items() if role is not Role.MODEL}
+    decoders = [role for role in (GraphRole.DECODER_MERGED, GraphRole.DECODER) if role in graphs]
+    if GraphRole.ENCODER in graphs and decoders:
+        return {role: file for role, file in graphs.items() if role is not GraphRole.MODEL}
     if decoders:  # optimum once gave these names to language models that have no encoder
-        return {Role.MODEL: graphs[decoders[0]]}
+        return {GraphRole.MODEL: graphs[decoders[0]]}
     raise CalibrantError(
-        f"{place} holds {some_names([file.name for file in graphs.values()])} but no {Role.DECODER_MERGED}.onnx or "
-        f"{Role.DECODER}.onnx. Export the whole model again, or give the .onnx file itself."
+        f"{place} holds {some_names([file.name for file in graphs.values()])} but no {GraphRole.DECODER_MERGED}.onnx "
+        f"or {GraphRole.DECODER}.onnx. Export the whole model again, or give the .onnx file itself."
     )
 
 
 def would_be_read(path: Path, folder: Path) -> bool:
     """Whether an output at this path would be taken for the float model of `folder`."""
     places = [(folder / place).resolve() for place in GRAPH_FOLDERS]
-    return path.resolve() in [*places, *(place / f"{role}.onnx" for place in places for role in Role)]
+    return path.resolve() in [*places, *(place / f"{role}.onnx" for place in places for role in GraphRole)]
 
 
 def lone_graph(folder: Path) -> Path | None:

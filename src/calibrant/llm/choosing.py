@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import estimated_error
-from calibrant.core.algorithms.mixed_precision import Choice, Precision, Table, Unit, ladder, shrunk_to
+from calibrant.core.algorithms.mixed_precision import Choice, OptionTable, Precision, Unit, shrunk_to, widening_choices
 from calibrant.core.stats import GramStats, as_float32
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
 from calibrant.llm.checkpoint.model import CheckpointModel
-from calibrant.llm.container import Container, Role, Slot
-from calibrant.llm.request import Request
-from calibrant.llm.sensitivity import Sensitivity, sensitivities
+from calibrant.llm.container import Container, MatrixRole, Slot
+from calibrant.llm.request import TypeRequest
+from calibrant.llm.sensitivity import MatrixSensitivity, sensitivities
 
 _DEFAULT_BITS = 4.5  # for each weight, scales included, where neither a size nor a type is given
 
@@ -28,10 +28,10 @@ Errors = Mapping[str, Mapping[str, float]]
 @dataclass(frozen=True)
 class Mix:
     types: Mapping[str, str]  # by tensor
-    embedding_moments: GramStats | None  # what the embedding is rounded for; the walk cannot tell, as it comes first
+    embedding_hessian: GramStats | None  # what the embedding is rounded for; the walk cannot tell, as it comes first
 
 
-def size_limit(container: Container, requests: Sequence[Request], max_bytes: int | None) -> int:
+def size_limit(container: Container, requests: Sequence[TypeRequest], max_bytes: int | None) -> int:
     """The most bytes that the file may have. A size that no mix reaches is refused."""
     smallest = container.size(_types(requests, [request.types[0] for request in requests]))
     if max_bytes is None:
@@ -49,26 +49,26 @@ def size_limit(container: Container, requests: Sequence[Request], max_bytes: int
 
 
 def choose_mix(
-    model: CheckpointModel, container: Container, requests: Sequence[Request], windows: Sequence[Batch], limit: int
+    model: CheckpointModel, container: Container, requests: Sequence[TypeRequest], windows: Sequence[Batch], limit: int
 ) -> Mix:
     open_types = {slot.name: request.types for request in requests if request.is_open for slot in request.slots}
     rounded = [slot for request in requests if request.types[0] != container.float_type for slot in request.slots]
-    embedding = {slot.name for slot in rounded if slot.role is Role.EMBEDDING}
+    embedding = {slot.name for slot in rounded if slot.role is MatrixRole.EMBEDDING}
     errors: dict[str, Mapping[str, float]] = {}
-    embedding_moments = None
+    embedding_hessian = None
     if names := embedding | set(open_types):
         for name, sensitivity in sensitivities(model, windows, names):
             if name in embedding:
-                embedding_moments = sensitivity.moments
+                embedding_hessian = sensitivity.hessian
             if name in open_types:
                 errors[name] = _errors(model, container.slots[name], open_types[name], sensitivity)
-    return Mix(types_within(container, requests, errors, limit), embedding_moments)
+    return Mix(types_within(container, requests, errors, limit), embedding_hessian)
 
 
-def types_within(container: Container, requests: Sequence[Request], errors: Errors, limit: int) -> dict[str, str]:
+def types_within(container: Container, requests: Sequence[TypeRequest], errors: Errors, limit: int) -> dict[str, str]:
     """Narrows from the widest types, and then spends what the last step left over."""
     units = [_unit(request, errors) for request in requests]
-    table = Table({unit.name: unit for unit in units}, roundings=())
+    table = OptionTable({unit.name: unit for unit in units}, roundings=())
     choice = Choice(table, {unit.name: len(unit.precisions) - 1 for unit in units})
 
     def types_of(choice: Choice) -> dict[str, str]:
@@ -77,22 +77,24 @@ def types_within(container: Container, requests: Sequence[Request], errors: Erro
     # The header's size can depend on the types, so the room for tensors is settled by trying.
     while (excess := container.size(types_of(choice)) - limit) > 0:
         room = choice.size - excess
-        *_, choice = ladder(shrunk_to(choice, room), room)
+        *_, choice = widening_choices(shrunk_to(choice, room), room)
     return types_of(choice)
 
 
-def _errors(model: CheckpointModel, slot: Slot, types: Sequence[str], sensitivity: Sensitivity) -> dict[str, float]:
+def _errors(
+    model: CheckpointModel, slot: Slot, types: Sequence[str], sensitivity: MatrixSensitivity
+) -> dict[str, float]:
     """The solver's error counts all rows alike. A row's error grows with its size, which tells how to reweigh them."""
     matrix = as_float32(model.files.read(slot.name))
-    moments = InputMoments(sensitivity.moments)
-    row_sizes = np.einsum("ij,ij,j->i", matrix, matrix, np.diag(sensitivity.moments.gram)).astype(np.float64)
+    hessian = Hessian(sensitivity.hessian)
+    row_sizes = np.einsum("ij,ij,j->i", matrix, matrix, np.diag(sensitivity.hessian.gram)).astype(np.float64)
     total = row_sizes.sum() * sensitivity.rows.sum(dtype=np.float64)
     weight = float(row_sizes @ sensitivity.rows / total) / 2 if total else 0.0
     formats = {name: slot.options[name].format for name in types}
-    return {name: weight * estimated_error(matrix, each, moments) if each else 0.0 for name, each in formats.items()}
+    return {name: weight * estimated_error(matrix, each, hessian) if each else 0.0 for name, each in formats.items()}
 
 
-def _unit(request: Request, errors: Errors) -> Unit:
+def _unit(request: TypeRequest, errors: Errors) -> Unit:
     """Of two types, the one that is no smaller and no more accurate is dropped. What no text reaches has no error."""
     known = [errors[slot.name] for slot in request.slots if slot.name in errors]
     options = [Precision(name, {}, sum(each[name] for each in known), request.size(name)) for name in request.types]
@@ -104,5 +106,5 @@ def _unit(request: Request, errors: Errors) -> Unit:
     return Unit(names[0], names, tuple(useful), start=0)
 
 
-def _types(requests: Sequence[Request], chosen: Sequence[str]) -> dict[str, str]:
+def _types(requests: Sequence[TypeRequest], chosen: Sequence[str]) -> dict[str, str]:
     return {slot.name: name for request, name in zip(requests, chosen, strict=True) for slot in request.slots}

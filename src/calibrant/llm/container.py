@@ -1,4 +1,4 @@
-"""What the walk over a checkpoint's blocks needs of the file that it fills.
+"""What the walk over a checkpoint's decoder layers needs of the file that it fills.
 
 Tensors go by the checkpoint's own names and layout on this side, whatever the file calls them and however it orders
 their rows.
@@ -14,12 +14,12 @@ import numpy as np
 
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
 from calibrant.hub import ModelFolder
-from calibrant.llm.shards import Parts
+from calibrant.llm.shards import Shards
 
 ALL_ROWS = slice(None)
 
 
-class Source(Protocol):
+class FloatCheckpoint(Protocol):
     """A float checkpoint, whose tensors are read on demand."""
 
     @property
@@ -42,7 +42,7 @@ class Source(Protocol):
         """Some rows of a tensor, in its stored type or a wider one."""
 
 
-class Role(Enum):
+class MatrixRole(Enum):
     """What a matrix does in the model."""
 
     LINEAR = "linear"
@@ -52,7 +52,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Option:
+class StorageType:
     """One way to store a matrix.
 
     Args:
@@ -78,12 +78,12 @@ class Slot:
 
     name: str
     shape: tuple[int, ...]
-    role: Role
-    options: Mapping[str, Option]
+    role: MatrixRole
+    options: Mapping[str, StorageType]
     fused: str
 
 
-class Written(Protocol):
+class WrittenModel(Protocol):
     """A finished file or folder, read without the help of anything that wrote it."""
 
     @property
@@ -124,21 +124,21 @@ class Container(Protocol):
     def size(self, types: Mapping[str, str]) -> int:
         """The exact bytes of the weights' file, with this type for each slot."""
 
-    def store(self, parts: Parts, name: str, matrices: Iterable[BlockMatrix]) -> None:
-        """Keep a finished slot in `parts`. `matrices` are its rows, in one piece or in several."""
+    def store(self, shards: Shards, name: str, matrices: Iterable[BlockMatrix]) -> None:
+        """Keep a finished slot in `shards`. `matrices` are its rows, in one piece or in several."""
 
-    def restore(self, parts: Parts, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
+    def restore(self, shards: Shards, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         """Some rows of a stored slot, as float32."""
 
-    def finish(self, parts: Parts, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
-        """Write the model one tensor at a time, and rename it into place. `parts` stays as it is.
+    def finish(self, shards: Shards, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
+        """Write the model one tensor at a time, and rename it into place. `shards` stays as it is.
 
         Args:
-            parts: Holds every slot that is not left in float. Other tensors come from the source.
+            shards: Holds every slot that is not left in float. Other tensors come from the source.
             types: The type of each slot.
             path: The file or folder to write.
             evidence: The figures that are safe to publish, for a format that has a model card.
         """
 
-    def open(self, path: Path) -> Written:
+    def open(self, path: Path) -> WrittenModel:
         """A finished model of this checkpoint."""

@@ -11,7 +11,7 @@ from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.core.recipes.settings import AUTO, NONE
 from calibrant.errors import CalibrantError, import_extra
 from calibrant.llm.compressed import GROUP_SIZES
-from calibrant.llm.container import Container, Source
+from calibrant.llm.container import Container, FloatCheckpoint
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class CheckpointFormat:
     """
 
     name: str
-    make_container: Callable[[Source, bool, int | None], Container]
+    make_container: Callable[[FloatCheckpoint, bool, int | None], Container]
     is_folder: bool
     activations: tuple[str, ...] = (NONE,)
     block_sizes: tuple[int, ...] = ()
@@ -38,7 +38,9 @@ class CheckpointFormat:
     mixes_by_default: bool = False
     adds_generated_text: bool = False
 
-    def container_for(self, source: Source, activations: str = NONE, block_size: int | None = None) -> Container:
+    def container_for(
+        self, source: FloatCheckpoint, activations: str = NONE, block_size: int | None = None
+    ) -> Container:
         """Lay a checkpoint out in this format, or refuse it. Nothing is written."""
         if activations not in (AUTO, *self.activations):
             raise CalibrantError(f"{self.name} takes the activations {', '.join(self.activations)}, not {activations}.")
@@ -50,14 +52,14 @@ class CheckpointFormat:
         return self.make_container(source, activations not in (AUTO, NONE), block_size)
 
 
-def _gguf_container(source: Source, rounds_inputs: bool, block_size: int | None) -> Container:
+def _gguf_container(source: FloatCheckpoint, rounds_inputs: bool, block_size: int | None) -> Container:
     import_extra("gguf", "llm")
     from calibrant.llm.gguf.container import GgufContainer
 
     return GgufContainer(source)
 
 
-def _compressed_container(source: Source, rounds_inputs: bool, block_size: int | None) -> Container:
+def _compressed_container(source: FloatCheckpoint, rounds_inputs: bool, block_size: int | None) -> Container:
     from calibrant.llm.compressed.container import CompressedContainer
 
     return CompressedContainer(source, rounds_inputs, block_size)

@@ -29,12 +29,12 @@ from calibrant.llm import texts
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.model import CheckpointModel, one_torch_thread
 from calibrant.llm.choosing import Mix, choose_mix, size_limit
-from calibrant.llm.container import Container, Role
+from calibrant.llm.container import Container, MatrixRole
 from calibrant.llm.outcome import CheckpointPlan, WrittenOutput, matrix_plans, unmeasured
-from calibrant.llm.request import CheckpointJob, Request, requests_for
+from calibrant.llm.request import CheckpointJob, TypeRequest, requests_for
 from calibrant.llm.rounding import Rounder
 from calibrant.llm.verification import with_accuracy
-from calibrant.llm.work import Work, working_on
+from calibrant.llm.work import WorkFolder, working_on
 from calibrant.support.files import PathLike, atomic_write, check_outputs
 from calibrant.version import __version__
 
@@ -66,7 +66,7 @@ def quantize_checkpoint(
     path = Path(temporary.name, "model") if temporary else Path(output or "").absolute()
     _check_output(job, path, inputs)
 
-    run = _Run.of(job, files, data, evaluation)
+    run = _CheckedJob.of(job, files, data, evaluation)
     with working_on(path, run.digest, resume) as work:
         plan, comparison = run.solve(work)
         path = place_for(path, comparison)
@@ -83,20 +83,20 @@ def quantize_checkpoint(
 
 
 @dataclass(frozen=True)
-class _Run:
+class _CheckedJob:
     """A job that has passed every check that needs no weights."""
 
     job: CheckpointJob
     model: CheckpointModel
     container: Container
-    requests: Sequence[Request]
+    requests: Sequence[TypeRequest]
     limit: int  # of the file's bytes
     data: Data | None
     evaluation: Data | None
     given: texts.Texts
 
     @classmethod
-    def of(cls, job: CheckpointJob, files: CheckpointFiles, data: Data | None, evaluation: Data | None) -> _Run:
+    def of(cls, job: CheckpointJob, files: CheckpointFiles, data: Data | None, evaluation: Data | None) -> _CheckedJob:
         settings = job.rules.defaults
         container = job.target.container_for(files, settings.activations, settings.block_size)
         model = CheckpointModel(files)
@@ -120,7 +120,7 @@ class _Run:
         described = json.dumps([__version__, self.model.files.fingerprint, settings, windows])
         return xxhash.xxh3_128_hexdigest(described.encode())
 
-    def solve(self, work: Work) -> tuple[CheckpointPlan, Comparison]:
+    def solve(self, work: WorkFolder) -> tuple[CheckpointPlan, Comparison]:
         """The model is written into the work folder and verified there, before it may replace anything."""
         generated = work.once("generated", self._generate)
         all_texts = texts.with_generated(self.given, list(generated.values()), self._holds_out_generated)
@@ -129,7 +129,7 @@ class _Run:
             smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
             Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
             if self.job.verify:
-                self.container.finish(work.parts, mix.types, work.draft)
+                self.container.finish(work.shards, mix.types, work.draft)
             comparison = self._measure(mix.types, all_texts, work.draft)
 
         matrices = matrix_plans(self.container, mix.types, self._reasons(mix.types), self._rounds_inputs)
@@ -137,13 +137,13 @@ class _Run:
         plan = CheckpointPlan(self.model.files.fingerprint, self.job.target.name, recipe, matrices)
         return plan, comparison
 
-    def deliver(self, work: Work, plan: CheckpointPlan, comparison: Comparison, path: Path) -> None:
+    def deliver(self, work: WorkFolder, plan: CheckpointPlan, comparison: Comparison, path: Path) -> None:
         if self.job.verify and work.draft.is_file():
             with atomic_write(path) as temporary:
                 shutil.move(work.draft, temporary)
             return
         shutil.rmtree(work.draft, ignore_errors=True)  # a folder is written again, with the figures in its card
-        self.container.finish(work.parts, plan.types, path, public_figures(comparison))
+        self.container.finish(work.shards, plan.types, path, public_figures(comparison))
 
     @property
     def _rounds_inputs(self) -> bool:
@@ -166,7 +166,7 @@ class _Run:
         slots = self.container.slots.values()
         rounded = [slot for slot in slots if types[slot.name] != self.container.float_type]
         reached = set(self.model.reached_weights) if rounded else set()
-        return [slot.name for slot in rounded if slot.role is not Role.EMBEDDING and slot.name not in reached]
+        return [slot.name for slot in rounded if slot.role is not MatrixRole.EMBEDDING and slot.name not in reached]
 
     def _generate(self) -> dict[str, np.ndarray]:
         needs_text = self._rounds_weights and (texts.is_too_short(self.given) or self.job.target.adds_generated_text)
@@ -202,8 +202,8 @@ def _check_output(job: CheckpointJob, path: Path, inputs: Sequence[Path]) -> Non
 
 def _as_arrays(mix: Mix) -> dict[str, np.ndarray]:
     arrays = {"names": np.array(list(mix.types)), "types": np.array(list(mix.types.values()))}
-    if mix.embedding_moments:
-        arrays |= {"count": np.array(mix.embedding_moments.count), "gram": mix.embedding_moments.gram}
+    if mix.embedding_hessian:
+        arrays |= {"count": np.array(mix.embedding_hessian.count), "gram": mix.embedding_hessian.gram}
     return arrays
 
 

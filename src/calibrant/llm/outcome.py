@@ -15,7 +15,7 @@ from calibrant.evaluate.comparison import Comparison
 from calibrant.evaluate.kernels import FloatWeight, WeightAccount
 from calibrant.hub import check_output_folder
 from calibrant.llm.checkpoint.files import CheckpointFiles
-from calibrant.llm.container import Container, Role
+from calibrant.llm.container import Container, MatrixRole
 from calibrant.support.files import PathLike, atomic_folder, atomic_write
 
 
@@ -92,7 +92,7 @@ def matrix_plans(
 ) -> list[MatrixPlan]:
     plans = []
     for name, slot in container.slots.items():
-        mode = "dynamic" if rounds_inputs and slot.role is not Role.EXPERT else "weights"
+        mode = "dynamic" if rounds_inputs and slot.role is not MatrixRole.EXPERT else "weights"
         if types[name] == container.float_type:
             mode = "float"
         plans.append(MatrixPlan(name, _operator(slot.role), mode, types[name], f"{types[name]}; {reasons[name]}"))
@@ -128,5 +128,5 @@ def _describe_types(container: Container, types: Mapping[str, str]) -> str:
     return f"The matrices take {bits:.2f} bits for each weight: {counts}."
 
 
-def _operator(role: Role) -> str:
-    return "Gather" if role is Role.EMBEDDING else "MatMul"
+def _operator(role: MatrixRole) -> str:
+    return "Gather" if role is MatrixRole.EMBEDDING else "MatMul"

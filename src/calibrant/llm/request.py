@@ -9,7 +9,7 @@ from pathlib import Path
 from calibrant.core.recipes.rules import RuleSet
 from calibrant.core.recipes.settings import Settings
 from calibrant.errors import CalibrantError, some_names, suggestion, warn
-from calibrant.llm.container import Container, Role, Slot
+from calibrant.llm.container import Container, MatrixRole, Slot
 from calibrant.llm.formats import CheckpointFormat
 
 _RULE_SETTINGS = frozenset({"exclude", "weights"})
@@ -30,7 +30,7 @@ class CheckpointJob:
 
 
 @dataclass(frozen=True)
-class Request:
+class TypeRequest:
     """Tensors that must take one type, and the types that are open to them."""
 
     slots: Sequence[Slot]
@@ -63,10 +63,10 @@ def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str
             )
 
 
-def requests_for(job: CheckpointJob, container: Container) -> list[Request]:
+def requests_for(job: CheckpointJob, container: Container) -> list[TypeRequest]:
     """One for each set of fused slots. It reads no weights."""
     _check_rules_match(job.rules, container)
-    fused: dict[str, list[Request]] = {}
+    fused: dict[str, list[TypeRequest]] = {}
     substituted = []
     for slot in container.slots.values():
         request, asked = _request(job, container, slot)
@@ -82,36 +82,36 @@ def requests_for(job: CheckpointJob, container: Container) -> list[Request]:
     return requests
 
 
-def _request(job: CheckpointJob, container: Container, slot: Slot) -> tuple[Request, str | None]:
+def _request(job: CheckpointJob, container: Container, slot: Slot) -> tuple[TypeRequest, str | None]:
     """The request for one slot, and the type that the user named for it, if any."""
     matching = job.rules.matching(_kind(slot), _aliases(slot))
     changes = matching[-1].changes if matching else {}
     settings = replace(job.rules.defaults, **changes)
     origin = f"the rule {matching[-1]}" if matching else "the settings"
-    is_table = slot.role in (Role.EMBEDDING, Role.HEAD)
+    is_table = slot.role in (MatrixRole.EMBEDDING, MatrixRole.HEAD)
     if settings.exclude and container.float_type not in slot.options:
         raise CalibrantError(
             f"{slot.name} is an expert's matrix, which {job.target.name} cannot leave in float. "
             "Narrow the exclusion, or give the experts int8 weights by a rule."
         )
-    if settings.exclude or (slot.role is Role.EMBEDDING and not settings.embeddings):
-        return Request([slot], [container.float_type], f"excluded by {origin}"), None
+    if settings.exclude or (slot.role is MatrixRole.EMBEDDING and not settings.embeddings):
+        return TypeRequest([slot], [container.float_type], f"excluded by {origin}"), None
 
     asked = settings.weights
     has_size = job.max_bytes is not None
-    if asked is None and not job.target.mixes_by_default and (slot.role is Role.EXPERT or not has_size):
-        return Request([slot], [next(iter(slot.options))], "the target's default"), None
+    if asked is None and not job.target.mixes_by_default and (slot.role is MatrixRole.EXPERT or not has_size):
+        return TypeRequest([slot], [next(iter(slot.options))], "the target's default"), None
     if asked is None or (is_table and has_size and "weights" not in changes):
-        return Request([slot], list(slot.options), "chosen by its effect on the output"), None
+        return TypeRequest([slot], list(slot.options), "chosen by its effect on the output"), None
 
     bits = _bits_of(asked, job.target, container)
     if is_table and "weights" not in changes and bits < _TABLE_BITS:
         wide_enough = [name for name in slot.options if _bits(slot, name) >= _TABLE_BITS]
-        return Request([slot], wide_enough[:1], f"a table gets at least {_TABLE_BITS} bits"), None
+        return TypeRequest([slot], wide_enough[:1], f"a table gets at least {_TABLE_BITS} bits"), None
     if asked in slot.options:
-        return Request([slot], [asked], f"set by {origin}"), asked
+        return TypeRequest([slot], [asked], f"set by {origin}"), asked
     nearest = min(slot.options, key=lambda name: abs(_bits(slot, name) - bits))
-    return Request([slot], [nearest], f"its rows do not divide into blocks of {asked}"), asked
+    return TypeRequest([slot], [nearest], f"its rows do not divide into blocks of {asked}"), asked
 
 
 def _bits(slot: Slot, type_name: str) -> float:
@@ -133,7 +133,7 @@ def _bits_of(type_name: str, target: CheckpointFormat, container: Container) -> 
     )
 
 
-def _joined(members: Sequence[Request], target: CheckpointFormat) -> Request:
+def _joined(members: Sequence[TypeRequest], target: CheckpointFormat) -> TypeRequest:
     slots = [member.slots[0] for member in members]
     types = [name for name in members[0].types if all(name in member.types for member in members)]
     if not types:
@@ -142,11 +142,11 @@ def _joined(members: Sequence[Request], target: CheckpointFormat) -> Request:
             "runtime fuses them. Make the rule or exclusion match them all."
         )
     narrowest = min(members, key=lambda member: len(member.types))
-    return Request(slots, types, narrowest.reason)
+    return TypeRequest(slots, types, narrowest.reason)
 
 
 def _kind(slot: Slot) -> str:
-    return "Embedding" if slot.role is Role.EMBEDDING else "Linear"
+    return "Embedding" if slot.role is MatrixRole.EMBEDDING else "Linear"
 
 
 def _aliases(slot: Slot) -> list[str]:

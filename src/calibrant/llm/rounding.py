@@ -1,4 +1,4 @@
-"""Takes a checkpoint through the walk, stage by stage, and stores each tensor as soon as it is solved."""
+"""Takes a checkpoint through the walk, layer by layer, and stores each tensor as soon as it is solved."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant.backends.torch.sections import HIDDEN
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.network.layers import Layer
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
 from calibrant.core.stats import GramStats, as_float32
 from calibrant.data import Batch
 from calibrant.flow.spill import Activations, Store
 from calibrant.flow.walk import Stream, temporary_store, walk_through
-from calibrant.llm.checkpoint.model import CheckpointModel, Entry
+from calibrant.llm.checkpoint.model import BatchContext, CheckpointModel
 from calibrant.llm.checkpoint.recording import sections_of
 from calibrant.llm.choosing import Mix
 from calibrant.llm.container import Container
-from calibrant.llm.solving import StageSolver, rounded_tensor
+from calibrant.llm.solving import GroupSolver, rounded_tensor
 from calibrant.llm.texts import tokens_of
-from calibrant.llm.work import Work
+from calibrant.llm.work import WorkFolder
 from calibrant.support.progress import track
 
 _MEMORY_BUDGET = 1 << 30  # bytes of activations; the rest wait on disk
 _VALUES_AT_ONCE = 1 << 24  # of a matrix that is rounded outside the walk
-_CUT = "cut"  # names the saved hidden states between two stages
+_CUT = "cut"  # names the saved hidden states between two decoder layers
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,19 @@ class Rounder:
     model: CheckpointModel
     container: Container
     mix: Mix
-    work: Work
+    work: WorkFolder
     smooths: bool  # for a runtime that rounds each layer's input too
 
     def round_all(self, windows: Sequence[Batch]) -> None:
-        """Stores every slot that is not left in float. After a kill, it goes on with the first unfinished stage."""
+        """Stores every slot that is not left in float. After a kill, it goes on from the last finished layer."""
         embedding = self.model.weight_name(self.model.embedding)
         formats = self._formats()
         walked = self._walked(formats)
-        finished = self.work.parts.types()
+        finished = self.work.shards.types()
         others = [name for name in formats if name not in walked and name not in finished]
         for name in track(others, "Rounding tables and experts", len(others)):
-            gram = self.mix.embedding_moments if name == embedding else None
-            self.container.store(self.work.parts, name, self._in_pieces(name, formats[name], gram))
+            gram = self.mix.embedding_hessian if name == embedding else None
+            self.container.store(self.work.shards, name, self._in_pieces(name, formats[name], gram))
         if walked:
             self._walk(windows, {layer.name: layer for layer in walked.values()})
 
@@ -61,56 +61,56 @@ class Rounder:
         return {name: self.model.layer_of[name] for name in reached if name in names}
 
     def _in_pieces(self, name: str, block_format: BlockFormat, gram: GramStats | None) -> Iterator[BlockMatrix]:
-        moments = InputMoments(gram) if gram else None
+        hessian = Hessian(gram) if gram else None
         rows, columns = self.container.slots[name].shape
         step = max(_VALUES_AT_ONCE // columns, 1)
         for start in range(0, rows, step):
             piece = as_float32(self.model.files.read(name, slice(start, start + step)))
-            yield rounded_tensor(name, piece, block_format, moments)
+            yield rounded_tensor(name, piece, block_format, hessian)
 
     def _walk(self, windows: Sequence[Batch], layers: Mapping[str, Layer]) -> None:
         model = self.model
         formats = self._formats()
         holds_layers = [any(name in layers for group in each.groups for name in group) for each in model.anatomies]
-        stage_count = max(index for index, holds in enumerate(holds_layers) if holds) + 1
+        depth = max(index for index, holds in enumerate(holds_layers) if holds) + 1
         with temporary_store(_MEMORY_BUDGET) as store:
-            streams, entries = self._enter(windows, store)
+            streams, contexts = self._enter(windows, store)
             first = self._restore(streams)
-            for index in track(range(stage_count), "Rounding blocks", stage_count):
+            for index in track(range(depth), "Rounding decoder layers", depth):
                 if index < first:
                     continue
-                is_last = index == stage_count - 1
-                with model.stage(index, model.files.read) as stage:
-                    sections = sections_of(stage, layers, streams, entries, to_the_end=not is_last)
-                    solver = StageSolver(model, stage, self.container, self.work.parts, formats, self.smooths)
+                is_last = index == depth - 1
+                with model.loaded(index, model.files.read) as decoder_layer:
+                    sections = sections_of(decoder_layer, layers, streams, contexts, to_the_end=not is_last)
+                    solver = GroupSolver(model, decoder_layer, self.container, self.work.shards, formats, self.smooths)
                     walk_through(model.network, sections, streams, solver)
                 self._save(index + 1, [] if is_last else streams)
 
-    def _enter(self, windows: Sequence[Batch], store: Store) -> tuple[list[Stream], dict[int, Entry]]:
+    def _enter(self, windows: Sequence[Batch], store: Store) -> tuple[list[Stream], dict[int, BatchContext]]:
         """The quantized model begins with the rounded embedding."""
 
         def read_rounded(name: str) -> np.ndarray:
             if name in rounded_tables:
-                return self.container.restore(self.work.parts, name)
+                return self.container.restore(self.work.shards, name)
             return self.model.files.read(name)
 
         rounded_tables = {self.model.weight_name(self.model.embedding)} & set(self._formats())
         tokens = [tokens_of(window) for window in windows]
         streams = [Stream(window, Activations(store, {}), Activations(store, {})) for window in windows]
-        entries = {}
-        for (hidden, entry), stream in zip(self.model.enter(tokens, self.model.files.read), streams, strict=True):
+        contexts = {}
+        for (hidden, context), stream in zip(self.model.enter(tokens, self.model.files.read), streams, strict=True):
             stream.exact.add(HIDDEN, hidden)
-            entries[stream.batch.record.position] = entry
+            contexts[stream.batch.record.position] = context
         for (hidden, _), stream in zip(self.model.enter(tokens, read_rounded), streams, strict=True):
             stream.rounded.add(HIDDEN, hidden)
-        return streams, entries
+        return streams, contexts
 
-    def _save(self, next_stage: int, streams: Sequence[Stream]) -> None:
+    def _save(self, next_layer: int, streams: Sequence[Stream]) -> None:
         hidden = {name: live[HIDDEN] for name, live in _by_name(streams).items()}
-        self.work.save(_CUT, {"next stage": np.array(next_stage), **hidden})
+        self.work.save(_CUT, {"next stage": np.array(next_layer), **hidden})
 
     def _restore(self, streams: Sequence[Stream]) -> int:
-        """Moves the streams to where the run that is resumed had got, and gives the stage that follows."""
+        """Moves the streams to where the run that is resumed had got, and gives the decoder layer that follows."""
         with self.work.opened(_CUT) as saved:
             if saved is None:
                 return 0

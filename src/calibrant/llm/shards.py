@@ -18,7 +18,7 @@ _VALUES = "values"  # the type, and the one array, of a tensor that stays float
 
 
 @dataclass(frozen=True)
-class Parts:
+class Shards:
     """One safetensors file for each tensor, renamed into place.
 
     Args:

@@ -1,4 +1,4 @@
-"""Solves the groups of one stage as the walk reaches them, and stores each tensor at once.
+"""Solves the groups of one decoder layer as the walk reaches them, and stores each tensor at once.
 
 Where the runtime rounds the layers' inputs too, each channel of an input first gets a gain (see `gains`). The weights
 that read the channel undo it, and the norm or layer that makes the channel takes it on.
@@ -12,24 +12,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calibrant.core.algorithms.gains import power_of_two_gain
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.core.network.layers import Layer
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
 from calibrant.core.stats import GramStats, as_float32
 from calibrant.errors import CalibrantError
 from calibrant.llm.checkpoint.activations import find_producer
-from calibrant.llm.checkpoint.model import CheckpointModel, Stage
+from calibrant.llm.checkpoint.model import CheckpointModel, DecoderLayer
 from calibrant.llm.container import Container
-from calibrant.llm.shards import Parts
+from calibrant.llm.shards import Shards
 
 
 @dataclass(frozen=True)
-class StageSolver:
+class GroupSolver:
     model: CheckpointModel
-    stage: Stage
+    decoder_layer: DecoderLayer
     container: Container
-    parts: Parts
+    shards: Shards
     formats: Mapping[str, BlockFormat]  # by the name of the weight
     smooths: bool
     solved: dict[str, BlockMatrix] = field(default_factory=dict)  # by layer, if a later group's gain may change them
@@ -37,12 +37,12 @@ class StageSolver:
     def __call__(self, group: Sequence[Layer], gram: GramStats | None) -> Mapping[str, np.ndarray]:
         """The matrices that it gives are for the input as it was before the gain."""
         gain = self._smooth(group, gram) if self.smooths and gram else np.ones(group[0].columns, np.float32)
-        moments = InputMoments(gram, gain) if gram else None
+        hessian = Hessian(gram, gain) if gram else None
         matrices = {}
         for layer in group:
             name = self._weight_name(layer.name)
-            rounded = rounded_tensor(name, layer.matrix() / gain, self.formats[name], moments)
-            self.container.store(self.parts, name, [rounded])
+            rounded = rounded_tensor(name, layer.matrix() / gain, self.formats[name], hessian)
+            self.container.store(self.shards, name, [rounded])
             matrices[layer.name] = rounded.dequantize() * gain
             if self.smooths:
                 self.solved[layer.name] = rounded
@@ -50,8 +50,8 @@ class StageSolver:
 
     def _smooth(self, group: Sequence[Layer], gram: GramStats) -> np.ndarray:
         """Stores the producer of the group's input with the gain, and gives that. Without a producer it is 1."""
-        norms = [norm for norm in self.stage.anatomy.norms if self.model.weight_name(norm)]
-        producer = find_producer(self.stage, [layer.name for layer in group], [*norms, *self.solved])
+        norms = [norm for norm in self.decoder_layer.anatomy.norms if self.model.weight_name(norm)]
+        producer = find_producer(self.decoder_layer, [layer.name for layer in group], [*norms, *self.solved])
         if producer is None:
             return np.ones(group[0].columns, np.float32)
         gain = power_of_two_gain([layer.matrix() for layer in group], np.diag(gram.gram))
@@ -59,11 +59,11 @@ class StageSolver:
         if producer in self.solved:
             matrix = self.solved[producer]
             self.solved[producer] = replace(matrix, scale=matrix.scale * gain[:, None])
-            self.container.store(self.parts, self._weight_name(producer), [self.solved[producer]])
+            self.container.store(self.shards, self._weight_name(producer), [self.solved[producer]])
         else:
             vectors.append(self._weight_name(producer))
         for name in filter(None, vectors):
-            self.parts.put_values(name, as_float32(self.model.files.read(name)) * gain)
+            self.shards.put_values(name, as_float32(self.model.files.read(name)) * gain)
         return gain
 
     def _weight_name(self, part: str) -> str:
@@ -72,9 +72,9 @@ class StageSolver:
         return name
 
 
-def rounded_tensor(name: str, matrix: np.ndarray, number: BlockFormat, moments: InputMoments | None) -> BlockMatrix:
+def rounded_tensor(name: str, matrix: np.ndarray, number: BlockFormat, hessian: Hessian | None) -> BlockMatrix:
     """The solver's result, or its complaint with the tensor's name."""
     try:
-        return round_blocks(matrix, number, moments)
+        return round_blocks(matrix, number, hessian)
     except CalibrantError as error:
         raise CalibrantError(f"{name}: {error}") from error

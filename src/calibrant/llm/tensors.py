@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 
 from calibrant.core.numerics.blocks import BlockMatrix
 from calibrant.errors import CalibrantError, some_names
-from calibrant.llm.container import Slot, Source
-from calibrant.llm.shards import Parts
+from calibrant.llm.container import FloatCheckpoint, Slot
+from calibrant.llm.shards import Shards
 
 # Values read at a time. More saves a few calls, and takes more memory beside a large embedding.
 _CHUNK_VALUES = 1 << 24
@@ -23,10 +23,10 @@ def row_chunks(shape: tuple[int, ...]) -> Iterator[slice]:
         yield slice(start, min(start + step, shape[0]))
 
 
-def float_tensor(source: Source, parts: Parts, name: str, dtype: DTypeLike) -> np.ndarray:
-    """A tensor that is not quantized: the new values in `parts` if there are any, otherwise the source's."""
+def float_tensor(source: FloatCheckpoint, shards: Shards, name: str, dtype: DTypeLike) -> np.ndarray:
+    """A tensor that is not quantized: the new values in `shards` if there are any, otherwise the source's."""
     shape = source.shapes[name]
-    replaced = parts.values(name)
+    replaced = shards.values(name)
     if replaced is not None:
         return _narrowed(name, replaced.reshape(shape), dtype)
     if not shape:
@@ -47,7 +47,7 @@ def _narrowed(name: str, values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return narrowed
 
 
-def are_tied(source: Source, embedding: str, head: str) -> bool:
+def are_tied(source: FloatCheckpoint, embedding: str, head: str) -> bool:
     """Whether the embedding is the head. As in transformers, a stored head that differs wins over the config."""
     if not getattr(source.config, "tie_word_embeddings", False):
         return False

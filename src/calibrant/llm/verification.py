@@ -1,4 +1,4 @@
-"""Runs the written file's weights beside the checkpoint's, a block at a time, and compares the logits."""
+"""Runs the written file's weights beside the checkpoint's, a decoder layer at a time, and compares the logits."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from calibrant.evaluate.outputs import rule_for_logits
 from calibrant.evaluate.tasks.language import LanguageModelling
 from calibrant.evaluate.verdict import Finding, SampleRole, Verdict, findings_on_unlike_text
 from calibrant.llm.checkpoint.activations import rounding_inputs
-from calibrant.llm.checkpoint.model import CheckpointModel, Entry, Stage
+from calibrant.llm.checkpoint.model import BatchContext, CheckpointModel, DecoderLayer
 from calibrant.llm.checkpoint.parameters import Read
-from calibrant.llm.container import Container, Written
+from calibrant.llm.container import Container, WrittenModel
 from calibrant.llm.texts import code_windows, first_tokens, token_count, tokens_of
 from calibrant.support.parallel import parallel_map
 from calibrant.support.progress import track
@@ -39,35 +39,35 @@ class _Version:
     read: Read
     rounded_inputs: Sequence[str] = ()  # the weights whose layers read their inputs in int8
 
-    def final_hidden(self, windows: Sequence[Batch], step: str) -> list[tuple[np.ndarray, Entry]]:
+    def final_hidden(self, windows: Sequence[Batch], step: str) -> list[tuple[np.ndarray, BatchContext]]:
         states = list(self.model.enter([tokens_of(window) for window in windows], self.read))
-        for index in track(range(len(self.model.blocks)), step, len(self.model.blocks)):
-            with self._stage(index, self.read) as stage:
-                states = parallel_map(partial(_advance, stage), states)
+        for index in track(range(len(self.model.decoder_layers)), step, len(self.model.decoder_layers)):
+            with self._loaded(index, self.read) as decoder_layer:
+                states = parallel_map(partial(_advance, decoder_layer), states)
         return states
 
-    def head(self) -> Callable[[np.ndarray, Entry], np.ndarray]:
+    def head(self) -> Callable[[np.ndarray, BatchContext], np.ndarray]:
         """Gives logits. It holds its weights, so that the two versions can take turns."""
         read = cache(lambda name: as_float32(self.read(name)))
 
-        def logits(hidden: np.ndarray, entry: Entry) -> np.ndarray:
-            with self._stage(len(self.model.blocks), read) as stage:
-                return stage.run(hidden, entry)
+        def logits(hidden: np.ndarray, context: BatchContext) -> np.ndarray:
+            with self._loaded(len(self.model.decoder_layers), read) as decoder_layer:
+                return decoder_layer.run(hidden, context)
 
         return logits
 
     @contextmanager
-    def _stage(self, index: int, read: Read) -> Iterator[Stage]:
+    def _loaded(self, index: int, read: Read) -> Iterator[DecoderLayer]:
         layers = [self.model.layers[self.model.layer_of[name].name] for name in self.rounded_inputs]
-        with self.model.stage(index, read) as stage, rounding_inputs(layers):
-            yield stage
+        with self.model.loaded(index, read) as decoder_layer, rounding_inputs(layers):
+            yield decoder_layer
 
 
 def with_accuracy(
     comparison: Comparison,
     model: CheckpointModel,
     container: Container,
-    written: Written,
+    written: WrittenModel,
     windows: Iterable[Batch],
     role: SampleRole,
     mostly_seen: bool = False,
@@ -115,9 +115,9 @@ def _logits(exact: _Version, rounded: _Version, windows: Sequence[Batch]) -> Ite
         yield float_head(*want), rounded_head(*got)
 
 
-def _advance(stage: Stage, state: tuple[np.ndarray, Entry]) -> tuple[np.ndarray, Entry]:
-    hidden, entry = state
-    return stage.run(hidden, entry), entry
+def _advance(decoder_layer: DecoderLayer, state: tuple[np.ndarray, BatchContext]) -> tuple[np.ndarray, BatchContext]:
+    hidden, context = state
+    return decoder_layer.run(hidden, context), context
 
 
 def _meter(name: str, vocabulary: int) -> AccuracyMeter:

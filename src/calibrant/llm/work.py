@@ -1,4 +1,4 @@
-"""`Work`: the folder beside the output that holds what a run has finished, so that a killed one can be resumed."""
+"""`WorkFolder`: the folder beside the output that holds what a run has finished, so that a killed one can go on."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 
 from calibrant.errors import CalibrantError, warn
-from calibrant.llm.shards import Parts
+from calibrant.llm.shards import Shards
 from calibrant.support.files import atomic_write, check_version, read_json, remove, remove_leftovers, write_text
 
 _FORMAT_VERSION = 1
@@ -23,12 +23,12 @@ _LOCK = "lock"
 Arrays = Mapping[str, np.ndarray]
 
 
-class Work:
+class WorkFolder:
     """Each file is renamed into place, so it is whole or absent."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.parts = Parts(folder / "parts")
+        self.shards = Shards(folder / "parts")
         self.draft = folder / "draft"  # the whole model, while it is verified
 
     def save(self, name: str, arrays: Arrays) -> None:
@@ -58,7 +58,7 @@ class Work:
 
 
 @contextmanager
-def working_on(output: Path, job_digest: str, resume: bool) -> Iterator[Work]:
+def working_on(output: Path, job_digest: str, resume: bool) -> Iterator[WorkFolder]:
     """The folder is removed once the block succeeds, or if it fails before any tensor is finished."""
     folder = output.with_name(output.name + _SUFFIX)
     if folder.exists() and not (folder / _LOCK).is_file():
@@ -71,11 +71,11 @@ def working_on(output: Path, job_digest: str, resume: bool) -> Iterator[Work]:
         folder.chmod(0o700)  # it holds activations of the user's text
         _begin(folder, job_digest, resume)
         remove_leftovers(output)
-        work = Work(folder)
+        work = WorkFolder(folder)
         try:
             yield work
         except CalibrantError:
-            if not work.parts.types():
+            if not work.shards.types():
                 shutil.rmtree(folder, ignore_errors=True)
             raise
         shutil.rmtree(folder, ignore_errors=True)
@@ -83,7 +83,7 @@ def working_on(output: Path, job_digest: str, resume: bool) -> Iterator[Work]:
 
 def _begin(folder: Path, job_digest: str, resume: bool) -> None:
     """An earlier run of this job goes on. That of another is kept, if it has finished any tensor."""
-    work = Work(folder)
+    work = WorkFolder(folder)
     earlier = read_json(folder / _JOB) if (folder / _JOB).exists() else None
     if earlier is not None:
         check_version(earlier.get("format_version"), _FORMAT_VERSION, folder / _JOB)
@@ -91,7 +91,7 @@ def _begin(folder: Path, job_digest: str, resume: bool) -> None:
             for leftover in [work.draft, *folder.rglob(".*.partial")]:
                 remove(leftover)
             return
-        if resume or work.parts.types():
+        if resume or work.shards.types():
             raise CalibrantError(
                 f"The unfinished run in {folder} had another model, other data, other settings or another version of "
                 "Calibrant. Repeat its command to finish it, or delete that folder to start again."

@@ -102,13 +102,15 @@ def test_an_observer_survives_the_way_to_a_worker(job):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_integer_inputs_and_outputs(job, dtype):
+def test_integer_inputs_and_outputs(job, dtype, tmp_path):
     result = calibrant.quantize(job.path, job.feeds, plan=job.result.plan, input_type=dtype, output_type=dtype)
     loaded = interpreter(result.model)
     edges = [*loaded.get_input_details(), *loaded.get_output_details()]
     assert [(edge["name"], edge["dtype"]) for edge in edges] == [("x", np.dtype(dtype)), ("scores", np.dtype(dtype))]
     np.testing.assert_allclose(run(result.model, job.feeds), run(job.result.model, job.feeds), atol=0.01)
     assert result.comparison.sqnr_db > 30
+    result.plan.save(tmp_path / "typed.plan")
+    assert calibrant.quantize(job.path, plan=tmp_path / "typed.plan").model == result.model
 
 
 @pytest.mark.parametrize(

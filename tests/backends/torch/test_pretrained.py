@@ -13,7 +13,7 @@ from calibrant.backends.torch.pretrained.graphs import graphs_of
 from calibrant.backends.torch.pretrained.loading import load_pretrained
 from calibrant.backends.torch.pretrained.samples import samples_for
 from calibrant.graph.jobs.folders import open_folder
-from calibrant.hub import Role, find_folder
+from calibrant.hub import GraphRole, find_folder
 from tests.hub.folders import SMALL, chat_checkpoint, make
 from tests.support import normal, session
 
@@ -36,7 +36,7 @@ def named_outputs(model, feed):
 def test_a_language_model_generates_with_its_cache(tmp_path):
     model = chat_checkpoint(tmp_path)
     opened = open_folder(tmp_path)
-    exported = session(opened.folder.graphs[Role.MODEL])
+    exported = session(opened.folder.graphs[GraphRole.MODEL])
     ids = np.array([[5, 90, 17, 200]])
     expected = model.generate(torch.tensor(ids), max_new_tokens=5, min_new_tokens=5, do_sample=False)[0, 4:].tolist()
 
@@ -71,8 +71,8 @@ def test_both_steps_of_a_merged_decoder_are_the_models(tmp_path):
     with torch.no_grad():
         expected = model(torch.tensor(features), decoder_input_ids=torch.tensor(tokens)).logits.numpy()
 
-    decoder = session(folder.graphs[Role.DECODER_MERGED])
-    (states,) = session(folder.graphs[Role.ENCODER]).run(["last_hidden_state"], {"input_features": features})
+    decoder = session(folder.graphs[GraphRole.DECODER_MERGED])
+    (states,) = session(folder.graphs[GraphRole.ENCODER]).run(["last_hidden_state"], {"input_features": features})
     cache = {given.name: np.zeros((2, 2, 1, 16), "f") for given in decoder.get_inputs() if "past" in given.name}
     for start, end in ((0, 3), (3, 4), (4, 5)):
         feed = {"input_ids": tokens[:, start:end], "encoder_hidden_states": states, "use_cache_branch": [start > 0]}
@@ -81,7 +81,7 @@ def test_both_steps_of_a_merged_decoder_are_the_models(tmp_path):
         renewed = [name for name in cache if start == 0 or ".decoder." in name]
         cache |= {name: outputs[name.replace("past_key_values", "present")] for name in renewed}
 
-    weights = onnx.load(folder.graphs[Role.DECODER_MERGED]).graph.initializer
+    weights = onnx.load(folder.graphs[GraphRole.DECODER_MERGED]).graph.initializer
     assert sum(list(weight.dims) == [32, 64] for weight in weights) == 1
 
 
@@ -112,7 +112,7 @@ def test_sentence_transformers_gets_the_body_whatever_the_head(tmp_path):
     saved(tmp_path, bert("ForMaskedLM"))
     folder = find_folder(make(tmp_path, {"modules.json": [{"type": "sentence_transformers.models.Pooling"}]}))
     model, missing = load_pretrained(folder)
-    graph = graphs_of(model, samples_for(model, folder))[Role.MODEL]
+    graph = graphs_of(model, samples_for(model, folder))[GraphRole.MODEL]
     outputs = graph.module(**graph.samples[0])
     assert missing == ["pooler.dense.bias", "pooler.dense.weight"]
     assert list(outputs) == ["last_hidden_state"]

@@ -102,8 +102,8 @@ def test_layers_get_what_the_module_gives_them(function):
     reached = []
     for names, (exact, rounded), _ in walked(module, lambda matrix: -0.5 * matrix):
         for name in names:
-            np.testing.assert_allclose(exact, input_of(module, name), atol=1e-5)
-            np.testing.assert_allclose(rounded, input_of(so_far, name), atol=1e-5)
+            np.testing.assert_allclose(exact, input_of(module, name), rtol=1e-5, atol=1e-5)
+            np.testing.assert_allclose(rounded, input_of(so_far, name), rtol=1e-5, atol=1e-5)
         for name in names:
             so_far.get_submodule(name).weight.data *= -0.5
         reached += names

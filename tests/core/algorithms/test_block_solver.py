@@ -9,7 +9,7 @@ from calibrant import CalibrantError, Scheme
 from calibrant.core.algorithms.block_gptq import block_gptq
 from calibrant.core.algorithms.descent import Descent
 from calibrant.core.algorithms.gptq import Span
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import estimated_error, round_blocks, round_low_bit
 from calibrant.core.algorithms.scale_search import best_rounding, round_span
 from calibrant.core.numerics.blocks import Scales
@@ -29,7 +29,7 @@ def text(count, kind=0, seed=0):
 
 CALIBRATION = text(4096)
 HELD_OUT = text(1024, seed=1)
-MOMENTS = InputMoments(GramStats.of(CALIBRATION))
+HESSIAN = Hessian(GramStats.of(CALIBRATION))
 
 
 def quality(rounded, rows=HELD_OUT):
@@ -46,20 +46,20 @@ def quality(rounded, rows=HELD_OUT):
     ids=lambda number: number.name,
 )
 def test_correlations_keep_the_output_closer(number):
-    assert quality(round_blocks(MATRIX, number, MOMENTS)) > quality(round_blocks(MATRIX, number)) + 1.8
+    assert quality(round_blocks(MATRIX, number, HESSIAN)) > quality(round_blocks(MATRIX, number)) + 1.8
 
 
 @pytest.mark.parametrize("block_size", [32, 256])
 def test_before_the_descent_the_codes_are_gptqs_for_the_scales_found(monkeypatch, block_size):
     monkeypatch.setattr("calibrant.core.algorithms.descent._descended", lambda rounded, *_: rounded)
-    moments = InputMoments(MOMENTS.gram)
-    grid, codes = round_low_bit(MATRIX, moments, Scheme("int4", granularity="block", block_size=block_size))
+    hessian = Hessian(HESSIAN.gram)
+    grid, codes = round_low_bit(MATRIX, hessian, Scheme("int4", granularity="block", block_size=block_size))
 
-    gram = MOMENTS.gram.gram.astype(float)
-    _, scaling = moments.correlations()
+    gram = HESSIAN.gram.gram.astype(float)
+    _, scaling = hessian.correlations()
     shrunk = gram * np.outer(scaling, scaling)
-    np.fill_diagonal(shrunk, moments.importance)
-    order = np.concatenate(moments.blocks(block_size))[::-1]
+    np.fill_diagonal(shrunk, hessian.importance)
+    order = np.concatenate(hessian.blocks(block_size))[::-1]
     upper = np.linalg.cholesky(np.linalg.inv(shrunk[np.ix_(order, order)])).T
     weights = MATRIX.astype(float)
     for position, column in enumerate(order):
@@ -70,36 +70,36 @@ def test_before_the_descent_the_codes_are_gptqs_for_the_scales_found(monkeypatch
 
 def test_energies_alone_favour_the_busy_channels():
     rows = normal(1024, 256) * np.where(np.arange(256) % 16 == 0, 30, 1).astype("f")
-    moments = InputMoments.of_energy(np.mean(rows**2, axis=0))
-    assert quality(round_blocks(MATRIX, Q4_0, moments), rows) > quality(round_blocks(MATRIX, Q4_0), rows) + 3
+    hessian = Hessian.of_energy(np.mean(rows**2, axis=0))
+    assert quality(round_blocks(MATRIX, Q4_0, hessian), rows) > quality(round_blocks(MATRIX, Q4_0), rows) + 3
 
 
-def test_rounding_for_one_kind_of_text_does_little_harm_to_another():
+def test_rounding_for_one_kind_of_text_does_little_amplification_to_another():
     other = text(1024, kind=1)
-    assert quality(round_blocks(MATRIX, Q4_0, MOMENTS), other) > quality(round_blocks(MATRIX, Q4_0), other) - 1.2
+    assert quality(round_blocks(MATRIX, Q4_0, HESSIAN), other) > quality(round_blocks(MATRIX, Q4_0), other) - 1.2
 
 
 def test_channels_that_the_calibration_leaves_idle_are_not_given_up():
     rows = normal(2048, 256) * (np.arange(256) % 4 > 0)
-    rounded = round_blocks(MATRIX, Q4_0, InputMoments(GramStats.of(rows))).dequantize()
+    rounded = round_blocks(MATRIX, Q4_0, Hessian(GramStats.of(rows))).dequantize()
     assert decibels(MATRIX[:, ::4], rounded[:, ::4]) > decibels(MATRIX, rounded) - 1
 
 
 def block_with_feedback():
-    moments = (CALIBRATION.T @ CALIBRATION)[:32, :32].astype(float)
-    cholesky = np.linalg.cholesky(moments)
+    hessian = (CALIBRATION.T @ CALIBRATION)[:32, :32].astype(float)
+    cholesky = np.linalg.cholesky(hessian)
     roots = np.diag(cholesky)
     weights = np.ascontiguousarray(MATRIX[:, :32].T)
-    return moments, Span(weights, weights, (roots**2).astype("f"), (cholesky / roots).astype("f"))
+    return hessian, Span(weights, weights, (roots**2).astype("f"), (cholesky / roots).astype("f"))
 
 
 @pytest.mark.parametrize("name", ["q4_1", "iq4_nl"])
 def test_a_blocks_cost_is_the_error_of_its_output_and_few_scales_beat_the_one_found(name):
     number = GGUF_TYPES[name]
-    moments, span = block_with_feedback()
+    hessian, span = block_with_feedback()
     found = best_rounding(number, span, Scales(*np.zeros((2, 96), "f")))
     errors = span.weights - found.values()
-    np.testing.assert_allclose(found.cost, np.sum(moments @ errors * errors, axis=0), rtol=1e-3)
+    np.testing.assert_allclose(found.cost, np.sum(hessian @ errors * errors, axis=0), rtol=1e-3)
 
     factors = np.linspace(0.9, 1.1, 41, dtype="f")
     nearby = [round_span(number, span, Scales(found.scales.scale * f, found.scales.offset * f)).cost for f in factors]
@@ -117,42 +117,42 @@ def test_a_scale_between_the_candidates_is_found_by_least_squares():
 @pytest.mark.parametrize("name", ["q4_0", "iq4_nl", "q4_k"])
 def test_descent_improves_on_nearest_rounding_and_the_solver_leaves_it_little_to_do(name):
     nearest = round_blocks(MATRIX, GGUF_TYPES[name])
-    assert quality(descended(nearest, MATRIX, MOMENTS)) > quality(nearest) + 1
-    solved = round_blocks(MATRIX, GGUF_TYPES[name], MOMENTS)
-    assert np.mean(descended(solved, MATRIX, MOMENTS).codes != solved.codes) < 0.015
+    assert quality(descended(nearest, MATRIX, HESSIAN)) > quality(nearest) + 1
+    solved = round_blocks(MATRIX, GGUF_TYPES[name], HESSIAN)
+    assert np.mean(descended(solved, MATRIX, HESSIAN).codes != solved.codes) < 0.015
 
 
 def test_chunks_of_rows_give_the_same_bytes_as_the_whole():
-    moments = InputMoments(GramStats.of(CALIBRATION, None, CALIBRATION @ normal(256, 96, scale=0.3)))
-    chunks = [round_blocks(MATRIX[rows], Q4_0, moments, rows).pack() for rows in (slice(0, 32), slice(32, None))]
+    hessian = Hessian(GramStats.of(CALIBRATION, None, CALIBRATION @ normal(256, 96, scale=0.3)))
+    chunks = [round_blocks(MATRIX[rows], Q4_0, hessian, rows).pack() for rows in (slice(0, 32), slice(32, None))]
     # BLAS sums in another order for another shape, which may flip a code and so change the rest of its row.
-    assert np.all(np.vstack(chunks) == round_blocks(MATRIX, Q4_0, moments).pack(), axis=1).mean() > 0.9
+    assert np.all(np.vstack(chunks) == round_blocks(MATRIX, Q4_0, hessian).pack(), axis=1).mean() > 0.9
 
 
 def test_a_gain_on_the_input_leaves_the_correction_as_it_was():
     gram = GramStats.of(CALIBRATION, text(4096, seed=2) + CALIBRATION, normal(4096, 96))
     gain = np.geomspace(0.1, 10, 256, dtype="f")
-    plain = InputMoments(gram).correction(MATRIX, slice(None), 32)
-    assert decibels(plain, InputMoments(gram, gain).correction(MATRIX / gain, slice(None), 32) * gain) > 80
+    plain = Hessian(gram).correction(MATRIX, slice(None), 32)
+    assert decibels(plain, Hessian(gram, gain).correction(MATRIX / gain, slice(None), 32) * gain) > 80
 
 
-@pytest.mark.parametrize("moments", [MOMENTS, MOMENTS.uncorrelated()], ids=["Gram matrix", "energies"])
+@pytest.mark.parametrize("moments", [HESSIAN, HESSIAN.uncorrelated()], ids=["Gram matrix", "energies"])
 @pytest.mark.parametrize("name", ["q3_k", "q5_0", "f16"])
-def test_the_estimate_is_near_the_error_of_the_output(name, moments):
-    errors = round_blocks(MATRIX, GGUF_TYPES[name], moments).dequantize() - MATRIX
+def test_the_estimate_is_near_the_error_of_the_output(name, hessian):
+    errors = round_blocks(MATRIX, GGUF_TYPES[name], hessian).dequantize() - MATRIX
     measured = np.sum((HELD_OUT @ errors.T) ** 2) / len(HELD_OUT)
-    assert estimated_error(MATRIX, GGUF_TYPES[name], moments) == pytest.approx(measured, rel=0.15)
+    assert estimated_error(MATRIX, GGUF_TYPES[name], hessian) == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.parametrize("size", [0, 1e-18, 1e15])
 def test_inputs_of_any_size_give_a_sound_weight(size):
-    moments = InputMoments(GramStats.of(CALIBRATION[:3] * np.float32(size)))
-    assert decibels(MATRIX, round_blocks(MATRIX, Q4_0, moments).dequantize()) > 20
+    hessian = Hessian(GramStats.of(CALIBRATION[:3] * np.float32(size)))
+    assert decibels(MATRIX, round_blocks(MATRIX, Q4_0, hessian).dequantize()) > 20
 
 
 def test_inputs_whose_squares_overflow_are_refused():
     with np.errstate(over="ignore", invalid="ignore"), pytest.raises(CalibrantError, match="overflow"):
-        InputMoments(GramStats.of(CALIBRATION * np.float32(1e25)))
+        Hessian(GramStats.of(CALIBRATION * np.float32(1e25)))
 
 
 @settings(max_examples=40)
@@ -166,25 +166,25 @@ def test_inputs_whose_squares_overflow_are_refused():
 def test_a_schemes_grid_holds_the_values_that_were_solved_for(width, granularity, block_size, symmetric, size):
     scheme = Scheme("int4", symmetric=symmetric, granularity=granularity, block_size=block_size)
     matrix = MATRIX[:6, :width] * np.float32(size)
-    moments = InputMoments(GramStats.of(CALIBRATION[:256, :width]))
-    grid, codes = round_low_bit(matrix, moments, scheme)
+    hessian = Hessian(GramStats.of(CALIBRATION[:256, :width]))
+    grid, codes = round_low_bit(matrix, hessian, scheme)
     assert grid.scale.shape == scheme.fit(matrix).scale.shape
     assert (grid.scale > 0).all()
     assert grid.zero_point.min() >= -8 and grid.zero_point.max() <= 7
     assert not (symmetric and grid.zero_point.any())
-    solved = round_blocks(matrix, IntegerBlocks(scheme), moments).dequantize()
+    solved = round_blocks(matrix, IntegerBlocks(scheme), hessian).dequantize()
     np.testing.assert_allclose(grid.dequantize(codes), solved, atol=1e-5 * size)
     assert np.linalg.norm(solved / size - MATRIX[:6, :width]) < 0.25 * np.linalg.norm(MATRIX[:6, :width])
 
 
-def descended(rounded, matrix, moments):
-    return Descent(lambda *_: rounded)(matrix, rounded.format, moments)
+def descended(rounded, matrix, hessian):
+    return Descent(lambda *_: rounded)(matrix, rounded.format, hessian)
 
 
 def test_a_weight_method_is_one_function():
-    def without_feedback(weights, number, moments):
-        return block_gptq(weights, number, moments.uncorrelated())
+    def without_feedback(weights, number, hessian):
+        return block_gptq(weights, number, hessian.uncorrelated())
 
-    plain = round_blocks(MATRIX, Q4_0, MOMENTS, method=without_feedback)
-    improved = round_blocks(MATRIX, Q4_0, MOMENTS, method=Descent(without_feedback))
-    assert quality(plain) < quality(improved) < quality(round_blocks(MATRIX, Q4_0, MOMENTS))
+    plain = round_blocks(MATRIX, Q4_0, HESSIAN, method=without_feedback)
+    improved = round_blocks(MATRIX, Q4_0, HESSIAN, method=Descent(without_feedback))
+    assert quality(plain) < quality(improved) < quality(round_blocks(MATRIX, Q4_0, HESSIAN))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from calibrant import Scheme
 from calibrant.core.algorithms.damping import LIGHT
-from calibrant.core.algorithms.gptq import MomentFactor, factors_of_sample, round_with_feedback
+from calibrant.core.algorithms.gptq import HessianFactor, factors_of_sample, round_with_feedback
 from calibrant.core.algorithms.pairing import largest_pair, partners
 from tests.support import correlated_rows, decibels, normal
 
@@ -13,29 +13,29 @@ from tests.support import correlated_rows, decibels, normal
 def test_feedback_rounding_is_gptq_as_published():
     rows = correlated_rows(128, 96)
     matrix = normal(20, 96)
-    moments = LIGHT.applied_to(rows.T @ rows, 128)
+    hessian = LIGHT.applied_to(rows.T @ rows, 128)
     grid = Scheme("int4", granularity="channel").fit(matrix)
 
-    order = np.argsort(-np.diag(moments))
+    order = np.argsort(-np.diag(hessian))
     weights = matrix[:, order].astype(float)
-    upper = np.linalg.cholesky(np.linalg.inv(moments[np.ix_(order, order)])).T
+    upper = np.linalg.cholesky(np.linalg.inv(hessian[np.ix_(order, order)])).T
     for column in range(96):
         error = (weights[:, column] - grid.snap(weights[:, [column]])[:, 0]) / upper[column, column]
         weights[:, column:] -= np.outer(error, upper[column, column:])
 
-    codes = round_with_feedback(matrix, grid, [MomentFactor.of(moments[None])])
+    codes = round_with_feedback(matrix, grid, [HessianFactor.of(hessian[None])])
     np.testing.assert_array_equal(codes[:, order], grid.quantize(weights))
 
 
 @pytest.mark.parametrize("width", [150, 800])
-def test_a_factor_multiplies_out_to_its_moments_and_divides_by_them(width):
+def test_a_factor_multiplies_out_to_its_hessian_and_divides_by_them(width):
     rows = correlated_rows(400, width) * np.geomspace(10, 0.1, width, dtype="f")
-    moments = LIGHT.applied_to(rows.T @ rows, 400)
-    factor = MomentFactor.of(moments[None].astype(np.float32))
+    hessian = LIGHT.applied_to(rows.T @ rows, 400)
+    factor = HessianFactor.of(hessian[None].astype(np.float32))
     product = factor.lower[0] * factor.diagonal[0] @ factor.lower[0].T
-    assert decibels(moments[np.ix_(factor.columns, factor.columns)], product) > 100
+    assert decibels(hessian[np.ix_(factor.columns, factor.columns)], product) > 100
     matrix = normal(5, width)
-    assert decibels(np.linalg.solve(moments, matrix.T).T, factor.divide(matrix)) > 70
+    assert decibels(np.linalg.solve(hessian, matrix.T).T, factor.divide(matrix)) > 70
 
 
 def test_feedback_from_a_small_sample_does_not_overfit_it():

@@ -34,9 +34,11 @@ def test_the_estimated_error_of_a_range_is_near_the_true_one_on_new_data(distrib
     assert choice.error == pytest.approx(true_error(new_rows, choice, ONES), rel=0.35)
 
 
-def test_a_side_whose_clipping_does_harm_gets_more_room():
+def test_a_side_whose_clipping_does_amplification_gets_more_room():
     profile = profile_of(np.random.default_rng(0).laplace(size=(20_000, 16)).astype("f"))
-    plain, wary = (choose_range(profile, Sensitivity(ONES, 1, harm), UINT8, ONES) for harm in (1, 300))
+    plain, wary = (
+        choose_range(profile, Sensitivity(ONES, 1, amplification), UINT8, ONES) for amplification in (1, 300)
+    )
     assert wary.high > 1.15 * plain.high
     assert wary.low == pytest.approx(plain.low, rel=0.2)
 
@@ -75,4 +77,9 @@ def test_peaks_that_the_output_depends_on_are_noticed():
     even = estimate(lambda values: np.ones_like(values))
     peaks = estimate(lambda values: (values > 2).astype("f"))
     np.testing.assert_allclose(even.per_channel, 500)
-    assert max(even.lower_harm, even.upper_harm, peaks.lower_harm) < 2 < 15 < peaks.upper_harm
+    assert (
+        max(even.lower_amplification, even.upper_amplification, peaks.lower_amplification)
+        < 2
+        < 15
+        < peaks.upper_amplification
+    )

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrant import CalibrantError
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.core.numerics.integer_blocks import IntegerBlocks
@@ -16,7 +16,7 @@ from tests.support import correlated_rows, decibels, normal
 
 gguf = pytest.importorskip("gguf")
 
-MOMENTS = InputMoments(GramStats.of(correlated_rows(600, 512)))
+HESSIAN = Hessian(GramStats.of(correlated_rows(600, 512)))
 each_type = pytest.mark.parametrize("name", GGUF_TYPES)
 
 
@@ -32,7 +32,7 @@ def assert_same_bits(first, second):
 def test_gguf_reads_exactly_the_values_that_were_solved_for(name):
     # Blocks of unlike sizes reach every bit of a two-level type's multiples.
     matrix = normal(12, 512) * np.abs(normal(12, 32, seed=1)).repeat(16, axis=1)
-    rounded = round_blocks(matrix, GGUF_TYPES[name], MOMENTS)
+    rounded = round_blocks(matrix, GGUF_TYPES[name], HESSIAN)
     assert_same_bits(as_gguf_reads(rounded), rounded.dequantize())
     assert rounded.pack().nbytes == GGUF_TYPES[name].nbytes(matrix.shape)
 
@@ -66,7 +66,7 @@ def awkward_matrices(draw):
 
 @each_type
 @settings(max_examples=12)
-@given(matrix=awkward_matrices(), moments=st.sampled_from([None, MOMENTS]))
+@given(matrix=awkward_matrices(), moments=st.sampled_from([None, HESSIAN]))
 def test_any_weights_within_float16_are_stored_finite_and_close(name, matrix, moments):
     rounded = round_blocks(matrix, GGUF_TYPES[name], moments)
     values = as_gguf_reads(rounded)
@@ -76,7 +76,7 @@ def test_any_weights_within_float16_are_stored_finite_and_close(name, matrix, mo
 
 @each_type
 def test_zeros_stay_zeros(name):
-    assert not as_gguf_reads(round_blocks(np.zeros((3, 512), np.float32), GGUF_TYPES[name], MOMENTS)).any()
+    assert not as_gguf_reads(round_blocks(np.zeros((3, 512), np.float32), GGUF_TYPES[name], HESSIAN)).any()
 
 
 @pytest.mark.parametrize("name", ["f16", "q4_0", "q4_k"])
@@ -98,7 +98,7 @@ def test_rows_that_do_not_divide_into_blocks_are_refused():
 @given(matrix=awkward_matrices(), bits=st.sampled_from([4, 8]), group_size=st.sampled_from([32, 128, None]))
 def test_groups_have_positive_scales_of_the_checkpoints_type(scale_type, matrix, bits, group_size):
     number = IntegerBlocks.symmetric(bits, group_size, scale_type)
-    rounded = round_blocks(matrix, number, MOMENTS)
+    rounded = round_blocks(matrix, number, HESSIAN)
     scale = rounded.scale.astype(getattr(ml_dtypes, scale_type, scale_type))
     assert (scale.astype(np.float32) > 0).all()
 

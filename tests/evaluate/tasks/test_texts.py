@@ -7,7 +7,7 @@ from calibrant.data import Sample
 from calibrant.evaluate.intervals import Sampling
 from calibrant.evaluate.scoring import score
 from calibrant.evaluate.tasks.generation import Generation, chrf
-from calibrant.evaluate.tasks.texts import Written
+from calibrant.evaluate.tasks.texts import WrittenTexts
 from calibrant.evaluate.tasks.transcription import Transcription, word_error_rate, words_of
 
 WORDS = ["a", "the", "cat", "cats", "sat", "on", "mat", "über", "doesn't", "x"]
@@ -20,7 +20,7 @@ def random_texts(random, count, fewest):
 def scored(task, pairs, labels=None):
     labels = labels or [None] * len(pairs)
     samples = [Sample(f"sample {index}", label) for index, label in enumerate(labels)]
-    return score(task, [Written(*pair) for pair in pairs], samples, Sampling(range(len(pairs)), range(len(pairs))))
+    return score(task, [WrittenTexts(*pair) for pair in pairs], samples, Sampling(range(len(pairs)), range(len(pairs))))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, Recipe
 from calibrant.evaluate.budget import parse_size
+from calibrant.graph.jobs import gather
 from calibrant.graph.jobs.search import first_passing
 from calibrant.graph.planning import solver
 from tests.support import build, correlated_rows, feeds, fragile, mlp, normal, session, sqnr, write_case
@@ -188,3 +189,20 @@ def test_max_drop_also_holds_the_outputs_that_the_task_does_not_read():
 
 def test_samples_that_set_the_ranges_meet_no_budget():
     assert calibrant.quantize(mlp(), DATA, eval_data=DATA, min_sqnr=20).budget_met is False
+
+
+def test_the_mix_that_a_budget_ends_on_is_solved_afresh():
+    """Codes from the first walk would make up for the errors of layers that have since been widened."""
+    data, test = feeds(64, 32), feeds(64, 32, seed=50)
+    sqnr_of_4_bits = calibrant.quantize(mlp(), data, eval_data=test, weights="int4").comparison.sqnr_db
+    walks = []
+    with pytest.MonkeyPatch.context() as patch:
+        walk = gather.walk
+        patch.setattr(
+            gather,
+            "walk",
+            lambda model, layers, batches: walks.append({each.name for each in layers}) or walk(model, layers, batches),
+        )
+        result = calibrant.quantize(mlp(), data, eval_data=test, weights="int4", min_sqnr=sqnr_of_4_bits + 1)
+    narrow = {layer.name for layer in result.plan.layers if layer.grid and layer.grid.scheme.dtype == "int4"}
+    assert walks[-1] == narrow < walks[0]

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 
 import calibrant
 from calibrant import CalibrantError
+from calibrant.backends.onnx.seq2seq.generating import Generator
 from tests.backends.onnx.seq2seq.folders import CACHES, WIDTH, Plain, clips, feed_of, prompts, write_folder
 
 
@@ -214,3 +215,17 @@ def test_what_cannot_be_done_is_refused_with_a_remedy(source, settings, message)
 def test_no_one_file_holds_the_result(result, tmp_path):
     with pytest.raises(CalibrantError, match="as a folder"):
         result.save(tmp_path / "model.onnx")
+
+
+def test_each_calibration_text_is_generated_once(source, monkeypatch):
+    """Observing, the estimate of sensitivity and the walk all need it."""
+    generated = []
+    generate = Generator.generate
+
+    def counted(self, encoded, kept_steps=0):
+        generated.append(len(encoded.states))
+        return generate(self, encoded, kept_steps)
+
+    monkeypatch.setattr(Generator, "generate", counted)
+    calibrant.quantize(source, prompts(24), max_size=1, verify=False)
+    assert 0 < sum(generated) <= 24

@@ -6,14 +6,14 @@ import pytest
 import calibrant
 from calibrant import Recipe
 from calibrant.core.algorithms.mixed_precision import (
+    ActivationError,
     Choice,
+    OptionTable,
     Precision,
-    Rounding,
-    Table,
     Unit,
     best_trade,
-    ladder,
     shrunk_to,
+    widening_choices,
 )
 from tests.support import build, cnn, feeds, normal, sqnr, token_feeds, transformer
 
@@ -26,7 +26,9 @@ def layer(name, time, weight_error=0.0):
 
 
 def start(layers, *roundings):
-    table = Table({unit.name: unit for unit in layers}, [Rounding(error, frozenset(on)) for error, on in roundings])
+    table = OptionTable(
+        {unit.name: unit for unit in layers}, [ActivationError(error, frozenset(on)) for error, on in roundings]
+    )
     return Choice.as_placed(table)
 
 
@@ -36,7 +38,7 @@ def names(choice):
 
 def test_the_most_error_for_the_time_goes_first():
     choice = start([layer("a", 0.5), layer("b", 0.01)], (4e-3, "a"), (1e-3, "b"))
-    assert names(list(ladder(choice))[1]) == {"a": "static", "b": "weights"}
+    assert names(list(widening_choices(choice))[1]) == {"a": "static", "b": "weights"}
 
 
 def test_both_ends_of_a_tensor_move_together():
@@ -55,7 +57,7 @@ def test_an_accurate_model_keeps_its_integer_kernels_however_cheap_a_move_is():
 
 def test_the_ladder_keeps_within_a_size():
     choice = start([layer("a", 0.1, 1e-3), layer("b", 0.1, 1e-4)], (1e-3, "a"))
-    *_, last = ladder(choice, most_size=500)
+    *_, last = widening_choices(choice, most_size=500)
     assert (last.size, last.precision("a").name) == (500, "float")
     assert names(shrunk_to(choice, 160)) == {"a": "static", "b": "int4"}
 

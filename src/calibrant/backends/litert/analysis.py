@@ -12,10 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from calibrant.backends.litert.describe import describe
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.graph import FLOAT, Graph
 from calibrant.backends.litert.rescalings import recorded_gains
-from calibrant.backends.litert.session import Session
+from calibrant.backends.litert.session import LiteRtSession
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.core.network.weighted import weighted_nodes
 from calibrant.data import Batch
@@ -35,9 +35,9 @@ def analyse(reference: StoredModel, quantized: StoredModel, batches: Sequence[Ba
     tensors = {name: QuantizedTensor(originals[name], grid) for name, grid in grids.items()}
     gains = recorded_gains(rounded)
 
-    float_session = Session.keeping_all(exact, reference.name)
-    whole = Session.keeping_all(for_interpreter(rounded), quantized.name)
-    apart = Session.keeping_all(for_interpreter(_cut_apart(rounded, list(steps))), quantized.name)
+    float_session = LiteRtSession.keeping_all(exact, reference.name)
+    whole = LiteRtSession.keeping_all(for_interpreter(rounded), quantized.name)
+    apart = LiteRtSession.keeping_all(for_interpreter(_cut_apart(rounded, list(steps))), quantized.name)
     for batch in track(batches, "Finding each layer's error", len(batches)):
         origin = batch.record.origin
         inputs = [batch.feed[name] for name in exact.main.inputs]
@@ -97,7 +97,7 @@ def _steps(graph: Graph, originals: Mapping[str, str]) -> dict[str, Step]:
 
 def _cut_apart(graph: Graph, tensors: Sequence[str]) -> Graph:
     """The graph with a further input for each of these tensors, which their consumers read instead."""
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
     given = {}
     for name in tensors:
         tensor = graph.tensors[name]

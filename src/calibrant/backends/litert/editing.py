@@ -1,4 +1,4 @@
-"""`Editor`: builds a new graph from an old one, one subgraph after another."""
+"""`LiteRtEditor`: builds a new graph from an old one, one subgraph after another."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from calibrant.backends.litert.graph import Graph, Names, Operator, Options, Quantization, Subgraph, Tensor
 
 
-class Editor:
+class LiteRtEditor:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._names = Names([*graph.tensors, *(operator.name for operator in graph.operators)])

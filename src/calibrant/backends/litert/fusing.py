@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.graph import Graph, Operator, Subgraph, Tensor
 
 _OPTION = "fusedActivationFunction"
@@ -20,7 +20,7 @@ _APPLY_IT_LAST = (*_FREE_OUTPUT, "AVERAGE_POOL_2D", "CONCATENATION", "INSTANCE_N
 
 def unfused(graph: Graph) -> Graph:
     """Each function becomes an operator, whose output has the old name. The value before it can then be observed."""
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
 
     def build(subgraph: Subgraph) -> None:
         for operator in subgraph.operators:
@@ -39,7 +39,7 @@ def unfused(graph: Graph) -> Graph:
 
 def fused(graph: Graph) -> Graph:
     """Each function that was an option is one again, unless its operator's kernel could not then give its grid."""
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
 
     def build(subgraph: Subgraph) -> None:
         uses = Counter(name for operator in subgraph.operators for name in operator.inputs)

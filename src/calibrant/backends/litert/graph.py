@@ -170,7 +170,7 @@ class Subgraph:
 
 
 @dataclass(frozen=True, eq=False)
-class Signature:
+class SignatureDef:
     """An entry point. Its inputs and outputs map its own names to those of tensors."""
 
     key: bytes | None
@@ -185,7 +185,7 @@ class Graph:
 
     tensors: Mapping[str, Tensor]
     subgraphs: tuple[Subgraph, ...]
-    signatures: tuple[Signature, ...] = ()
+    signatures: tuple[SignatureDef, ...] = ()
     metadata: Mapping[bytes, bytes] = field(default_factory=dict)
     fields: Fields = field(default_factory=dict)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from calibrant.backends.litert.describe import describe
 from calibrant.backends.litert.graph import Graph
-from calibrant.backends.litert.observe import Observer
+from calibrant.backends.litert.observe import LiteRtObserver
 from calibrant.backends.litert.prepare import fingerprint, prepared
 from calibrant.backends.litert.reading import refusing_damage
 from calibrant.backends.litert.schema import SCHEMAS
@@ -46,8 +46,8 @@ class LiteRtModel:
     def inputs(self) -> Sequence[InputSpec]:
         return self.loaded.specs
 
-    def observer(self, needs: Needs) -> AbstractContextManager[Observer]:
-        return nullcontext(Observer(self.loaded.schema.for_interpreter(self.graph), self.name, needs))
+    def observer(self, needs: Needs) -> AbstractContextManager[LiteRtObserver]:
+        return nullcontext(LiteRtObserver(self.loaded.schema.for_interpreter(self.graph), self.name, needs))
 
     def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:
         """Only weights below 8 bits are walked, and neither LiteRT's target nor Circle's has any."""

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.backends.litert.graph import DTYPES, Graph, Operator, Subgraph
-from calibrant.backends.litert.session import Session
+from calibrant.backends.litert.session import LiteRtSession
 from calibrant.core.stats import Collector, View
 from calibrant.data import Batch, Feed
 from calibrant.graph.planning.needs import Needs
@@ -25,7 +25,7 @@ _UNREPEATABLE = ("HASHTABLE", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_U
 _Calls = dict[str, list[np.ndarray]]  # each tensor's values, one for each time that its subgraph ran
 
 
-class Observer:
+class LiteRtObserver:
     """Its methods may run on several threads, and it can be pickled."""
 
     def __init__(self, graph: Graph, name: str, needs: Needs) -> None:
@@ -38,7 +38,7 @@ class Observer:
         self._per_thread = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Observer, (self._graph, self._name, self._needs)
+        return LiteRtObserver, (self._graph, self._name, self._needs)
 
     def observe(self, batch: Batch, collector: Collector) -> None:
         """Add one batch's tensors to the collector."""
@@ -88,11 +88,11 @@ class Observer:
         has_state = any(tensors[name].is_variable for op in inner for name in op.inputs if name)
         return not has_state and not any(op.code in _UNREPEATABLE for op in inner)
 
-    def _session(self, number: int) -> Session:
-        sessions: Mapping[int, Session] = vars(self._per_thread).setdefault("sessions", {})
+    def _session(self, number: int) -> LiteRtSession:
+        sessions: Mapping[int, LiteRtSession] = vars(self._per_thread).setdefault("sessions", {})
         if number not in sessions:
             graph = self._graph.starting_at(self._graph.subgraphs[number])
-            self._per_thread.sessions[number] = Session.keeping_all(graph, self._name)
+            self._per_thread.sessions[number] = LiteRtSession.keeping_all(graph, self._name)
         return sessions[number]
 
 

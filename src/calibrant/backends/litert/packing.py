@@ -10,7 +10,7 @@ import flatbuffers
 import numpy as np
 import xxhash
 
-from calibrant.backends.litert.graph import Fields, Graph, Operator, Quantization, Signature, Subgraph, Tensor
+from calibrant.backends.litert.graph import Fields, Graph, Operator, Quantization, SignatureDef, Subgraph, Tensor
 from calibrant.backends.litert.reading import OPTION_UNIONS
 from calibrant.backends.litert.schema import Schema, numbers_of
 from calibrant.errors import CalibrantError
@@ -129,7 +129,7 @@ class _Packer:
         }
         return self._table("OperatorCode", fields)
 
-    def _signature(self, signature: Signature) -> Any:
+    def _signature(self, signature: SignatureDef) -> Any:
         numbers = self._graph.subgraphs[signature.subgraph].tensor_numbers
 
         def entries(tensors: Mapping[bytes, str]) -> list[Any]:

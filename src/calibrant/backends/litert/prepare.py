@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.fusing import unfused
 from calibrant.backends.litert.graph import FLOAT, Graph, Operator, Options, Subgraph, Tensor
 
@@ -38,7 +38,7 @@ def fingerprint(graph: Graph) -> str:
 
 def _with_float32_constants(graph: Graph) -> Graph:
     """A model with float16 weights widens each by a DEQUANTIZE."""
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
 
     def build(subgraph: Subgraph) -> None:
         for operator in subgraph.operators:
@@ -53,7 +53,7 @@ def _with_float32_constants(graph: Graph) -> Graph:
 
 def _with_plain_products(graph: Graph) -> Graph:
     """Every product with a constant matrix becomes a FULLY_CONNECTED over the last axis of its input."""
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
 
     def build(subgraph: Subgraph) -> None:
         for operator in subgraph.operators:
@@ -68,7 +68,7 @@ def _with_plain_products(graph: Graph) -> Graph:
     return editor.rebuilt(build)
 
 
-def _as_fully_connected(editor: Editor, operator: Operator, weight: Tensor) -> Operator:
+def _as_fully_connected(editor: LiteRtEditor, operator: Operator, weight: Tensor) -> Operator:
     name = weight.name if operator.option("adjY") else editor.constant(f"{weight.name}/transposed", weight.values().T)
     options = Options("FullyConnectedOptions", {"keepNumDims": True})
     return Operator(
@@ -76,7 +76,7 @@ def _as_fully_connected(editor: Editor, operator: Operator, weight: Tensor) -> O
     )
 
 
-def _with_rows(editor: Editor, operator: Operator, width: int) -> Operator:
+def _with_rows(editor: LiteRtEditor, operator: Operator, width: int) -> Operator:
     """FULLY_CONNECTED cuts any input into rows of its weight's width. Where that flattens axes, a RESHAPE says so."""
     given = editor.tensors[operator.inputs[0]]
     if given.sizes[-1:] == (width,) or operator.option("keepNumDims"):

@@ -17,7 +17,7 @@ from calibrant.backends.litert.graph import (
     Operator,
     Options,
     Quantization,
-    Signature,
+    SignatureDef,
     Subgraph,
     Tensor,
 )
@@ -181,14 +181,14 @@ class _Reader:
         return name
 
 
-def _signature(definition: Any, names: Sequence[Mapping[int, str]], subgraphs: Sequence[Subgraph]) -> Signature:
+def _signature(definition: Any, names: Sequence[Mapping[int, str]], subgraphs: Sequence[Subgraph]) -> SignatureDef:
     number = definition.subgraphIndex
     inputs = {entry.name or b"": names[number][entry.tensorIndex] for entry in _listed(definition.inputs)}
     outputs = {entry.name or b"": names[number][entry.tensorIndex] for entry in _listed(definition.outputs)}
     subgraph = subgraphs[number]
     if not (set(inputs.values()) <= set(subgraph.inputs) and set(outputs.values()) <= set(subgraph.outputs)):
         raise ValueError("a signature names a tensor that is no input or output")
-    return Signature(definition.signatureKey, number, inputs, outputs)
+    return SignatureDef(definition.signatureKey, number, inputs, outputs)
 
 
 def _quantization(stored: Any) -> Quantization | None:

@@ -12,7 +12,7 @@ from calibrant.backends.litert.describe import describe
 from calibrant.backends.litert.kernels import node_kernels, not_run, notices
 from calibrant.backends.litert.reading import refusing_damage
 from calibrant.backends.litert.schema import TFLITE
-from calibrant.backends.litert.session import Session, runtime_name
+from calibrant.backends.litert.session import LiteRtSession, runtime_name
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.core.network.graph import Network
 from calibrant.data import Batch
@@ -50,11 +50,11 @@ class LiteRtRunnable:
         return self.stored.metadata
 
     def start(self) -> Run:
-        return Session(self.stored.graph, self.stored.runnable_content, self.name).run
+        return LiteRtSession(self.stored.graph, self.stored.runnable_content, self.name).run
 
     def tensors(self, batch: Batch, names: Collection[str]) -> Mapping[str, np.ndarray]:
         graph = self.stored.schema.for_interpreter(self.stored.graph)
-        session = Session.keeping_all(graph, self.name)
+        session = LiteRtSession.keeping_all(graph, self.name)
         session.run(batch.feed, batch.record.origin)
         return session.fetch(name for name in names if name in graph.main.tensor_numbers)
 

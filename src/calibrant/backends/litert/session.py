@@ -1,4 +1,4 @@
-"""`Session`: a model loaded into LiteRT's interpreter."""
+"""`LiteRtSession`: a model loaded into LiteRT's interpreter."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def runtime_name() -> str:
     return f"LiteRT {import_extra('ai_edge_litert', 'litert').__version__}"
 
 
-class Session:
+class LiteRtSession:
     """It runs the main subgraph, on one thread at a time. Every run starts from the model's initial state.
 
     Floats that it is given for an integer input are rounded to that input's grid.
@@ -43,7 +43,7 @@ class Session:
         self._shapes: list[tuple[int, ...]] | None = None  # those that the interpreter is set up for
 
     @classmethod
-    def keeping_all(cls, graph: Graph, name: str) -> Session:
+    def keeping_all(cls, graph: Graph, name: str) -> LiteRtSession:
         """A session from which any tensor of the main subgraph can be fetched after a run."""
         return cls(graph, pack(graph, TFLITE), name, keeps_all=True)
 

@@ -21,7 +21,7 @@ from calibrant.backends.onnx.normalize import flattened, with_types
 from calibrant.backends.onnx.passes.half import widen
 from calibrant.backends.onnx.rescalings import recorded_rescalings
 from calibrant.backends.onnx.runtime_types import add_runtime_types
-from calibrant.backends.onnx.save import Stage, staging
+from calibrant.backends.onnx.save import WeightFolder, staging
 from calibrant.backends.onnx.segments import split
 from calibrant.backends.onnx.session import release_pool
 from calibrant.core.network.graph import Network, Op
@@ -98,7 +98,7 @@ def _comparable(loaded: LoadedModel) -> ir.Model:
     return model
 
 
-def _chain(model: ir.Model, name: str, fetch: Collection[str], stage: Stage) -> Chain:
+def _chain(model: ir.Model, name: str, fetch: Collection[str], stage: WeightFolder) -> Chain:
     return Chain(stage_segments(split(model, fetch), stage), name, stage, level="none")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from calibrant.backends.onnx.save import Stage
+from calibrant.backends.onnx.save import WeightFolder
 from calibrant.backends.onnx.segments import Segment
 from calibrant.backends.onnx.session import Session
 from calibrant.data import Feed
@@ -16,7 +16,7 @@ class StagedSegment(NamedTuple):
     kept: frozenset[str]
 
 
-def stage_segments(segments: Sequence[Segment], stage: Stage) -> list[StagedSegment]:
+def stage_segments(segments: Sequence[Segment], stage: WeightFolder) -> list[StagedSegment]:
     """Stage those segments that compute anything of use."""
     return [StagedSegment(stage.skeleton(segment.model), segment.kept) for segment in segments if segment.outputs]
 
@@ -24,7 +24,7 @@ def stage_segments(segments: Sequence[Segment], stage: Stage) -> list[StagedSegm
 class Chain:
     """A session for each segment. `options` go to `Session`."""
 
-    def __init__(self, segments: Sequence[StagedSegment], name: str, stage: Stage, **options: Any) -> None:
+    def __init__(self, segments: Sequence[StagedSegment], name: str, stage: WeightFolder, **options: Any) -> None:
         self._links = [
             (Session(stage.write(segment.skeleton), name, pooled=True, **options), segment.kept) for segment in segments
         ]

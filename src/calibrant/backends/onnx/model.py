@@ -13,7 +13,7 @@ from calibrant.backends.onnx.adapt import adapt_float_model
 from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.folded import float_results
 from calibrant.backends.onnx.load import LoadedModel
-from calibrant.backends.onnx.observe import Observer, Probe, Setup, probes_of_folded, traced_skeleton
+from calibrant.backends.onnx.observe import OnnxObserver, Probe, Setup, probes_of_folded, traced_skeleton
 from calibrant.backends.onnx.passes.shapes import set_input_shapes
 from calibrant.backends.onnx.runtime_types import add_runtime_types
 from calibrant.backends.onnx.save import staging
@@ -71,7 +71,7 @@ class OnnxModel:
         return replace(self, loaded=replace(self.loaded, model=given), ir_model=model, network=network)
 
     @contextmanager
-    def observer(self, needs: Needs) -> Iterator[Observer]:
+    def observer(self, needs: Needs) -> Iterator[OnnxObserver]:
         model = self.ir_model.clone()
         add_runtime_types(model)
         with staging() as stage:
@@ -79,7 +79,7 @@ class OnnxModel:
             probes = [Probe.of(model, self.network, needs.tensors - self.folded_away, stage)]
             if self.unfolded is not None:
                 probes += probes_of_folded(self.unfolded, needs.tensors & self.folded_away, stage)
-            yield Observer(Setup(self.name, probes, needs.views, traced, self.providers), stage)
+            yield OnnxObserver(Setup(self.name, probes, needs.views, traced, self.providers), stage)
         release_pool()
 
     def sections(self, layers: Sequence[Layer], batches: Sequence[Batch]) -> Iterator[Section]:

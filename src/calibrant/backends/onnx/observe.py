@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from calibrant.backends.onnx.chain import Chain, StagedSegment, stage_segments
 from calibrant.backends.onnx.folded import constant_names, pruned_to
-from calibrant.backends.onnx.save import Stage, staging
+from calibrant.backends.onnx.save import WeightFolder, staging
 from calibrant.backends.onnx.segments import Cutter, can_fetch, split
 from calibrant.backends.onnx.session import Level, Providers, Session
 from calibrant.backends.onnx.taps import Tap, add_taps
@@ -39,7 +39,7 @@ class Probe:
     is_constant: bool = False  # its tensors do not depend on the data, so only the first batch counts them
 
     @classmethod
-    def of(cls, model: ir.Model, network: Network, tensors: Collection[str], stage: Stage) -> Probe:
+    def of(cls, model: ir.Model, network: Network, tensors: Collection[str], stage: WeightFolder) -> Probe:
         """A probe for these tensors of a model, which `network` describes. The model is changed by the taps."""
         taps = add_taps(model, tensors)
         fetch = {output for tap in taps for output in tap.outputs}
@@ -53,7 +53,7 @@ class Probe:
         return cls(stage_segments(split(model, fetch), stage), taps, "all" if is_convolutional else "none")
 
 
-def probes_of_folded(unfolded: ir.Model, tensors: Collection[str], stage: Stage) -> Iterator[Probe]:
+def probes_of_folded(unfolded: ir.Model, tensors: Collection[str], stage: WeightFolder) -> Iterator[Probe]:
     """Probes for tensors that only the model before folding has. They run no more of it than they must."""
     if not tensors:
         return
@@ -64,7 +64,7 @@ def probes_of_folded(unfolded: ir.Model, tensors: Collection[str], stage: Stage)
             yield Probe(segments, [Tap(name, name) for name in sorted(names)], "none", is_constant)
 
 
-def traced_skeleton(model: ir.Model, stage: Stage) -> bytes:
+def traced_skeleton(model: ir.Model, stage: WeightFolder) -> bytes:
     """The model with every tensor of its main graph as an output. The model loses its inner shapes."""
     cutter = Cutter(model)
     values = (value for node in cutter.nodes for value in node.outputs)
@@ -83,10 +83,10 @@ class Setup:
     providers: Providers
 
 
-class Observer:
+class OnnxObserver:
     """Counts the tensors that its probes give. Its methods may run on several threads, and it can be pickled."""
 
-    def __init__(self, setup: Setup, stage: Stage) -> None:
+    def __init__(self, setup: Setup, stage: WeightFolder) -> None:
         self._setup = setup
         self._stage = stage
         self._chains = [
@@ -103,7 +103,7 @@ class Observer:
         return self._unpickled, (self._setup, self._stage.weights.read_bytes())
 
     @classmethod
-    def _unpickled(cls, setup: Setup, weights: bytes) -> Observer:
+    def _unpickled(cls, setup: Setup, weights: bytes) -> OnnxObserver:
         """A worker may be killed at any time, so it opens every session now and keeps no file."""
         with staging() as stage:
             stage.weights.write_bytes(weights)

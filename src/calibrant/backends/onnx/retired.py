@@ -16,11 +16,15 @@ def _number(new: Rewriter, name: str, default: float) -> ir.Value:
 
 def _affine(new: Rewriter) -> list[ir.Value]:
     """alpha * x + beta"""
-    return [new.op("Add", new.heir("Mul", new.node.inputs[0], _number(new, "alpha", 1)), _number(new, "beta", 0))]
+    return [
+        new.op(
+            "Add", new.op_with_old_name("Mul", new.node.inputs[0], _number(new, "alpha", 1)), _number(new, "beta", 0)
+        )
+    ]
 
 
 def _scale(new: Rewriter) -> list[ir.Value]:
-    return [new.heir("Mul", new.node.inputs[0], _number(new, "scale", 1))]
+    return [new.op_with_old_name("Mul", new.node.inputs[0], _number(new, "scale", 1))]
 
 
 def _image_scaler(new: Rewriter) -> list[ir.Value]:
@@ -32,7 +36,7 @@ def _image_scaler(new: Rewriter) -> list[ir.Value]:
 def _scaled_activation(new: Rewriter) -> list[ir.Value]:
     """alpha * f(beta * x)"""
     kind = "Tanh" if new.node.op_type == "ScaledTanh" else "Softplus"
-    activated = new.heir(kind, new.op("Mul", new.node.inputs[0], _number(new, "beta", 1)))
+    activated = new.op_with_old_name(kind, new.op("Mul", new.node.inputs[0], _number(new, "beta", 1)))
     return [new.op("Mul", activated, _number(new, "alpha", 1))]
 
 
@@ -43,19 +47,23 @@ def _crop(new: Rewriter) -> list[ir.Value]:
         ends = [top + size[0], left + size[1]]
     else:
         ends = [-bottom or _TO_THE_END, -right or _TO_THE_END]
-    return [new.heir("Slice", new.node.inputs[0], new.integers([top, left]), new.integers(ends), new.integers([2, 3]))]
+    return [
+        new.op_with_old_name(
+            "Slice", new.node.inputs[0], new.integers([top, left]), new.integers(ends), new.integers([2, 3])
+        )
+    ]
 
 
 def _dynamic_slice(new: Rewriter) -> list[ir.Value]:
-    return [new.heir("Slice", *new.node.inputs)]
+    return [new.op_with_old_name("Slice", *new.node.inputs)]
 
 
 def _mean_variance_normalization(new: Rewriter) -> list[ir.Value]:
     x = new.node.inputs[0]
     axes = [0, 1, 2, 3] if new.node.attributes.get_int("across_channels", 0) else [0, 2, 3]
     if new.node.attributes.get_int("normalize_variance", 1):
-        return [new.heir("MeanVarianceNormalization", x, axes=axes)]
-    return [new.heir("Sub", x, new.op("ReduceMean", x, axes=axes))]
+        return [new.op_with_old_name("MeanVarianceNormalization", x, axes=axes)]
+    return [new.op_with_old_name("Sub", x, new.op("ReduceMean", x, axes=axes))]
 
 
 RULES: Mapping[str, Rule] = {

@@ -32,12 +32,12 @@ class Rewriter:
         self.node.prepend(ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name))
         return outputs
 
-    def heir(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+    def op_with_old_name(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Like `op`, for the one new node that takes the old one's name, so that a rule for that name finds it."""
         output = self.op(kind, *inputs, **attributes)
-        heir = output.producer()
-        assert heir is not None
-        heir.name = self.node.name
+        new_node = output.producer()
+        assert new_node is not None
+        new_node.name = self.node.name
         return output
 
     def integers(self, values: Any) -> ir.Value:

@@ -14,7 +14,7 @@ from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.kernels import observed_kernels, predicted_kernels, with_multiply_adds
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.normalize import flattened
-from calibrant.backends.onnx.save import Stage
+from calibrant.backends.onnx.save import WeightFolder
 from calibrant.backends.onnx.session import ORT_NAME, Providers, Session
 from calibrant.core.network.graph import Network
 from calibrant.data import Batch
@@ -31,7 +31,7 @@ class OnnxRunnable:
     providers: Providers = None
     # For another runtime's model, ONNX Runtime only simulates the rounding: it fuses nothing.
     simulated: bool = False
-    stage: Stage | None = None  # where its weights may be written already
+    stage: WeightFolder | None = None  # where its weights may be written already
     advice: str = ""  # what to install so that it need not be simulated
 
     @property

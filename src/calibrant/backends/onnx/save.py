@@ -56,7 +56,7 @@ def stored_size(model: ir.Model) -> int:
     return weight_bytes + to_proto(light).ByteSize()
 
 
-class Stage:
+class WeightFolder:
     """A temporary folder of weights, and of light models that refer to them. A weight is written only once."""
 
     def __init__(self, folder: Path) -> None:
@@ -83,11 +83,11 @@ class Stage:
 
 
 @contextmanager
-def staging() -> Iterator[Stage]:
+def staging() -> Iterator[WeightFolder]:
     """A stage that is deleted when the context ends, however it ends. Open sessions outlive it."""
     with tempfile.TemporaryDirectory(prefix="calibrant-", ignore_cleanup_errors=True) as folder:
         try:
-            yield Stage(Path(folder))
+            yield WeightFolder(Path(folder))
         except OSError as error:
             if error.errno not in _NO_SPACE:
                 raise

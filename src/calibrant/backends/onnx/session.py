@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.backends.onnx.installation import check_runtime
-from calibrant.backends.onnx.save import Stage, staging
+from calibrant.backends.onnx.save import WeightFolder, staging
 from calibrant.data import Feed
 from calibrant.errors import CalibrantError
 from calibrant.support.parallel import default_threads
@@ -89,7 +89,7 @@ class Session:
         self._inputs = [given.name for given in self.raw.get_inputs()]
 
     @classmethod
-    def of(cls, model: ir.Model, name: str, stage: Stage | None = None, **options: Any) -> Session:
+    def of(cls, model: ir.Model, name: str, stage: WeightFolder | None = None, **options: Any) -> Session:
         """A session of a model in memory. Models that share a `stage` write their common weights only once."""
         if stage is None:
             with staging() as temporary:

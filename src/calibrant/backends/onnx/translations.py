@@ -85,7 +85,7 @@ def _resize(new: Rewriter) -> list[ir.Value] | None:
     else:
         shrinking = new.op("Min", scales, new.constant(1))
         growing = new.op("Max", scales, new.constant(1))
-    shrunk = new.heir("Resize", x, None, shrinking, nearest_mode="ceil", **grid)
+    shrunk = new.op_with_old_name("Resize", x, None, shrinking, nearest_mode="ceil", **grid)
     if is_stored(growing) and (stored(growing).numpy() == 1).all():
         return [shrunk]
     return [new.op("Resize", shrunk, None, growing, nearest_mode="floor", **grid)]
@@ -96,14 +96,14 @@ def _batch_norm_for_each_element(new: Rewriter) -> list[ir.Value]:
     x, gain, shift, mean, variance = new.node.inputs
     epsilon = new.like(new.node.attributes.get_float("epsilon", 1e-5), variance)
     scale = new.op("Div", gain, new.op("Sqrt", new.op("Add", variance, epsilon)))
-    return [new.op("Add", new.heir("Mul", new.op("Sub", x, mean), scale), shift)]
+    return [new.op("Add", new.op_with_old_name("Mul", new.op("Sub", x, mean), scale), shift)]
 
 
 def _dropout_with_mask(new: Rewriter, source: int) -> list[ir.Value]:
     """Before opset 12 the runtime fills the mask with zeros, and before opset 10 it has the type of the data."""
     x = new.node.inputs[0]
     zero = new.like([0], x).const_value if source < 10 else ir.tensor(np.zeros(1, bool))
-    return [new.heir("Identity", x), new.op("ConstantOfShape", new.op("Shape", x), value=zero)]
+    return [new.op_with_old_name("Identity", x), new.op("ConstantOfShape", new.op("Shape", x), value=zero)]
 
 
 def _group_norm(new: Rewriter) -> list[ir.Value]:
@@ -122,14 +122,14 @@ def _group_norm(new: Rewriter) -> list[ir.Value]:
         return new.op("Reshape", repeated, new.integers([-1]))
 
     parameters = map(for_each_channel, new.node.inputs[1:])
-    return [new.heir("GroupNormalization", x, *parameters, **new.attributes("num_groups", "epsilon"))]
+    return [new.op_with_old_name("GroupNormalization", x, *parameters, **new.attributes("num_groups", "epsilon"))]
 
 
 def _hardmax(new: Rewriter) -> list[ir.Value]:
     """Before opset 13 it works on all axes from `axis` on, as one."""
     x = new.node.inputs[0]
     rows = new.op("Flatten", x, axis=new.node.attributes.get_int("axis", 1))
-    return [new.op("Reshape", new.heir("Hardmax", rows), new.op("Shape", x))]
+    return [new.op("Reshape", new.op_with_old_name("Hardmax", rows), new.op("Shape", x))]
 
 
 def _keep_grid_of_resize(model: ir.Model) -> None:

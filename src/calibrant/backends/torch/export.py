@@ -18,7 +18,7 @@ from calibrant.backends.onnx.load import LoadedModel, load
 from calibrant.backends.torch.calling import Caller, output_tensors
 from calibrant.backends.torch.copying import copy_for_inference
 from calibrant.backends.torch.evaluation import evaluating, mode_changes_weights
-from calibrant.backends.torch.export_check import Axes, Flaw, Size, find_flaws, fixed_sizes
+from calibrant.backends.torch.export_check import Axes, Flaw, FreeAxis, find_flaws, fixed_sizes
 from calibrant.backends.torch.layers import check_module
 from calibrant.backends.torch.probing import find_caller
 from calibrant.data import Data, Feed, batches
@@ -87,7 +87,7 @@ class _Exporter:
     def name(self) -> str:
         return type(self.caller.module).__name__
 
-    def export(self, free: Mapping[Size, Axes]) -> _Export:
+    def export(self, free: Mapping[FreeAxis, Axes]) -> _Export:
         model, caller = self._first_that_exports(free)
         inputs = [spec.name for spec in caller.specs]
         outputs = [f"{output}_output" if output in inputs else output for output in self.output_names]
@@ -120,7 +120,7 @@ class _Exporter:
                 axes[name] |= {1}
         return axes
 
-    def _first_that_exports(self, free: Mapping[Size, Axes]) -> tuple[ir.Model, Caller]:
+    def _first_that_exports(self, free: Mapping[FreeAxis, Axes]) -> tuple[ir.Model, Caller]:
         """A module that cannot take a number as a tensor, or cannot have free axes, may still export without."""
         plain = {name: self.example[name] for name in self.caller.plain}
         texts = {name for name, value in plain.items() if value.dtype == object}
@@ -155,12 +155,12 @@ def export(module: torch.nn.Module, data: Data) -> tuple[LoadedModel, Data, Modu
     if not output_names:
         raise CalibrantError(f"{exporter.name} returns no tensors. Return a tensor, or a tuple or dict of them.")
 
-    wanted = {Size.BATCH: exporter.batch_axes(), Size.LENGTH: exporter.length_axes()}
+    wanted = {FreeAxis.BATCH: exporter.batch_axes(), FreeAxis.LENGTH: exporter.length_axes()}
     result = exporter.export(wanted)
     # A model that is right at one size only should refuse the others, where the data allows that.
-    fixable = {flaw.size or Size.BATCH for flaw in result.flaws}
+    fixable = {flaw.size or FreeAxis.BATCH for flaw in result.flaws}
     if any(exporter.varying_axes().values()):
-        fixable.discard(Size.LENGTH)
+        fixable.discard(FreeAxis.LENGTH)
     if fixable:
         narrower = exporter.export({size: axes for size, axes in wanted.items() if size not in fixable})
         if all(flaw.size for flaw in narrower.flaws):
@@ -180,9 +180,9 @@ def _exportable(module: torch.nn.Module) -> torch.nn.Module:
     return copy_for_inference(module).cpu().float()
 
 
-def _exported(caller: Caller, example: Feed, free: Mapping[Size, Axes]) -> ir.Model:
+def _exported(caller: Caller, example: Feed, free: Mapping[FreeAxis, Axes]) -> ir.Model:
     example = dict(example)
-    for name, batch_axis in free.get(Size.BATCH, {}).items():
+    for name, batch_axis in free.get(FreeAxis.BATCH, {}).items():
         if batch_axis and len(example[name]) == 1:  # the exporter takes a size of 1 for a constant
             example[name] = example[name].repeat(2, axis=0)
     shapes = tuple(

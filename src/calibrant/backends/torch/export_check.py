@@ -23,14 +23,14 @@ _NOISE_FLOOR = 1e-5  # for outputs that are next to zero
 _REMEDY = "Use x.shape[0] in place of len(x), and no Python loop or branch over a size."
 
 
-class Size(Enum):
+class FreeAxis(Enum):
     """What a free axis stands for."""
 
     BATCH = "batch size"
     LENGTH = "length"
 
 
-_SMALLEST = {Size.BATCH: 1, Size.LENGTH: 2}
+_SMALLEST = {FreeAxis.BATCH: 1, FreeAxis.LENGTH: 2}
 
 Axes = Mapping[str, frozenset[int]]
 """Some axes of each input, by its name."""
@@ -39,11 +39,11 @@ Axes = Mapping[str, frozenset[int]]
 class Flaw(NamedTuple):
     """A way in which the model is not the module."""
 
-    size: Size | None  # None if it is wrong even at the sizes of the example
+    size: FreeAxis | None  # None if it is wrong even at the sizes of the example
     message: str
 
 
-def find_flaws(exported: LoadedModel, module: Run, example: Feed, free: Mapping[Size, Axes]) -> Iterator[Flaw]:
+def find_flaws(exported: LoadedModel, module: Run, example: Feed, free: Mapping[FreeAxis, Axes]) -> Iterator[Flaw]:
     """`free` has the axes that should take any size."""
     session = Session.of(exported.model, exported.name, level="none")
     specs = exported.specs
@@ -69,7 +69,7 @@ def find_flaws(exported: LoadedModel, module: Run, example: Feed, free: Mapping[
                 break
 
 
-def fixed_sizes(exported: LoadedModel, free: Mapping[Size, Axes]) -> Iterator[str]:
+def fixed_sizes(exported: LoadedModel, free: Mapping[FreeAxis, Axes]) -> Iterator[str]:
     """A warning for each size that should have been free."""
     for size, axes in free.items():
         fixed = [spec.fixed(axis) for spec in exported.specs for axis in axes[spec.name] if spec.fixed(axis)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from calibrant.backends.model import Observer
+from calibrant.backends.model import BatchObserver
 from calibrant.backends.torch.calling import Caller
 from calibrant.backends.torch.copying import copy_of
 from calibrant.backends.torch.describe import describe, layer_name
@@ -57,7 +57,7 @@ class TorchModel:
         assert self.caller
         return self.caller.specs
 
-    def observer(self, needs: Needs) -> AbstractContextManager[Observer]:
+    def observer(self, needs: Needs) -> AbstractContextManager[BatchObserver]:
         assert self.caller
         return observing(self.caller, needs)
 

@@ -10,7 +10,7 @@ import torch
 
 from calibrant.backends.torch.dispatch import tensors_in
 from calibrant.backends.torch.nested import map_leaves
-from calibrant.backends.torch.tape import LayerCall, Ref, Step, Storage, Tape, is_ref
+from calibrant.backends.torch.tape import LayerCall, OperatorCall, Ref, Storage, Tape, is_ref
 from calibrant.flow.section import Live
 
 
@@ -43,7 +43,7 @@ class Replay:
         outputs = torch.from_numpy(rows).reshape(*given.shape[:-1], len(matrix))
         self._store(call.result, outputs if bias is None else outputs.add_(bias))
 
-    def run_operator(self, step: Step) -> None:
+    def run_operator(self, step: OperatorCall) -> None:
         copies: Mapping[str, Storage] = {old: self._storage(old).clone() for old in step.overwrites}
 
         def actual(name: str, argument: Any) -> Any:

@@ -10,14 +10,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from calibrant.backends.torch.tape import LayerCall, Ref, Step, Tape
+from calibrant.backends.torch.tape import LayerCall, OperatorCall, Ref, Tape
 
 
 @dataclass(frozen=True)
-class Leg:
+class SectionSteps:
     """What one section does for one batch."""
 
-    steps: Sequence[Step | LayerCall]
+    steps: Sequence[OperatorCall | LayerCall]
     calls: Sequence[LayerCall]  # of the first layer of the group that follows
     residual: Ref | None
     added: frozenset[str]  # the values that it makes and that stay live
@@ -35,13 +35,13 @@ class Schedule:
         if tape.output:
             self._waiting_consumers[tape.output.value] += 1
         self._waiting_calls = Counter(call.layer for call in tape.calls())
-        self._settled: set[Step | LayerCall] = set()
+        self._settled: set[OperatorCall | LayerCall] = set()
         self.live: set[str] = set()
 
     def needs_weight(self, layer: str) -> bool:
         return self._waiting_calls[layer] > 0
 
-    def advance_to(self, layer: str, solved: Collection[str]) -> Leg:
+    def advance_to(self, layer: str, solved: Collection[str]) -> SectionSteps:
         """The steps up to the input of each call of a layer, when these other layers are solved."""
         calls = [call for call in self.tape.calls() if call.layer == layer]
         wanted = [call.input.value for call in calls]
@@ -59,14 +59,14 @@ class Schedule:
                 self._settle(step)
                 made.update(value for value in step.writes if value in self._producer)
         self.live = {value for value in self.live | made if self._waiting_consumers[value] > 0}
-        return Leg(steps, calls, residual, frozenset(made & self.live))
+        return SectionSteps(steps, calls, residual, frozenset(made & self.live))
 
-    def finish(self) -> Leg:
+    def finish(self) -> SectionSteps:
         """The steps that are left up to the tape's output, once all layers are solved."""
         assert self.tape.output
-        return Leg(self._steps_for([self.tape.output.value]), (), None, frozenset(), self.tape.output)
+        return SectionSteps(self._steps_for([self.tape.output.value]), (), None, frozenset(), self.tape.output)
 
-    def _steps_for(self, values: Iterable[str]) -> list[Step | LayerCall]:
+    def _steps_for(self, values: Iterable[str]) -> list[OperatorCall | LayerCall]:
         steps = set()
         pending = list(values)
         while pending:
@@ -76,7 +76,7 @@ class Schedule:
                 pending += step.reads
         return sorted(steps, key=self._position.__getitem__)
 
-    def _settle(self, step: Step | LayerCall) -> None:
+    def _settle(self, step: OperatorCall | LayerCall) -> None:
         self._settled.add(step)
         self._waiting_consumers.subtract(step.reads)
         if isinstance(step, LayerCall):
@@ -106,12 +106,12 @@ def groups_in_order(tapes: Sequence[Tape]) -> list[list[str]]:
     return list(groups.values())
 
 
-def last_uses(leg: Leg) -> Mapping[Step | LayerCall, list[str]]:
-    """For each step of a leg, the values that can be freed after it."""
-    last_step = {value: step for step in leg.steps for value in (*step.reads, *step.writes)}
-    still_needed = leg.added | {call.input.value for call in leg.calls}
-    still_needed |= {ref.value for ref in (leg.residual, leg.output) if ref}
-    freed: dict[Step | LayerCall, list[str]] = {step: [] for step in leg.steps}
+def last_uses(planned: SectionSteps) -> Mapping[OperatorCall | LayerCall, list[str]]:
+    """For each step of a section, the values that can be freed after it."""
+    last_step = {value: step for step in planned.steps for value in (*step.reads, *step.writes)}
+    still_needed = planned.added | {call.input.value for call in planned.calls}
+    still_needed |= {ref.value for ref in (planned.residual, planned.output) if ref}
+    freed: dict[OperatorCall | LayerCall, list[str]] = {step: [] for step in planned.steps}
     for value, step in last_step.items():
         if value not in still_needed:
             freed[step].append(value)

@@ -22,7 +22,7 @@ from calibrant.backends.torch.describe import residual_name
 from calibrant.backends.torch.evaluation import evaluating
 from calibrant.backends.torch.layers import output_axis
 from calibrant.backends.torch.replay import Replay
-from calibrant.backends.torch.schedule import Leg, Schedule, groups_in_order, last_uses
+from calibrant.backends.torch.schedule import Schedule, SectionSteps, groups_in_order, last_uses
 from calibrant.backends.torch.tape import LayerCall, Tape, norm_of, record
 from calibrant.core.network.layers import Layer
 from calibrant.core.stats import as_float32
@@ -39,7 +39,7 @@ _NORM_TOLERANCE = 0.02  # leaves room for 16-bit floats, whose sums depend on th
 class _TapeSection:
     next_layers: Sequence[Layer]
     kept: Collection[str]
-    legs: Mapping[int, tuple[Tape, Leg]]  # by the batch's position
+    work: Mapping[int, tuple[Tape, SectionSteps]]  # by the batch's position
     modules: Mapping[str, Any]  # by layer name
     device: torch.device
     rounded: dict[str, torch.Tensor]  # shared by all sections: the matrices that some step still needs
@@ -58,9 +58,9 @@ class _TapeSection:
 
     @torch.no_grad()
     def _run(self, live: Live, batch: Batch, is_float: bool) -> Live:
-        tape, leg = self.legs[batch.record.position]
+        tape, planned = self.work[batch.record.position]
         replay = Replay(tape, live, self.device)
-        for step, freed in last_uses(leg).items():
+        for step, freed in last_uses(planned).items():
             if isinstance(step, LayerCall):
                 replay.run_layer(step, self._matrix(step.layer, is_float), self.modules[step.layer].bias)
             else:
@@ -68,18 +68,18 @@ class _TapeSection:
             for value in freed:
                 replay.free(value)
 
-        if leg.output:
-            return {HIDDEN: np.ascontiguousarray(as_float32(replay.tensor(leg.output)))}
+        if planned.output:
+            return {HIDDEN: np.ascontiguousarray(as_float32(replay.tensor(planned.output)))}
         layer = self.next_layers[0]
-        added = {value: replay.as_bytes(value) for value in leg.added}
-        inputs = [replay.tensor(call.input) for call in leg.calls]
+        added = {value: replay.as_bytes(value) for value in planned.added}
+        inputs = [replay.tensor(call.input) for call in planned.calls]
         if is_float and tape.position == batch.record.position:
-            for call, tensor in zip(leg.calls, inputs, strict=True):
+            for call, tensor in zip(planned.calls, inputs, strict=True):
                 _check_input(call, tensor, batch)
         if rows := [as_float32(tensor).reshape(-1, layer.columns) for tensor in inputs if tensor.numel()]:
             added[layer.input] = np.concatenate(rows)
-        if leg.residual:
-            added[residual_name(layer.name)] = as_float32(replay.tensor(leg.residual)).reshape(-1, layer.outputs)
+        if planned.residual:
+            added[residual_name(layer.name)] = as_float32(replay.tensor(planned.residual)).reshape(-1, layer.outputs)
         return added
 
     def _matrix(self, name: str, is_float: bool) -> torch.Tensor:
@@ -115,16 +115,16 @@ def cut_into_sections(
     solved: set[str] = set()
     rounded: dict[str, torch.Tensor] = {}
 
-    def section(group: Sequence[str], kept: Collection[str], legs: Mapping[Tape, Leg]) -> _TapeSection:
+    def section(group: Sequence[str], kept: Collection[str], work: Mapping[Tape, SectionSteps]) -> _TapeSection:
         device = modules[group[0]].weight.device if group else torch.device("cpu")
-        by_position = {position: (tape, legs[tape]) for position, tape in tapes.items()}
+        by_position = {position: (tape, work[tape]) for position, tape in tapes.items()}
         return _TapeSection([by_name[name] for name in group], kept, by_position, modules, device, rounded)
 
     for group in groups_in_order(list(schedules)):
         first = by_name[group[0]]
-        legs = {tape: schedule.advance_to(first.name, solved) for tape, schedule in schedules.items()}
+        work = {tape: schedule.advance_to(first.name, solved) for tape, schedule in schedules.items()}
         live = (schedule.live for schedule in schedules.values())
-        yield section(group, {HIDDEN, first.input, residual_name(first.name)}.union(*live), legs)
+        yield section(group, {HIDDEN, first.input, residual_name(first.name)}.union(*live), work)
 
         solved.update(group)
         for name in list(rounded):

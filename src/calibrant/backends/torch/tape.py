@@ -43,7 +43,7 @@ class Ref(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class OperatorCall:
     """A call of one of PyTorch's operators."""
 
     operator: Any
@@ -84,7 +84,7 @@ class Tape:
     """Only the steps that lead to a call of one of the layers, or to the output."""
 
     position: int  # of the batch that it was recorded on
-    steps: Sequence[Step | LayerCall]
+    steps: Sequence[OperatorCall | LayerCall]
     constants: Mapping[str, Storage]
     residuals: Mapping[str, Ref]  # by layer: the tensor that its output is added to
     weight_is_read: frozenset[str]  # the layers whose weight is also used outside their own calls
@@ -130,7 +130,7 @@ class _Recorder:
         self._value_in = WeakKeyDictionary({tensor.untyped_storage(): name for name, tensor in live.items()})
         self._is_general = True
         self._constants: dict[str, Storage] = {}
-        self._steps: list[Step | LayerCall] = []
+        self._steps: list[OperatorCall | LayerCall] = []
         self._weights = {name: layer.get_parameter("weight").untyped_storage() for name, layer in layers.items()}
         self._is_in_layer = False
 
@@ -178,7 +178,7 @@ class _Recorder:
                 self._is_general = False
         if reads_floats and isinstance(returned, bool | int | float):
             self._is_general = False
-        self._steps.append(Step(operator, recorded_args, recorded_kwargs, results, overwrites))
+        self._steps.append(OperatorCall(operator, recorded_args, recorded_kwargs, results, overwrites))
         return returned
 
     def tape(self, returned: torch.Tensor | None) -> Tape:
@@ -207,7 +207,7 @@ class _Recorder:
 
     def _residuals(self) -> dict[str, Ref]:
         """For each layer whose output is only added to a tensor that is older than its call, that tensor."""
-        consumers: dict[str, list[Step | LayerCall]] = {}
+        consumers: dict[str, list[OperatorCall | LayerCall]] = {}
         made_at: dict[str, int] = {}
         for index, step in enumerate(self._steps):
             made_at |= dict.fromkeys(step.writes, index)
@@ -218,7 +218,12 @@ class _Recorder:
             if not isinstance(call, LayerCall) or len(consumers.get(call.result.value, ())) != 1:
                 continue
             (add,) = consumers[call.result.value]
-            if isinstance(add, Step) and add.operator in _ADDITIONS and not add.kwargs and all(map(is_ref, add.args)):
+            if (
+                isinstance(add, OperatorCall)
+                and add.operator in _ADDITIONS
+                and not add.kwargs
+                and all(map(is_ref, add.args))
+            ):
                 output, other = sorted(add.args, key=lambda ref: ref.value != call.result.value)
                 if output == call.result and other.shape == output.shape and made_at.get(other.value, -1) < index:
                     residuals[call.layer] = other

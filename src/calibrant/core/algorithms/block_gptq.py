@@ -11,15 +11,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from calibrant.core.algorithms.gptq import Span
-from calibrant.core.algorithms.input_moments import InputMoments
-from calibrant.core.algorithms.scale_search import Rounding, best_rounding, round_span, spanning_scales
+from calibrant.core.algorithms.hessian import Hessian
+from calibrant.core.algorithms.scale_search import RoundedSpan, best_rounding, round_span, spanning_scales
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat, Scales
 
 # Trying a scale with feedback takes time in proportion to the block's width. Wider blocks get theirs without it.
 _WIDEST_SPAN = 128
 
 
-def block_gptq(weights: np.ndarray, number: ScaledFormat, moments: InputMoments) -> BlockMatrix:
+def block_gptq(weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
     """A `WeightMethod`. Without correlations in the Hessian, only the search for scales is left."""
     block_size = number.block_size or weights.shape[1]
     starts = np.arange(0, weights.shape[1], block_size)
@@ -31,7 +31,7 @@ def block_gptq(weights: np.ndarray, number: ScaledFormat, moments: InputMoments)
     codes = np.empty(weights.shape[::-1], np.uint8)
     scale = np.empty_like(low)
     offset = np.empty_like(low)
-    for columns, rounding in _roundings(weights, number, moments, units):
+    for columns, rounding in _roundings(weights, number, hessian, units):
         codes[columns] = code_of_level.take((rounding.levels - number.levels[0]).astype(np.intp))
         block = columns[0] // block_size
         scale[:, block] = rounding.scales.scale
@@ -40,17 +40,17 @@ def block_gptq(weights: np.ndarray, number: ScaledFormat, moments: InputMoments)
 
 
 def _roundings(
-    weights: np.ndarray, number: ScaledFormat, moments: InputMoments, units: Scales
-) -> Iterator[tuple[np.ndarray, Rounding]]:
+    weights: np.ndarray, number: ScaledFormat, hessian: Hessian, units: Scales
+) -> Iterator[tuple[np.ndarray, RoundedSpan]]:
     """Each block, or each part of a wide one, as it is rounded: the numbers of its columns, and the result."""
     block_size = number.block_size or weights.shape[1]
-    blocks = moments.blocks(block_size)
+    blocks = hessian.blocks(block_size)
     order = np.concatenate(blocks)
-    factor = moments.factor(block_size) if moments.gram else None
+    factor = hessian.factor(block_size) if hessian.gram else None
     errors = np.ascontiguousarray(weights.T[order])  # each column holds its weights until it is rounded
 
     def plain_span(start: int, stop: int) -> Span:
-        return Span(errors[start:stop], errors[start:stop], moments.importance[order[start:stop]])
+        return Span(errors[start:stop], errors[start:stop], hessian.importance[order[start:stop]])
 
     def span(start: int, stop: int) -> Span:
         if factor is None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.weight_method import WeightMethod
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat
 from calibrant.core.stats.compiling import kernel
@@ -25,21 +25,21 @@ class Descent:
 
     start: WeightMethod
 
-    def __call__(self, weights: np.ndarray, number: ScaledFormat, moments: InputMoments) -> BlockMatrix:
-        rounded = self.start(weights, number, moments)
-        return _descended(rounded, weights, number, moments) if moments.gram else rounded
+    def __call__(self, weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
+        rounded = self.start(weights, number, hessian)
+        return _descended(rounded, weights, number, hessian) if hessian.gram else rounded
 
 
-def _descended(rounded: BlockMatrix, weights: np.ndarray, number: ScaledFormat, moments: InputMoments) -> BlockMatrix:
-    gram, scaling = moments.correlations()
+def _descended(rounded: BlockMatrix, weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
+    gram, scaling = hessian.correlations()
     errors = weights - rounded.dequantize()
-    missing_diagonal = moments.importance - np.diag(gram) * scaling * scaling
+    missing_diagonal = hessian.importance - np.diag(gram) * scaling * scaling
     slopes = (errors * scaling) @ gram * scaling + errors * missing_diagonal
 
     codes = rounded.codes.copy()
     levels = np.array(number.levels, np.float32)
     block_size = number.block_size or weights.shape[1]
-    _descend(codes, slopes, rounded.scale, block_size, levels, gram, scaling, moments.importance)
+    _descend(codes, slopes, rounded.scale, block_size, levels, gram, scaling, hessian.importance)
     return replace(rounded, codes=codes)
 
 

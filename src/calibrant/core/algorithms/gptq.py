@@ -1,6 +1,6 @@
 """Error-feedback rounding: each column of a weight makes up for the errors of those rounded before it.
 
-It lowers the error of the layer's output, tr((W - Q) H (W - Q)'), where H = X'X holds the second moments of the input.
+It lowers the error of the layer's output, tr((W - Q) H (W - Q)'), where H = X'X is the Hessian of the input X.
 With H = L D L' and L unit lower triangular, columns are rounded from the last to the first:
 
     q_k = round(w_k + sum over j > k of L_jk (w_j - q_j))
@@ -46,26 +46,26 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MomentFactor:
-    """The second moments of some columns as L D L', for each group of a convolution."""
+class HessianFactor:
+    """The Hessian of some columns as L D L', for each group of a convolution."""
 
     columns: np.ndarray  # their numbers, the last to be rounded first; L and D are in this order
     lower: np.ndarray  # (groups, columns, columns)
     diagonal: np.ndarray  # (groups, columns)
 
     @classmethod
-    def of(cls, moments: np.ndarray, first_column: int = 0) -> MomentFactor:
-        """Factor moments of shape (groups, columns, columns)."""
-        order = np.argsort(np.einsum("gii->i", moments), kind="stable")
-        return cls.of_sorted(moments.take(order, 1).take(order, 2), order + first_column)
+    def of(cls, hessian: np.ndarray, first_column: int = 0) -> HessianFactor:
+        """Factor a Hessian of shape (groups, columns, columns)."""
+        order = np.argsort(np.einsum("gii->i", hessian), kind="stable")
+        return cls.of_sorted(hessian.take(order, 1).take(order, 2), order + first_column)
 
     @classmethod
-    def of_sorted(cls, moments: np.ndarray, columns: np.ndarray) -> MomentFactor:
-        """Factor the moments of these columns, in this order. The array is overwritten."""
-        _cholesky_in_place(moments)
-        roots = np.einsum("gii->gi", moments).copy()
-        moments /= roots[:, None, :]
-        return cls(columns, moments.astype(np.float32, copy=False), roots**2)
+    def of_sorted(cls, hessian: np.ndarray, columns: np.ndarray) -> HessianFactor:
+        """Factor the Hessian of these columns, in this order. The array is overwritten."""
+        _cholesky_in_place(hessian)
+        roots = np.einsum("gii->gi", hessian).copy()
+        hessian /= roots[:, None, :]
+        return cls(columns, hessian.astype(np.float32, copy=False), roots**2)
 
     def with_feedback(self, errors: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The columns from `start` to `stop`, with their shares of the errors of all later ones.
@@ -75,7 +75,7 @@ class MomentFactor:
         return errors[:, start:stop] + self.lower[:, stop:, start:stop].transpose(0, 2, 1) @ errors[:, stop:]
 
     def divide(self, matrix: np.ndarray) -> np.ndarray:
-        """The matrix times the inverse of the first group's moments. NumPy has no solver for triangular systems."""
+        """The matrix times the inverse of the first group's Hessian. NumPy has no solver for triangular systems."""
         lower = self.lower[0]
         result = matrix.take(self.columns, 1)
         for span, inverse in self._inverses_along_diagonal:
@@ -93,21 +93,21 @@ class MomentFactor:
         return [(span, np.linalg.inv(self.lower[0, span, span])) for span in spans]
 
 
-def _cholesky_in_place(moments: np.ndarray) -> None:
+def _cholesky_in_place(hessian: np.ndarray) -> None:
     """One panel of columns at a time. NumPy's own makes two copies in float64: 3.3 GB for 14,336 columns."""
-    for start in range(0, moments.shape[1], _PANEL):
+    for start in range(0, hessian.shape[1], _PANEL):
         stop = start + _PANEL
-        panel = moments[:, start:, start:stop]
-        panel -= moments[:, start:, :start] @ moments[:, start:stop, :start].transpose(0, 2, 1)
+        panel = hessian[:, start:, start:stop]
+        panel -= hessian[:, start:, :start] @ hessian[:, start:stop, :start].transpose(0, 2, 1)
         corner = np.linalg.cholesky(panel[:, :_PANEL])
         panel[:, :_PANEL] = corner
-        if stop < moments.shape[1]:
+        if stop < hessian.shape[1]:
             panel[:, _PANEL:] = panel[:, _PANEL:] @ np.linalg.inv(corner).transpose(0, 2, 1)
-            moments[:, start:stop, stop:] = 0
+            hessian[:, start:stop, stop:] = 0
 
 
-def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | None = None) -> list[MomentFactor]:
-    """The second moments that a small sample supports: those of neighbouring columns only, damped.
+def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | None = None) -> list[HessianFactor]:
+    """The Hessian that a small sample supports: that of neighbouring columns only, damped.
 
     `noise` is, for each column, the standard deviation of an input that is correlated with no other.
     """
@@ -123,12 +123,12 @@ def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | Non
         if noise is not None:
             diagonal = np.einsum("gii->gi", gram)
             diagonal += len(rows) * (noise.reshape(groups, -1)[:, start : start + part_width] / peak) ** 2
-        factors.append(MomentFactor.of(LIGHT.applied_to(gram, len(rows)), start))
+        factors.append(HessianFactor.of(LIGHT.applied_to(gram, len(rows)), start))
     return factors
 
 
 def round_with_feedback(
-    matrix: np.ndarray, grid: Grid, factors: list[MomentFactor], partner: np.ndarray | None = None
+    matrix: np.ndarray, grid: Grid, factors: list[HessianFactor], partner: np.ndarray | None = None
 ) -> np.ndarray:
     """Integer codes on `grid` that keep the layer's output, rather than each weight, close.
 

@@ -15,7 +15,7 @@ import numpy as np
 from calibrant.core.algorithms.block_gptq import block_gptq
 from calibrant.core.algorithms.descent import Descent
 from calibrant.core.algorithms.gptq import round_with_feedback
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.sampling import evenly_spaced_rows
 from calibrant.core.algorithms.weight_method import WeightMethod
 from calibrant.core.numerics import Grid, Scheme
@@ -36,7 +36,7 @@ _SAMPLED_ROWS = 64  # for an estimate; more are slower, and rank formats of near
 def round_blocks(
     matrix: np.ndarray,
     number: BlockFormat,
-    moments: InputMoments | None = None,
+    hessian: Hessian | None = None,
     rows: slice = slice(None),
     method: WeightMethod = DEFAULT_METHOD,
 ) -> BlockMatrix:
@@ -45,12 +45,12 @@ def round_blocks(
     Args:
         matrix: The weight, of shape (outputs, inputs).
         number: The format to round to.
-        moments: What is known of the layer's input. Without it, the weights themselves stay close.
+        hessian: What is known of the layer's input. Without it, the weights themselves stay close.
         rows: Which of the layer's outputs the matrix gives, if not all.
         method: How to round.
     """
     _check_width(matrix, number)
-    known = moments or InputMoments.of_energy(np.ones(matrix.shape[1]))
+    known = hessian or Hessian.of_energy(np.ones(matrix.shape[1]))
     first_row = rows.start or 0
 
     def round_part(part: slice) -> BlockMatrix:
@@ -63,49 +63,49 @@ def round_blocks(
     return BlockMatrix.stacked(parallel_map(round_part, _even_parts(len(matrix))))
 
 
-def estimated_error(matrix: np.ndarray, number: BlockFormat, moments: InputMoments | None = None) -> float:
+def estimated_error(matrix: np.ndarray, number: BlockFormat, hessian: Hessian | None = None) -> float:
     """The squared error that rounding adds to one row of the layer's output, from a sample of the weight's rows.
 
     Args:
         matrix: The weight, of shape (outputs, inputs).
         number: The format to round to.
-        moments: What is known of the layer's input. Without it, each channel has a mean square of 1.
+        hessian: What is known of the layer's input. Without it, each channel has a mean square of 1.
     """
     _check_width(matrix, number)
-    known = moments or InputMoments.of_energy(np.ones(matrix.shape[1]))
+    known = hessian or Hessian.of_energy(np.ones(matrix.shape[1]))
     sample = _checked_weights(evenly_spaced_rows(matrix, _SAMPLED_ROWS), number)
     errors = _round_rows(sample, number, known, DEFAULT_METHOD).dequantize() - sample
     return known.output_error(errors) * len(matrix) / len(sample)
 
 
 def round_low_bit(
-    matrix: np.ndarray, moments: InputMoments, scheme: Scheme, *, clipping: bool = True
+    matrix: np.ndarray, hessian: Hessian, scheme: Scheme, *, clipping: bool = True
 ) -> tuple[Grid, np.ndarray]:
     """Round a weight to a scheme's grid, and give that with the codes.
 
     Args:
         matrix: The weight, of shape (outputs, inputs).
-        moments: What is known of the layer's input. A float format takes them without a Gram matrix.
+        hessian: What is known of the layer's input. A float format takes it without a Gram matrix.
         scheme: The number format, and which weights share a scale.
         clipping: Search the scales, rather than span each block's weights.
     """
     if clipping and _has_scales_to_search(scheme):
         number = IntegerBlocks(scheme)
-        return number.grid_and_codes(round_blocks(matrix, number, moments))
+        return number.grid_and_codes(round_blocks(matrix, number, hessian))
 
     width = matrix.shape[1]
-    wanted = matrix + _DRIFT_SHARE * moments.correction(matrix, slice(None), width)
+    wanted = matrix + _DRIFT_SHARE * hessian.correction(matrix, slice(None), width)
     grid = scheme.fit(wanted)
-    if moments.gram is None:
+    if hessian.gram is None:
         return grid, grid.quantize(wanted)
-    return grid, round_with_feedback(wanted, grid, [moments.factor(width)])
+    return grid, round_with_feedback(wanted, grid, [hessian.factor(width)])
 
 
 def clipped_grid(matrix: np.ndarray, energy: np.ndarray, scheme: Scheme) -> Grid:
     """The grid with searched scales, for rounding that follows later. `energy` is each input's mean square."""
     if not _has_scales_to_search(scheme):
         return scheme.fit(matrix)
-    grid, _ = round_low_bit(matrix, InputMoments.of_energy(energy), scheme)
+    grid, _ = round_low_bit(matrix, Hessian.of_energy(energy), scheme)
     return grid
 
 
@@ -113,11 +113,11 @@ def _has_scales_to_search(scheme: Scheme) -> bool:
     return scheme.granularity != "tensor" and not scheme.format.is_float
 
 
-def _round_rows(weights: np.ndarray, number: BlockFormat, moments: InputMoments, method: WeightMethod) -> BlockMatrix:
+def _round_rows(weights: np.ndarray, number: BlockFormat, hessian: Hessian, method: WeightMethod) -> BlockMatrix:
     if isinstance(number, HalfPrecision):
         return number.round(weights)
     assert isinstance(number, ScaledFormat)
-    return method(weights, number, moments)
+    return method(weights, number, hessian)
 
 
 def _check_width(matrix: np.ndarray, number: BlockFormat) -> None:

@@ -1,8 +1,8 @@
 """Chooses precisions from the table of option, error, bytes and time.
 
 Errors add up, so widening is a knapsack problem, and is solved greedily: the move that removes the most error for its
-cost comes first. The result is a ladder of ever more accurate choices. The default stops where a further rung no
-longer pays; a budget climbs until a measurement says that it is met.
+cost comes first. The result is a list of ever more accurate choices. The default stops where a further choice no
+longer pays; a budget goes on until a measurement says that it is met.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _WORTH_FOR_ADDED_OPERATORS = 0.02
 _SQNR_FOR_ADDED_OPERATORS = (25.0, 40.0)
 # Making the file twice as large counts as much as this share of the time.
 _COST_OF_SIZE = 0.5
-# The estimates vary by about this share of the time with the samples, so a tie goes to a rung that is 1 dB better.
+# The estimates vary by about this share of the time with the samples, so a tie goes to a choice that is 1 dB better.
 _TIE = 0.01
 _CLEARLY_BETTER = 10**0.1
 _LEAST_COST = 1e-4  # so that a move that is free by this count still has to remove some error
@@ -57,7 +57,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Rounding:
+class ActivationError:
     """The error of a quantized activation. It lasts for as long as any of `units` rounds its activations."""
 
     error: float
@@ -65,9 +65,9 @@ class Rounding:
 
 
 @dataclass(frozen=True)
-class Table:
+class OptionTable:
     units: Mapping[str, Unit]
-    roundings: Sequence[Rounding]
+    roundings: Sequence[ActivationError]
 
 
 def decibels(error: float) -> float:
@@ -87,17 +87,17 @@ def price_of_time(least_error: float) -> float:
 class Choice:
     """A precision for every unit, by its index among the unit's own."""
 
-    table: Table
+    table: OptionTable
     indices: Mapping[str, int]
 
     @classmethod
-    def as_placed(cls, table: Table) -> Choice:
+    def as_placed(cls, table: OptionTable) -> Choice:
         return cls(table, {name: unit.start for name, unit in table.units.items()})
 
     def precision(self, unit: str) -> Precision:
         return self.table.units[unit].precisions[self.indices[unit]]
 
-    def lasts(self, rounding: Rounding) -> bool:
+    def lasts(self, rounding: ActivationError) -> bool:
         return not rounding.units or any(self.precision(unit).rounds_activations for unit in rounding.units)
 
     @cached_property
@@ -129,7 +129,7 @@ class Choice:
         return dict.fromkeys(self.table.units[unit].operators, override)
 
 
-def ladder(start: Choice, most_size: float = math.inf) -> Iterator[Choice]:
+def widening_choices(start: Choice, most_size: float = math.inf) -> Iterator[Choice]:
     """`start`, and then ever more accurate choices, none larger than `most_size`."""
     appraiser = _Appraiser(start)
     choice = start
@@ -142,18 +142,20 @@ def ladder(start: Choice, most_size: float = math.inf) -> Iterator[Choice]:
 
 
 def best_trade(start: Choice, enough_sqnr: float = math.inf) -> Choice:
-    """The rung of the ladder with the most accuracy for its time and size. None past `enough_sqnr` is tried."""
+    """The widening with the most accuracy for its time and size. None past `enough_sqnr` is tried."""
 
     def value(choice: Choice) -> float:
         return _worth(decibels(choice.error)) - choice.time - _COST_OF_SIZE * choice.size / (start.size or 1)
 
-    rungs = []
-    for choice in ladder(start):
-        rungs.append(choice)
+    choices = []
+    for choice in widening_choices(start):
+        choices.append(choice)
         if decibels(choice.error) >= min(enough_sqnr, max(_WORTH_OF_A_DECIBEL)):
             break
-    best = max(rungs, key=value)
-    ties = [rung for rung in rungs if value(rung) >= value(best) - _TIE and rung.error <= best.error / _CLEARLY_BETTER]
+    best = max(choices, key=value)
+    ties = [
+        each for each in choices if value(each) >= value(best) - _TIE and each.error <= best.error / _CLEARLY_BETTER
+    ]
     return ties[0] if ties else best
 
 
@@ -198,7 +200,7 @@ class _Appraiser:
     def __init__(self, start: Choice) -> None:
         self._units = start.table.units
         self._total_size = start.size or 1
-        self._roundings_of: dict[str, list[Rounding]] = defaultdict(list)
+        self._roundings_of: dict[str, list[ActivationError]] = defaultdict(list)
         for rounding in start.table.roundings:
             for name in rounding.units:
                 self._roundings_of[name].append(rounding)

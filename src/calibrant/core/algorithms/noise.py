@@ -100,7 +100,14 @@ def choose_range(
     below = profile.lower.clipping_error(np.outer(lows, 1 / gain), relative) @ costs
     above = profile.upper.clipping_error(np.outer(highs, 1 / gain), relative) @ costs
     rounding_cost = (costs * profile.nonzero) @ gain**-2
-    return _best(lows, highs, scheme, rounding_cost, below * sensitivity.lower_harm, above * sensitivity.upper_harm)
+    return _best(
+        lows,
+        highs,
+        scheme,
+        rounding_cost,
+        below * sensitivity.lower_amplification,
+        above * sensitivity.upper_amplification,
+    )
 
 
 def choose_range_from_histogram(
@@ -113,7 +120,14 @@ def choose_range_from_histogram(
     below = np.maximum(-values - lows[:, None], 0) ** 2 @ costs
     above = np.maximum(values - highs[:, None], 0) ** 2 @ costs
     rounding_cost = float(costs[values != 0].sum())
-    return _best(lows, highs, scheme, rounding_cost, below * sensitivity.lower_harm, above * sensitivity.upper_harm)
+    return _best(
+        lows,
+        highs,
+        scheme,
+        rounding_cost,
+        below * sensitivity.lower_amplification,
+        above * sensitivity.upper_amplification,
+    )
 
 
 def _candidates(lowest: float, highest: float, scheme: Scheme, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

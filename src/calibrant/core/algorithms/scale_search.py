@@ -27,7 +27,7 @@ _CLIPPED_LEVELS_ABOVE_4_BITS = (0.0, -2.4, -1.8, -1.2, -0.6, 0.5, 1.0, 1.6)
 _CLIPPED_LEVELS_AT_EACH_END = (0.0, -0.6, 0.6, 1.5)
 
 
-class Rounding(NamedTuple):
+class RoundedSpan(NamedTuple):
     """A span rounded with one scale for each row."""
 
     scales: Scales  # (rows,)
@@ -49,7 +49,7 @@ def spanning_scales(number: ScaledFormat, low: np.ndarray, high: np.ndarray) -> 
     return Scales(np.maximum(low / lowest, high / highest), np.zeros_like(low))
 
 
-def best_rounding(number: ScaledFormat, span: Span, units: Scales) -> Rounding:
+def best_rounding(number: ScaledFormat, span: Span, units: Scales) -> RoundedSpan:
     """Round a span that is one block, with the scale that costs each row least."""
     candidates = number.storable(_candidates(number, span.wanted), units)
     _, costs = round_with_each(span, candidates, number.levels)
@@ -61,13 +61,13 @@ def best_rounding(number: ScaledFormat, span: Span, units: Scales) -> Rounding:
     is_better = refitted.cost < searched.cost
     scales = Scales(*np.where(is_better, refitted.scales, searched.scales))
     levels = np.where(is_better, refitted.levels, searched.levels)
-    return Rounding(scales, levels, np.where(is_better, refitted.cost, searched.cost))
+    return RoundedSpan(scales, levels, np.where(is_better, refitted.cost, searched.cost))
 
 
-def round_span(number: ScaledFormat, span: Span, scales: Scales) -> Rounding:
+def round_span(number: ScaledFormat, span: Span, scales: Scales) -> RoundedSpan:
     """Round a span with a given scale for each row."""
     levels, costs = round_with_each(span, Scales(scales.scale[None], scales.offset[None]), number.levels)
-    return Rounding(scales, levels, costs[0])
+    return RoundedSpan(scales, levels, costs[0])
 
 
 def _candidates(number: ScaledFormat, values: np.ndarray) -> Scales:
@@ -89,7 +89,7 @@ def _candidates(number: ScaledFormat, values: np.ndarray) -> Scales:
     return Scales(scale, np.zeros_like(scale))
 
 
-def _least_squares(number: ScaledFormat, span: Span, rounding: Rounding) -> Scales:
+def _least_squares(number: ScaledFormat, span: Span, rounding: RoundedSpan) -> Scales:
     """The scale and offset that cost least if the codes stay as they are. Where none does, the rounding's own."""
     target = span.wanted
     levels = rounding.levels

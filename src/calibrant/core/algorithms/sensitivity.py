@@ -6,7 +6,7 @@ With g the gradient of the output, as `calibrant.graph.gradients` finds it, erro
   sum of g**2 over the channel.
 - Clipping errors share a sign, and fall on the largest values, which may matter more than the others: a detector's
   peaks are its objects. So each side is clipped halfway on paper, and its true cost (g . e)**2 is held against what
-  independent errors of that size would cost. The ratio is that side's `harm`.
+  independent errors of that size would cost. The ratio is that side's `amplification`.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ import numpy as np
 # One odd sample, such as a silent clip, must not decide: its reading counts at most this many times the median's.
 _LARGEST_READING = 8.0
 # Clipping is not a small error, so a low gradient proves nothing; and a few draws make a noisy ratio.
-_LEAST_HARM = 1.0
-_MOST_HARM = 1000.0
+_LEAST_AMPLIFICATION = 1.0
+_MOST_AMPLIFICATION = 1000.0
 _HEADER = 6  # the numbers in a reading before those for each channel
 
 
@@ -29,8 +29,8 @@ class Sensitivity:
     """Costs are squared errors relative to the output's own energy, so 1e-3 is 30 dB."""
 
     per_channel: np.ndarray  # the cost of independent errors of variance 1; a single value if channels are not known
-    lower_harm: float = 1.0
-    upper_harm: float = 1.0
+    lower_amplification: float = 1.0
+    upper_amplification: float = 1.0
 
     @property
     def total(self) -> float:
@@ -41,13 +41,13 @@ class Sensitivity:
         share = self.total / (self.total + other.total + 1e-60)
         return Sensitivity(
             self.per_channel + other.per_channel,
-            share * self.lower_harm + (1 - share) * other.lower_harm,
-            share * self.upper_harm + (1 - share) * other.upper_harm,
+            share * self.lower_amplification + (1 - share) * other.lower_amplification,
+            share * self.upper_amplification + (1 - share) * other.upper_amplification,
         )
 
 
 @dataclass(frozen=True)
-class Estimate:
+class TensorEstimate:
     """What the backward passes showed of one tensor."""
 
     sensitivity: Sensitivity
@@ -74,7 +74,7 @@ def take_reading(values: np.ndarray, gradient: np.ndarray, samples: int) -> np.n
     return np.nan_to_num(np.concatenate([header, per_channel, variance]).astype(np.float32))
 
 
-def combine_readings(readings: Sequence[np.ndarray]) -> Estimate:
+def combine_readings(readings: Sequence[np.ndarray]) -> TensorEstimate:
     # A tensor whose number of channels varies has no fixed ones; the first run then speaks for it.
     stacked = np.array([reading for reading in readings if reading.shape == readings[0].shape], np.float64)
     elements, spread = stacked[:, :2].mean(axis=0)
@@ -85,10 +85,12 @@ def combine_readings(readings: Sequence[np.ndarray]) -> Estimate:
     weights = limit / np.maximum(totals, limit) / len(stacked)
     lower_true, lower_independent, upper_true, upper_independent = weights @ stacked[:, 2:_HEADER]
     sensitivity = Sensitivity(
-        weights @ per_channel, _harm(lower_true, lower_independent), _harm(upper_true, upper_independent)
+        weights @ per_channel,
+        _amplification(lower_true, lower_independent),
+        _amplification(upper_true, upper_independent),
     )
-    return Estimate(sensitivity, variance.mean(axis=0), float(spread), float(elements))
+    return TensorEstimate(sensitivity, variance.mean(axis=0), float(spread), float(elements))
 
 
-def _harm(true_cost: float, cost_if_independent: float) -> float:
-    return float(np.clip(true_cost / (cost_if_independent + 1e-60), _LEAST_HARM, _MOST_HARM))
+def _amplification(true_cost: float, cost_if_independent: float) -> float:
+    return float(np.clip(true_cost / (cost_if_independent + 1e-60), _LEAST_AMPLIFICATION, _MOST_AMPLIFICATION))

@@ -4,16 +4,16 @@ from typing import Protocol
 
 import numpy as np
 
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat
 
 
 class WeightMethod(Protocol):
-    def __call__(self, weights: np.ndarray, number: ScaledFormat, moments: InputMoments) -> BlockMatrix:
+    def __call__(self, weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
         """Round some rows of a weight so as to lower tr((W - Q) H (W - Q)'). It may run on several threads.
 
         Args:
             weights: Finite float32 values of shape (rows, inputs), which the format can hold.
             number: The format to round to.
-            moments: H, of the layer's input.
+            hessian: H, of the layer's input.
         """

@@ -15,7 +15,7 @@ from calibrant.core.stats import View, Window
 BIAS_INDEX = 2  # among the inputs of Conv, ConvTranspose and Gemm
 
 
-class Slot(NamedTuple):
+class OperatorInput(NamedTuple):
     """One input of an operator."""
 
     op: Op
@@ -35,7 +35,7 @@ class Layer:
     weight: Constant
     axis: int | None  # of the stored weight, holding the output channels; None if it has no such axis
     view: View | None = None  # cuts the input into the rows that multiply the matrix, where that is how it computes
-    bias_at: Slot | None = None
+    bias_at: OperatorInput | None = None
     bias: Constant | None = None
 
     @property
@@ -146,7 +146,7 @@ def _as_layer(network: Network, op: Op) -> Layer | None:
         return _matmul(network, op, weight)
 
     bias = network.constants.get(op.input(BIAS_INDEX))
-    bias_at = Slot(op, BIAS_INDEX) if bias else None
+    bias_at = OperatorInput(op, BIAS_INDEX) if bias else None
     if op.kind == "ConvTranspose":
         return Layer(op, 1, weight, 1, None, bias_at, bias)
     if op.kind == "Gemm":
@@ -173,7 +173,7 @@ def _matmul(network: Network, op: Op, weight: Constant) -> Layer:
         for position, name in enumerate(add.inputs):
             bias = network.constants.get(name)
             if bias is not None and bias.shape == weight.shape[1:]:
-                return Layer(op, 1, weight, 1, view, Slot(add, position), bias)
+                return Layer(op, 1, weight, 1, view, OperatorInput(add, position), bias)
     return Layer(op, 1, weight, 1, view)
 
 

@@ -1,4 +1,4 @@
-"""`GramStats`: the second moments of a layer's input, which low-bit rounding needs in full."""
+"""`GramStats`: the Gram matrix of a layer's input, from which the solver takes its Hessian."""
 
 from __future__ import annotations
 

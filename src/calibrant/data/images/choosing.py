@@ -26,18 +26,18 @@ _TALL = Size(100, 60)
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenProcessor:
     processor: Processor
     size: Size | None  # of every image that it gives, where the model or the user fixes that
 
 
-def choose_processor(data: Data, layout: ImageInput) -> Choice:
+def choose_processor(data: Data, layout: ImageInput) -> ChosenProcessor:
     file = None if data.preprocessor == IMAGENET_NAME else find_config(data)
     if file is None:
         return _without_config(data, layout)
     if is_timm(file):
         size = _required_size(data, layout, timm_steps(file, None))
-        return Choice(_with_options(timm_steps(file, size), data, layout), size)
+        return ChosenProcessor(_with_options(timm_steps(file, size), data, layout), size)
 
     common_keys(file, file.settings)  # refuses absurd sizes before any processor acts on them
     _given_size(data)  # likewise
@@ -47,10 +47,10 @@ def choose_processor(data: Data, layout: ImageInput) -> Choice:
     size = _required_size(data, layout, processor)
     if size is not None and not _always_gives(processor, size):
         processor = _set_to_size(processor, size, file, data, layout)
-    return Choice(_with_pixel_options(processor, data, layout), size)
+    return ChosenProcessor(_with_pixel_options(processor, data, layout), size)
 
 
-def _without_config(data: Data, layout: ImageInput) -> Choice:
+def _without_config(data: Data, layout: ImageInput) -> ChosenProcessor:
     """A centre crop. The scaling is the user's or the model's, and is never guessed."""
     declared = layout.spec.declared
     scaling = Scaling()
@@ -72,7 +72,7 @@ def _without_config(data: Data, layout: ImageInput) -> Choice:
     if size is None:
         raise _no_size(layout)
     steps = Steps(partial(largest_centre, output=size), scaling=scaling, bgr=declared.bgr and not data.preprocessor)
-    return Choice(_with_options(steps, data, layout), size)
+    return ChosenProcessor(_with_options(steps, data, layout), size)
 
 
 def _set_to_size(

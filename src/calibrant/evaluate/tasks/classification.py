@@ -26,7 +26,7 @@ _WELL_KNOWN_COUNTS = (10, 1000, 1001)  # the classes of MNIST and CIFAR-10, and 
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenClass:
     """One model's class for one sample."""
 
     index: int
@@ -37,8 +37,8 @@ class Choice:
 class Classified:
     """One sample's class by the float model, and by the quantized one."""
 
-    before: Choice
-    after: Choice
+    before: ChosenClass
+    after: ChosenClass
     contenders: Contenders | None = None  # None if the model gives only the class
 
 
@@ -106,10 +106,10 @@ class Classification(Task):
             return scores
         return np.hstack([1 - scores if self.gives_probabilities else np.zeros_like(scores), scores])
 
-    def _choices(self, outputs: Outputs) -> list[Choice]:
+    def _choices(self, outputs: Outputs) -> list[ChosenClass]:
         array = outputs[self.outputs[0]]
         if self.count is None:
-            return [Choice(int(index), None) for index in array.ravel()]
+            return [ChosenClass(int(index), None) for index in array.ravel()]
         scores = array.reshape(len(array), -1)
         if scores.shape[1] == 1:
             positive = np.nan_to_num(scores if self.gives_probabilities else sigmoid(scores))[:, 0]
@@ -117,9 +117,11 @@ class Classification(Task):
         else:
             confidences = np.exp(log_probabilities(scores, self.gives_probabilities).max(axis=1))
         classes = chosen_classes(scores, axis=1, threshold=0.5 if self.gives_probabilities else 0.0)
-        return [Choice(int(index), float(confidence)) for index, confidence in zip(classes, confidences, strict=True)]
+        return [
+            ChosenClass(int(index), float(confidence)) for index, confidence in zip(classes, confidences, strict=True)
+        ]
 
-    def _describe(self, choice: Choice) -> str:
+    def _describe(self, choice: ChosenClass) -> str:
         if choice.index == NO_CLASS:
             return "NaN"
         is_named = 0 <= choice.index < len(self.class_names)

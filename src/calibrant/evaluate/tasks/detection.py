@@ -26,9 +26,9 @@ from calibrant.evaluate.tasks.boxes import Detections, class_overlaps, partners
 from calibrant.evaluate.tasks.detector_forms import LARGEST_SHARE, find_detector
 from calibrant.evaluate.tasks.detectors import Detector, Joined
 from calibrant.evaluate.tasks.labels import LabelMismatch, indices_by_name, wrong_kind
+from calibrant.evaluate.tasks.parts import PartLayout
 from calibrant.evaluate.tasks.scores import sigmoid
 from calibrant.evaluate.tasks.signature import Signature, batch_rows, image_input
-from calibrant.evaluate.tasks.slices import Layout
 from calibrant.evaluate.tasks.task import Agreement, Change, Columns, Metric, Outputs, Task
 
 _MATCH = 0.5  # the overlap from which two boxes are the same object
@@ -159,7 +159,7 @@ class Detection(Task):
             (name,) = self.outputs
             columns = self.detector.columns(name, outputs[name].shape)
             part_of = (np.arange(len(columns.kinds)) >= 4).astype(int) + ~columns.decoded
-            layout = Layout(axis=columns.axis, part_of=part_of, offsets=np.zeros(len(part_of)))
+            layout = PartLayout(axis=columns.axis, part_of=part_of, offsets=np.zeros(len(part_of)))
             weights[name] = layout.weights(self.signal(name, outputs))
         return weights
 

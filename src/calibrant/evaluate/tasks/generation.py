@@ -20,7 +20,7 @@ from calibrant.data import Sample
 from calibrant.evaluate.intervals import Sampling, Statistic
 from calibrant.evaluate.tasks.signature import Signature
 from calibrant.evaluate.tasks.task import Agreement, Metric
-from calibrant.evaluate.tasks.texts import TextTask, Written, count_unchanged, generates, reference_texts
+from calibrant.evaluate.tasks.texts import TextTask, WrittenTexts, count_unchanged, generates, reference_texts
 
 _LONGEST_RUN = 6
 _WEIGHT_OF_RECALL = 2
@@ -33,12 +33,12 @@ class Generation(TextTask):
     noticeable_below = 0.75
     collapsed_below = 0.4
 
-    def agreement(self, records: Sequence[Written], sampling: Sampling) -> Agreement:
+    def agreement(self, records: Sequence[WrittenTexts], sampling: Sampling) -> Agreement:
         references = [written.by_float for written in records]
         kept = chrf(references, [written.by_quantized for written in records])
         return Agreement("chrF against float's text", sampling.score(kept), count_unchanged(records))
 
-    def metric(self, records: Sequence[Written], samples: Sequence[Sample], sampling: Sampling) -> Metric:
+    def metric(self, records: Sequence[WrittenTexts], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         references = reference_texts(samples)
         return Metric(
             "chrF",
@@ -47,7 +47,7 @@ class Generation(TextTask):
             trials=_word_count(references),
         )
 
-    def loss(self, written: Written) -> float:
+    def loss(self, written: WrittenTexts) -> float:
         if written.is_unchanged:
             return 0.0
         kept = chrf([written.by_float], [written.by_quantized])(np.ones(1))

@@ -146,19 +146,19 @@ def real_tokens(feed: Feed, shape: tuple[int, ...]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class ImageInput:
+class ImageSides:
     height: int
     width: int
     channels_last: bool
 
 
-def image_input(feed: Feed) -> ImageInput | None:
+def image_input(feed: Feed) -> ImageSides | None:
     """The size of the images in a batch, if it has any."""
     for array in feed.values():
         if array.ndim == 4 and array.shape[1] in _IMAGE_CHANNELS:
-            return ImageInput(array.shape[2], array.shape[3], channels_last=False)
+            return ImageSides(array.shape[2], array.shape[3], channels_last=False)
         if array.ndim == 4 and array.shape[3] in _IMAGE_CHANNELS:
-            return ImageInput(array.shape[1], array.shape[2], channels_last=True)
+            return ImageSides(array.shape[1], array.shape[2], channels_last=True)
     return None
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from calibrant.data import Feed, Sample
 from calibrant.evaluate.intervals import Estimate, Sampling, Statistic
 from calibrant.evaluate.tasks.boxes import Detections
+from calibrant.evaluate.tasks.parts import find_layout, without_padding
 from calibrant.evaluate.tasks.signature import is_cache
-from calibrant.evaluate.tasks.slices import find_layout, without_padding
 
 Outputs = Mapping[str, Any]
 

@@ -26,7 +26,7 @@ _QUOTED_WORDS = 6
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenTexts:
     """What both models wrote for one sample."""
 
     by_float: str
@@ -42,16 +42,16 @@ class TextTask(Task):
     outputs: tuple[str, ...] = (TEXT, LOGITS)
 
     @abstractmethod
-    def loss(self, written: Written) -> float:
+    def loss(self, written: WrittenTexts) -> float:
         """How much of the float model's text is lost. It orders the worst samples."""
 
     def guided(self, feed: Feed, want: Outputs) -> Feed:
         return {**feed, TOKENS: want[TOKENS]}
 
-    def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Written]:
-        return [Written(str(want[TEXT][row]), str(got[TEXT][row])) for row in range(len(samples))]
+    def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[WrittenTexts]:
+        return [WrittenTexts(str(want[TEXT][row]), str(got[TEXT][row])) for row in range(len(samples))]
 
-    def changes(self, records: Sequence[Written]) -> list[Change]:
+    def changes(self, records: Sequence[WrittenTexts]) -> list[Change]:
         return [
             Change(self.loss(written), _first_difference(written), texts=(written.by_float, written.by_quantized))
             for written in records
@@ -62,7 +62,7 @@ def generates(signature: Signature) -> bool:
     return {TEXT, TOKENS, LOGITS} <= {output.name for output in signature.outputs}
 
 
-def count_unchanged(records: Sequence[Written]) -> str:
+def count_unchanged(records: Sequence[WrittenTexts]) -> str:
     return f"{sum(written.is_unchanged for written in records)} of {len(records)} texts are unchanged"
 
 
@@ -81,7 +81,7 @@ def differing_runs(before: Sequence[str], after: Sequence[str]) -> list[tuple[sl
     return [(slice(*edit[1:3]), slice(*edit[3:5])) for edit in edits if edit[0] != "equal"]
 
 
-def _first_difference(written: Written) -> str:
+def _first_difference(written: WrittenTexts) -> str:
     before = written.by_float.split()
     after = written.by_quantized.split()
     runs = differing_runs(before, after)

@@ -16,7 +16,7 @@ from calibrant.data import Sample
 from calibrant.evaluate.intervals import Sampling, Statistic, ratio
 from calibrant.evaluate.tasks.signature import Signature
 from calibrant.evaluate.tasks.task import Agreement, Metric
-from calibrant.evaluate.tasks.texts import TextTask, Written, count_unchanged, generates, reference_texts
+from calibrant.evaluate.tasks.texts import TextTask, WrittenTexts, count_unchanged, generates, reference_texts
 
 _AUDIO_INPUTS = ("input_features", "input_values")
 # Thai, Lao, kana and Han are written without spaces, so each character counts as a word.
@@ -29,13 +29,13 @@ _CURLY_APOSTROPHE = "\u2019"
 class Transcription(TextTask):
     name = "transcription"
 
-    def agreement(self, records: Sequence[Written], sampling: Sampling) -> Agreement:
+    def agreement(self, records: Sequence[WrittenTexts], sampling: Sampling) -> Agreement:
         """Against the longer of the two texts, so that invented words count as lost ones do."""
         lengths = [max(len(words_of(each.by_float)), len(words_of(each.by_quantized))) for each in records]
         kept = [length - self.loss(written) for length, written in zip(lengths, records, strict=True)]
         return Agreement("words kept", sampling.share(kept, lengths), count_unchanged(records))
 
-    def metric(self, records: Sequence[Written], samples: Sequence[Sample], sampling: Sampling) -> Metric:
+    def metric(self, records: Sequence[WrittenTexts], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         references = reference_texts(samples)
         return Metric(
             "word error rate",
@@ -45,7 +45,7 @@ class Transcription(TextTask):
             trials=sum(len(words_of(reference)) for reference in references),
         )
 
-    def loss(self, written: Written) -> float:
+    def loss(self, written: WrittenTexts) -> float:
         return edit_distance(words_of(written.by_float), words_of(written.by_quantized))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from calibrant.core.network.graph import Network, Op
 from calibrant.core.network.operators import CONTROL_FLOW, SHAPE_QUERIES
 from calibrant.graph.gradients.rules import RULES
-from calibrant.graph.gradients.rules.step import Step
+from calibrant.graph.gradients.rules.step import BackwardStep
 
 # Their float output does not depend on the values of their input, or does so only in steps.
 _NO_GRADIENT = (*SHAPE_QUERIES, "ConstantOfShape", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Range")
@@ -32,7 +32,7 @@ def backward(
     for op in reversed(network.ops):
         if op.scope != 0 or not any(name in pending for name in op.outputs):
             continue
-        step = Step(op, network, values, [pending.pop(name, None) for name in op.outputs])
+        step = BackwardStep(op, network, values, [pending.pop(name, None) for name in op.outputs])
         for name, gradient in zip(op.outputs, step.output_gradients, strict=True):
             if gradient is not None:
                 yield Gradient(name, None, gradient)
@@ -52,7 +52,7 @@ def is_float(value: object) -> bool:
 
 
 def _input_gradients(
-    step: Step, captured: tuple[str, ...], random: np.random.Generator
+    step: BackwardStep, captured: tuple[str, ...], random: np.random.Generator
 ) -> Iterator[tuple[str, np.ndarray]]:
     op = step.op
     if op.kind in _NO_GRADIENT:
@@ -78,7 +78,7 @@ def _finite(gradient: np.ndarray) -> np.ndarray:
     return gradient if np.isfinite(gradient.sum()) else np.nan_to_num(gradient, nan=0, posinf=0, neginf=0)
 
 
-def _keeping_relative_error(step: Step, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _keeping_relative_error(step: BackwardStep, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """The guess for an operator without a rule: a relative error in its input is the same in its output."""
     effect = 0.0
     for name, gradient in zip(step.op.outputs, step.output_gradients, strict=True):

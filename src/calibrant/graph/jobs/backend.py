@@ -8,14 +8,14 @@ from typing import Any
 from calibrant.backends.litert.backend import LITERT
 from calibrant.backends.model import Backend, Stored
 from calibrant.backends.onnx.backend import ONNX
-from calibrant.backends.onnx.seq2seq.backend import PARTS
+from calibrant.backends.onnx.seq2seq.backend import SEQ2SEQ
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.runnable import Runnable
 from calibrant.graph.planning.target import Target
 from calibrant.graph.targets import TARGETS
 from calibrant.support.files import PathLike, suffix_of
 
-BACKENDS: tuple[Backend[Any], ...] = (ONNX, PARTS, LITERT)
+BACKENDS: tuple[Backend[Any], ...] = (ONNX, SEQ2SEQ, LITERT)
 
 
 def backend_of(model: Any) -> Backend[Any]:
@@ -54,7 +54,7 @@ def check_target(stored: Stored, target: Target) -> None:
 
 @dataclass(frozen=True)
 class OneFile:
-    """The `Output` of a model of one graph."""
+    """The `JobOutput` of a model of one graph."""
 
     stored: Stored
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, cast
 
-from calibrant.backends.model import Model, Observer, Tracer
+from calibrant.backends.model import BatchObserver, Model, Tracer
 from calibrant.core.stats import Collector, Statistics
 from calibrant.core.stats.channels import DEFAULT_ROWS
 from calibrant.data import Batch, Data, batches, with_absolute_paths
@@ -161,7 +161,7 @@ class _Work:
         return batch
 
 
-def _observe_there(executor: Any, observer: Observer, work: _Work, collector: Collector, workers: int) -> None:
+def _observe_there(executor: Any, observer: BatchObserver, work: _Work, collector: Collector, workers: int) -> None:
     tasks = work.shards(_SHARDS_PER_WORKER * workers) if work.data.is_path else work.chunks()
     empty = Statistics(fingerprint=work.model.network.fingerprint, rows=collector.rows)
     with closing(spread(executor, observer, empty, tasks)) as parts:
@@ -184,7 +184,7 @@ def _absorb(parts: Iterable[Statistics], collector: Collector, checkpoint: Check
 
 
 def _observe_here(
-    observer: Observer, stream: Iterable[Batch], collector: Collector, checkpoint: Checkpoint, threads: int
+    observer: BatchObserver, stream: Iterable[Batch], collector: Collector, checkpoint: Checkpoint, threads: int
 ) -> None:
     half_counted: set[int] = set()  # while there is such a batch, the statistics must not be saved
     running: deque[Future[None]] = deque()

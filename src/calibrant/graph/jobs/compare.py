@@ -11,7 +11,7 @@ from calibrant.flow.result import Result
 from calibrant.graph.jobs.adapting import with_fixed_sizes
 from calibrant.graph.jobs.backend import OneFile, backend_of, check_target
 from calibrant.graph.jobs.folders import FolderOutput
-from calibrant.graph.jobs.opening import Source, open_model
+from calibrant.graph.jobs.opening import OpenedModel, open_model
 from calibrant.graph.jobs.verification import Verifier
 from calibrant.graph.planning.target import Target
 from calibrant.graph.targets import ONNXRUNTIME, as_target
@@ -24,7 +24,7 @@ def compare_graphs(
     made = _stored_in(quantized_model) if isinstance(quantized_model, Result) else None
     source = open_model(float_model, given)
     assert source.data is not None
-    quantized = open_model(quantized_model) if made is None else Source(made)
+    quantized = open_model(quantized_model) if made is None else OpenedModel(made)
     backend = backend_of(quantized.stored)
     if runtime is ONNXRUNTIME:
         runtime = as_target(backend.default_target(quantized.stored))

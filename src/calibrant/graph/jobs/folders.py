@@ -19,7 +19,7 @@ from calibrant.evaluate.publishing import public_figures
 from calibrant.flow.result import Result
 from calibrant.graph.jobs.backend import OneFile
 from calibrant.graph.jobs.stale_exports import is_stale
-from calibrant.hub import Layout, ModelFolder, Role, check_output_folder, find_folder, model_card, write_folder
+from calibrant.hub import GraphRole, Layout, ModelFolder, check_output_folder, find_folder, model_card, write_folder
 from calibrant.hub.companions import copy_companions
 from calibrant.hub.heads import task_of
 from calibrant.hub.layouts import SHARD_INDEX, SINGLE_SHARD
@@ -54,7 +54,7 @@ def open_folder(
     data = data and complete_data(data, found.path)
     evaluation = evaluation and complete_data(evaluation, found.path)
     folder = _exported(found) if found.layout is Layout.CHECKPOINT else found
-    if Role.MODEL not in folder.graphs:
+    if GraphRole.MODEL not in folder.graphs:
         return OpenedFolder(folder, None, data, evaluation, None)
     graph = _load_graph(folder)
     return OpenedFolder(folder, graph, data, evaluation, task_of(folder, _logits(graph), _is_pairs(data or evaluation)))
@@ -107,7 +107,7 @@ def _exported(checkpoint: ModelFolder) -> ModelFolder:
 
 
 def _load_graph(folder: ModelFolder) -> LoadedModel:
-    graph = load(folder.graphs[Role.MODEL], folder.name)
+    graph = load(folder.graphs[GraphRole.MODEL], folder.name)
     # Labels may name their classes, and a graph in onnx/ has no config beside it.
     if class_names := folder.config.get("id2label"):
         graph.model.metadata_props.setdefault("id2label", json.dumps(class_names, ensure_ascii=False))
@@ -127,7 +127,7 @@ def _is_pairs(data: Data | None) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class FolderOutput:
-    """The `Output` of a folder's model: its quantized graphs, with its configs and a model card.
+    """The `JobOutput` of a folder's model: its quantized graphs, with its configs and a model card.
 
     Attributes:
         folder: The float model. None of its graphs or weights is copied.
@@ -138,7 +138,7 @@ class FolderOutput:
 
     folder: ModelFolder
     stored: Stored
-    graphs: Mapping[Role, OneFile]
+    graphs: Mapping[GraphRole, OneFile]
     evidence: str
 
     def in_memory(self) -> Any:
@@ -160,7 +160,7 @@ class FolderOutput:
         return next(iter(self.graphs.values()))
 
 
-def as_folder(result: Result, folder: ModelFolder, stored: Stored, graphs: Mapping[Role, Stored]) -> Result:
+def as_folder(result: Result, folder: ModelFolder, stored: Stored, graphs: Mapping[GraphRole, Stored]) -> Result:
     """The same result, which saves these graphs in a folder like the float model's, and never replaces its files."""
     files = {role: OneFile(graph) for role, graph in graphs.items()}
     output = FolderOutput(folder, stored, files, public_figures(result.comparison))
@@ -171,7 +171,7 @@ def check_folder_output(path: PathLike, folder: ModelFolder) -> None:
     """Raise before the work what `FolderOutput.save` would raise after it. `folder` may still be a checkpoint."""
     if not _is_graph_file(path):
         check_output_folder(path, folder)
-    elif folder.has_parts:
+    elif folder.is_seq2seq:
         raise _several_graphs(folder)
     else:
         check_outputs([path], folder.files)

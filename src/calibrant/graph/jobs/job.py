@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from calibrant.backends.model import Adaptable, Prepared, Providers
-from calibrant.backends.onnx.seq2seq.stored import Parts
+from calibrant.backends.onnx.seq2seq.stored import Seq2Seq
 from calibrant.core.recipes.rules import RuleSet
 from calibrant.core.stats import Statistics
 from calibrant.data import Data, batches, describe_reading
@@ -27,22 +27,22 @@ from calibrant.graph.jobs.collect import Compute
 from calibrant.graph.jobs.evidence import Evidence
 from calibrant.graph.jobs.folders import as_folder, check_folder_output
 from calibrant.graph.jobs.gather import gather
-from calibrant.graph.jobs.opening import Source, check_plan, check_statistics, open_model, prepare_for
+from calibrant.graph.jobs.opening import OpenedModel, check_plan, check_statistics, open_model, prepare_for
 from calibrant.graph.jobs.search import Candidate, Search
-from calibrant.graph.jobs.seq2seq import as_parts_folder, check_parts_job
+from calibrant.graph.jobs.seq2seq import as_seq2seq_folder, check_seq2seq_job
 from calibrant.graph.jobs.verification import Verifier
 from calibrant.graph.planning.encoding import with_all_codes
 from calibrant.graph.planning.entries import EdgeTypes
 from calibrant.graph.planning.plan import Plan, schemes_in
 from calibrant.graph.planning.planner import Planner
 from calibrant.graph.planning.target import Target
-from calibrant.hub import Role, find_folder, names_folder
+from calibrant.hub import GraphRole, find_folder, names_folder
 from calibrant.hub.companions import check_links
 from calibrant.support.files import PathLike, check_outputs
 
 
 class _Opened(NamedTuple):
-    source: Source
+    source: OpenedModel
     model: Prepared
     verifier: Verifier
 
@@ -130,8 +130,8 @@ class Job:
     def _open(self, model: Any, data: Data | None, evaluation: Data | None, fingerprint: str | None) -> _Opened:
         source = open_model(model, data, evaluation)
         check_target(source.stored, self.target)
-        if isinstance(source.stored, Parts):
-            check_parts_job(source.stored, self.target, self.budget, self._is_measured)
+        if isinstance(source.stored, Seq2Seq):
+            check_seq2seq_job(source.stored, self.target, self.budget, self._is_measured)
         verifier = Verifier(
             source.stored,
             self.target,
@@ -162,22 +162,22 @@ class Job:
         self, search: Search, split: Split, verifier: Verifier, evidence: Evidence
     ) -> tuple[Candidate, Comparison]:
         """The tuning samples steer. Those that are reported on join in only if they disagree, which is then said."""
-        rung = search.lowest_passing(split.tuning) if split.tuning or self.budget.metric else 0
+        index = search.lowest_passing(split.tuning) if split.tuning or self.budget.metric else 0
         while True:
-            candidate = search.final_candidate(rung)
+            candidate = search.final_candidate(index)
             comparison = self._measure(candidate, verifier, evidence, self.budget.needs_samples)
-            if search.is_last(rung) or not search.wants_more_bits(rung, comparison.accuracy):
-                return candidate, self._with_outcome(comparison, search, rung)
-            rung = search.lowest_passing(evidence.listed(), least=rung + 1)
+            if search.is_last(index) or not search.wants_more_bits(index, comparison.accuracy):
+                return candidate, self._with_outcome(comparison, search, index)
+            index = search.lowest_passing(evidence.listed(), least=index + 1)
 
-    def _with_outcome(self, comparison: Comparison, search: Search, rung: int) -> Comparison:
+    def _with_outcome(self, comparison: Comparison, search: Search, index: int) -> Comparison:
         """A budget that is neither met nor broken lowers the verdict."""
         budget = self.budget
         accuracy = comparison.accuracy
         demands = budget.demands(accuracy) if accuracy else []
         is_broken = (
             (budget.max_bytes is not None and comparison.quantized_bytes > budget.max_bytes)
-            or not search.meets_own_metric(rung)
+            or not search.meets_own_metric(index)
             or any(demand.is_broken for demand in demands)
         )
         lacks_evidence = budget.needs_samples and any(finding.voids_a_budget for finding in comparison.findings)
@@ -185,7 +185,7 @@ class Job:
         is_undecided = not is_broken and bool(lacks_evidence or open_demands)
         outcome = BudgetOutcome(str(budget), not (is_broken or is_undecided), is_undecided, budget.bounds_accuracy)
         if budget.metric:
-            outcome = replace(outcome, float_score=search.float_score, quantized_score=search.score(rung))
+            outcome = replace(outcome, float_score=search.float_score, quantized_score=search.score(index))
         if is_undecided:
             comparison = comparison.with_findings(*(_doubt(each, budget, comparison) for each in open_demands))
         return replace(comparison, budget=outcome)
@@ -216,10 +216,10 @@ class Job:
         summaries = [describe_reading(data, opened.model.inputs) for data in (source.data, source.evaluation) if data]
         read = [summary for summary in summaries if summary is not None]
         result = Result(candidate.plan, stats, comparison, budget_met, OneFile(candidate.model), inputs, read)
-        if isinstance(candidate.model, Parts):
-            return as_parts_folder(result, candidate.model)
+        if isinstance(candidate.model, Seq2Seq):
+            return as_seq2seq_folder(result, candidate.model)
         if source.folder:
-            return as_folder(result, source.folder, candidate.model, {Role.MODEL: candidate.model})
+            return as_folder(result, source.folder, candidate.model, {GraphRole.MODEL: candidate.model})
         return result
 
     def _warnings(self, candidate: Candidate, outcome: BudgetOutcome | None) -> Iterator[str]:

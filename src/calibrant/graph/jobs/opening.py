@@ -16,7 +16,7 @@ from calibrant.data import Data
 from calibrant.errors import CalibrantError, warn
 from calibrant.graph.jobs.backend import backend_of, load_model
 from calibrant.graph.jobs.folders import open_folder
-from calibrant.graph.jobs.seq2seq import open_parts
+from calibrant.graph.jobs.seq2seq import open_seq2seq
 from calibrant.graph.planning.plan import Plan
 from calibrant.hub import ModelFolder, find_folder, names_folder
 from calibrant.hub.finding import is_quantized_checkpoint
@@ -26,7 +26,7 @@ _LISTED_NAMES = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class OpenedModel:
     """The user's model, opened, with the data as that model takes it.
 
     Attributes:
@@ -46,28 +46,28 @@ class Source:
     task: str | None = None
 
 
-def open_model(model: Any, data: Data | None = None, evaluation: Data | None = None) -> Source:
+def open_model(model: Any, data: Data | None = None, evaluation: Data | None = None) -> OpenedModel:
     """Open a file, a folder, a Hub name, a model in memory or a PyTorch module."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
         return _open_module(model, data, evaluation)
     if names_folder(model):
         opened = open_folder(model, data, evaluation)
-        stored = opened.graph or open_parts(opened)
-        return Source(stored, opened.data, opened.evaluation, folder=opened.folder, task=opened.task)
-    return Source(load_model(model), data, evaluation)
+        stored = opened.graph or open_seq2seq(opened)
+        return OpenedModel(stored, opened.data, opened.evaluation, folder=opened.folder, task=opened.task)
+    return OpenedModel(load_model(model), data, evaluation)
 
 
-def _open_module(module: Any, data: Data | None, evaluation: Data | None) -> Source:
+def _open_module(module: Any, data: Data | None, evaluation: Data | None) -> OpenedModel:
     """Exporting reads some of the data. The data that is returned can still be read whole."""
     from calibrant.backends.torch.export import export
 
     if data:
         stored, data, original = export(module, data)
-        return Source(stored, data, original.flat_data(evaluation) if evaluation else None, original)
+        return OpenedModel(stored, data, original.flat_data(evaluation) if evaluation else None, original)
     if evaluation:
         stored, evaluation, original = export(module, evaluation)
-        return Source(stored, None, evaluation, original)
+        return OpenedModel(stored, None, evaluation, original)
     raise CalibrantError("A PyTorch module is exported by running it, which needs samples. Pass data.")
 
 

@@ -1,4 +1,4 @@
-"""Meets a budget: the chooser's ladder says what to try, and measurements say where to stop."""
+"""Meets a budget: a list of ever more accurate choices says what to try, and measurements say where to stop."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from calibrant.backends.model import Prepared, Stored
-from calibrant.core.algorithms.mixed_precision import Choice, ladder, shrunk_to
+from calibrant.core.algorithms.mixed_precision import Choice, shrunk_to, widening_choices
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.accuracy import Accuracy
@@ -30,7 +30,7 @@ class Candidate:
 
 
 class Search:
-    """The rungs start at the choice made without a budget, and each is more accurate than the one before."""
+    """The choices start at the one made without a budget, and each is more accurate than the one before."""
 
     def __init__(self, model: Prepared, planner: Planner, verifier: Verifier, budget: Budget) -> None:
         self._model = model
@@ -39,20 +39,20 @@ class Search:
         self._budget = budget
         self._default = planner.default_choice(narrow=budget.max_bytes is not None)
         start, most_size = self._within_size()
-        rungs = list(ladder(start, most_size)) if budget.bounds_accuracy else [start]
-        self._rungs = [start, *(rung for rung in rungs[1:] if rung.quantizes_a_layer)]
+        choices = list(widening_choices(start, most_size)) if budget.bounds_accuracy else [start]
+        self._choices = [start, *(index for index in choices[1:] if index.quantizes_a_layer)]
         self.score = cache(self._score)
 
-    def candidate(self, rung: int) -> Candidate:
-        return self._candidate(self._rungs[rung])
+    def candidate(self, index: int) -> Candidate:
+        return self._candidate(self._choices[index])
 
-    def final_candidate(self, rung: int) -> Candidate:
+    def final_candidate(self, index: int) -> Candidate:
         """The candidate to ship, whose layers below 8 bits are solved for its own mix."""
         self.score.cache_clear()
-        return self._candidate(self._rungs[rung], is_final=True)
+        return self._candidate(self._choices[index], is_final=True)
 
     def lowest_passing(self, batches: Sequence[Batch], least: int = 0) -> int:
-        """The first rung from `least` on that needs no more bits, by these batches; the last one if all do."""
+        """The first choice from `least` on that needs no more bits, by these batches; the last one if all do."""
         budget = self._budget
         if not budget.bounds_accuracy:
             return 0
@@ -62,19 +62,19 @@ class Search:
             )
         reference = self._verifier.reference(batches) if budget.needs_samples else None
 
-        def passes(rung: int) -> bool:
-            accuracy = reference.accuracy(self.candidate(rung).model) if reference else None
+        def passes(index: int) -> bool:
+            accuracy = reference.accuracy(self.candidate(index).model) if reference else None
             if budget.min_sqnr is not None and accuracy and accuracy.sqnr_db is None:
                 raise CalibrantError(
                     "No output of this model has an SQNR, so that budget cannot be checked. Give --max-drop instead."
                 )
-            return not self.wants_more_bits(rung, accuracy)
+            return not self.wants_more_bits(index, accuracy)
 
-        return first_passing(passes, least, len(self._rungs) - 1)
+        return first_passing(passes, least, len(self._choices) - 1)
 
-    def wants_more_bits(self, rung: int, accuracy: Accuracy | None) -> bool:
-        """Whether a higher rung is worth trying. `accuracy` is this one's, if the budget needs samples."""
-        if not self.meets_own_metric(rung):
+    def wants_more_bits(self, index: int, accuracy: Accuracy | None) -> bool:
+        """Whether a later choice is worth trying. `accuracy` is this one's, if the budget needs samples."""
+        if not self.meets_own_metric(index):
             return True
         if accuracy is None or any(output.is_noisy for output in accuracy.evidence):
             return False
@@ -83,16 +83,16 @@ class Search:
             return any(demand.is_broken for demand in demands)
         return any(demand.wants_more_bits for demand in demands)
 
-    def meets_own_metric(self, rung: int) -> bool:
+    def meets_own_metric(self, index: int) -> bool:
         """True also if the user gave none. Its scores come without samples, and so without an interval."""
         budget = self._budget
-        return budget.metric is None or self.float_score - self.score(rung) <= (budget.max_drop or 0) + 1e-12
+        return budget.metric is None or self.float_score - self.score(index) <= (budget.max_drop or 0) + 1e-12
 
-    def is_last(self, rung: int) -> bool:
-        return rung == len(self._rungs) - 1
+    def is_last(self, index: int) -> bool:
+        return index == len(self._choices) - 1
 
-    def _score(self, rung: int) -> float:
-        model = self.candidate(rung).model
+    def _score(self, index: int) -> float:
+        model = self.candidate(index).model
         return self._score_of(self._verifier.session(model), model.name)
 
     @cached_property
@@ -112,7 +112,7 @@ class Search:
         return Candidate(plan, self._model.write(plan, self._planner.target))
 
     def _within_size(self) -> tuple[Choice, float]:
-        """The first rung, and how large any rung may be by the table's count."""
+        """The first choice, and how large any choice may be by the table's count."""
         choice = self._default
         if self._budget.max_bytes is None:
             return choice, math.inf

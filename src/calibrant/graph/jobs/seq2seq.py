@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from calibrant.backends.onnx.seq2seq.stored import Parts, load_parts
+from calibrant.backends.onnx.seq2seq.stored import Seq2Seq, load_seq2seq
 from calibrant.data.tokenizer import Tokenizer
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.budget import Budget
@@ -13,29 +13,29 @@ from calibrant.graph.jobs.folders import OpenedFolder, as_folder
 from calibrant.graph.planning.target import Target
 
 
-def open_parts(opened: OpenedFolder) -> Parts:
+def open_seq2seq(opened: OpenedFolder) -> Seq2Seq:
     """A tokenizer that the data names takes the place of the folder's."""
     data = opened.data or opened.evaluation
-    return load_parts(opened.folder, data.tokenizer if data else None)
+    return load_seq2seq(opened.folder, data.tokenizer if data else None)
 
 
-def check_parts_job(parts: Parts, target: Target, budget: Budget, is_measured: bool) -> None:
+def check_seq2seq_job(seq2seq: Seq2Seq, target: Target, budget: Budget, is_measured: bool) -> None:
     """Refuse before the work what such a model cannot do."""
     if not target.runs_on_onnxruntime:
         raise CalibrantError(
-            f"{parts.name} is an encoder with its decoder, whose folder is for ONNX Runtime. Leave out the target, or "
-            f"quantize each of its files alone for {target.name}."
+            f"{seq2seq.name} is an encoder with its decoder, whose folder is for ONNX Runtime. Leave out the target, "
+            f"or quantize each of its files alone for {target.name}."
         )
     if budget.metric is not None:
         raise CalibrantError(
-            f"A metric scores one session, and {parts.name} has several. Give max_drop alone, which then bounds the "
+            f"A metric scores one session, and {seq2seq.name} has several. Give max_drop alone, which then bounds the "
             "word error rate or chrF."
         )
     if is_measured:
-        Tokenizer(parts.tokenizer)
+        Tokenizer(seq2seq.tokenizer)
 
 
-def as_parts_folder(result: Result, quantized: Parts) -> Result:
+def as_seq2seq_folder(result: Result, quantized: Seq2Seq) -> Result:
     """The same result, which then saves as a folder."""
     source = quantized.folder
     if unused := [file.name for role, file in source.graphs.items() if role not in quantized.graphs]:

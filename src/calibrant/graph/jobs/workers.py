@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from calibrant.backends.model import Observer
+from calibrant.backends.model import BatchObserver
 from calibrant.core.stats import Collector, Statistics
 from calibrant.data import Batch, Data, InputSpec, batches
 from calibrant.errors import CalibrantError, import_extra, warn
@@ -27,7 +27,7 @@ _CONNECT_SECONDS = 10
 _TASKS_IN_FLIGHT_PER_WORKER = 2  # one runs and one waits; more would only hold more batches in memory
 
 # In each worker's process: the observer of the latest run, by that run's id.
-_observers: dict[str, Observer] = {}
+_observers: dict[str, BatchObserver] = {}
 _observers_lock = threading.Lock()
 
 
@@ -43,7 +43,7 @@ class Shard:
         return batches(self.data, self.specs, self.positions.__contains__, stop=max(self.positions) + 1)
 
 
-class Task:
+class WorkerTask:
     """What is sent to a worker. It is no dataclass, since Dask would search one for tasks of its own."""
 
     def __init__(self, run: str, empty: Statistics, batches: Iterable[Batch], pickled_observer: bytes | None) -> None:
@@ -73,7 +73,7 @@ def connected(executor: Any) -> Iterator[Any]:
 
 
 def spread(
-    executor: Any, observer: Observer, empty: Statistics, parts: Iterable[Iterable[Batch]]
+    executor: Any, observer: BatchObserver, empty: Statistics, parts: Iterable[Iterable[Batch]]
 ) -> Generator[Statistics, None, None]:
     """The statistics of each part. `empty` has the fingerprint and the number of rows that they are to have."""
     workers = worker_count(executor)
@@ -90,7 +90,7 @@ def spread(
 class _Dispatcher:
     """The tasks of one run that are under way, oldest first."""
 
-    def __init__(self, executor: Any, observer: Observer, empty: Statistics) -> None:
+    def __init__(self, executor: Any, observer: BatchObserver, empty: Statistics) -> None:
         self._executor = executor
         self._pickled_observer = pickle.dumps(observer)
         self._empty = empty
@@ -133,11 +133,11 @@ class _Dispatcher:
             self._pool_is_broken = True
         return _observe(self._task(part, with_model=True))
 
-    def _task(self, part: Iterable[Batch], with_model: bool) -> Task:
-        return Task(self._run, self._empty, part, self._pickled_observer if with_model else None)
+    def _task(self, part: Iterable[Batch], with_model: bool) -> WorkerTask:
+        return WorkerTask(self._run, self._empty, part, self._pickled_observer if with_model else None)
 
 
-def _observe(task: Task) -> Statistics | None:
+def _observe(task: WorkerTask) -> Statistics | None:
     """Runs on a worker. None says that it lacks the model."""
     with _observers_lock:
         if task.run not in _observers:

@@ -28,7 +28,7 @@ _MARGIN = 1.05
 
 
 @dataclass(frozen=True, eq=False)
-class Option:
+class RangeOption:
     """One way to quantize a group. The ranges are those after `transform` and `row_scaling`."""
 
     reason: str
@@ -43,7 +43,7 @@ class Option:
         return sum(choice.error for choice in self.ranges) + self.added_weight_error
 
 
-def options_for(group: Group, modeller: Modeller, target: Target, stats: Statistics, clock: Clock) -> list[Option]:
+def options_for(group: Group, modeller: Modeller, target: Target, stats: Statistics, clock: Clock) -> list[RangeOption]:
     """The plain option comes first."""
     samples = [row_sample(modeller.placement, stats, quantizer) for quantizer in group.quantizers]
     first = group.quantizers[0]
@@ -57,7 +57,7 @@ def options_for(group: Group, modeller: Modeller, target: Target, stats: Statist
     ]
     smoother = Smoother(tensors, first.settings.clipping, group.region.ceiling if group.region else math.inf)
     plain = smoother.unchanged()
-    options = [Option("auto: the range with the least output error", plain.ranges)]
+    options = [RangeOption("auto: the range with the least output error", plain.ranges)]
     if group.rescalable:
         options += _smoothed(group, smoother, plain, clock)
     if _can_scale_rows(target, group):
@@ -65,7 +65,7 @@ def options_for(group: Group, modeller: Modeller, target: Target, stats: Statist
     return options
 
 
-def cheapest(options: Sequence[Option], price_of_time: float) -> Option:
+def cheapest(options: Sequence[RangeOption], price_of_time: float) -> RangeOption:
     """The option with the least error, counting each share of the model's time as `price_of_time`."""
     return min(options, key=lambda option: option.error + price_of_time * option.time)
 
@@ -79,7 +79,7 @@ def _rows_describe_its_grid(modeller: Modeller, quantizer: ActivationQuantizer) 
     return not is_shared or (passes_values_on and modeller.sensitivity(quantizer) is not None)
 
 
-def _from_histograms(group: Group, modeller: Modeller, stats: Statistics) -> Option:
+def _from_histograms(group: Group, modeller: Modeller, stats: Statistics) -> RangeOption:
     ranges = []
     for quantizer in group.quantizers:
         if quantizer.fixed or modeller.follows_another(quantizer):
@@ -87,7 +87,7 @@ def _from_histograms(group: Group, modeller: Modeller, stats: Statistics) -> Opt
         else:
             ranges.append(_from_histogram(quantizer, modeller, stats[quantizer.range_from]))
     settings = group.quantizers[0].settings
-    return Option("auto: the range from its histogram" if settings.is_auto else repr(settings.method), ranges)
+    return RangeOption("auto: the range from its histogram" if settings.is_auto else repr(settings.method), ranges)
 
 
 def _from_histogram(quantizer: ActivationQuantizer, modeller: Modeller, seen: ActivationStats) -> RangeChoice:
@@ -107,12 +107,12 @@ def _from_histogram(quantizer: ActivationQuantizer, modeller: Modeller, seen: Ac
     return RangeChoice(low, high, sensitivity.total * float(squared_errors @ counts / counts.sum()))
 
 
-def _smoothed(group: Group, smoother: Smoother, plain: Smoothing, clock: Clock) -> Iterator[Option]:
+def _smoothed(group: Group, smoother: Smoother, plain: Smoothing, clock: Clock) -> Iterator[RangeOption]:
     scaled = smoother.best()
     if scaled.error * _MARGIN >= plain.error:
         return
     how = "folded into constants" if group.folds else "by added operators"
-    yield Option(
+    yield RangeOption(
         f"auto: channels scaled at strength {scaled.strength}, {how}; {_estimated(plain.error, scaled.error)}",
         scaled.ranges,
         ChannelTransform(scaled.gain.astype(np.float32)),
@@ -121,7 +121,7 @@ def _smoothed(group: Group, smoother: Smoother, plain: Smoothing, clock: Clock) 
     )
 
 
-def _row_scaled(group: Group, tensor: SharedTensor, plain: Smoothing, clock: Clock) -> Iterator[Option]:
+def _row_scaled(group: Group, tensor: SharedTensor, plain: Smoothing, clock: Clock) -> Iterator[RangeOption]:
     one_operator = _time_of_an_operator(group, clock)
     for smooth in (False, True) if group.rescalable else (False,):
         rows = scale_rows(tensor, smooth)
@@ -131,7 +131,7 @@ def _row_scaled(group: Group, tensor: SharedTensor, plain: Smoothing, clock: Clo
         steps = (
             f"rows scaled at run time, channels at strength {rows.strength}" if smooth else "rows scaled at run time"
         )
-        yield Option(
+        yield RangeOption(
             f"auto: {steps}; {_estimated(plain.error, rows.activation_error + rows.weight_error)}",
             [RangeChoice(rows.low, 1.0, rows.activation_error)],
             ChannelTransform(rows.gain.astype(np.float32)) if smooth else None,

@@ -11,7 +11,7 @@ from calibrant.core.network.graph import Network
 from calibrant.core.numerics import Grid
 from calibrant.core.numerics.transforms import ChannelTransform
 from calibrant.core.recipes.rules import RuleSet
-from calibrant.graph.planning.activations import Option
+from calibrant.graph.planning.activations import RangeOption
 from calibrant.graph.planning.encoding import with_all_codes
 from calibrant.graph.planning.entries import ActivationPlan, ConstantPlan, LayerPlan, Mode, Rescaling, TablePlan
 from calibrant.graph.planning.groups import Group
@@ -25,7 +25,7 @@ from calibrant.graph.planning.weights import LayerContext, LowBitGroup, transfor
 Grids = Mapping[ActivationQuantizer, Grid]
 
 
-Chosen = tuple[Group, Option]
+Chosen = tuple[Group, RangeOption]
 
 
 def assemble(
@@ -62,7 +62,7 @@ def awq_choice(placement: Placement, walked: LowBitGroup) -> Chosen:
     region = find_closed_region(placement, walked.layers[0])
     folds = region is not None and not region.producers and set(region.consumers) == set(walked.layers)
     group = Group(quantizers=(), consumers=walked.layers, region=region if folds else None)
-    return group, Option("auto: channels scaled for low-bit weights (AWQ)", transform=walked.transform)
+    return group, RangeOption("auto: channels scaled for low-bit weights (AWQ)", transform=walked.transform)
 
 
 def quantizer_grids(placement: Placement, target: Target, chosen: Sequence[Chosen]) -> Grids:
@@ -122,7 +122,7 @@ def layer_contexts(placement: Placement, chosen: Sequence[Chosen], grids: Grids)
     return contexts
 
 
-def _activation_plans(group: Group, option: Option, grids: Grids) -> Iterator[ActivationPlan]:
+def _activation_plans(group: Group, option: RangeOption, grids: Grids) -> Iterator[ActivationPlan]:
     rows = option.row_scaling
     added = None  # the transform, where it takes operators of its own
     if option.transform and not group.folds:
@@ -145,7 +145,7 @@ def _activation_plans(group: Group, option: Option, grids: Grids) -> Iterator[Ac
         )
 
 
-def _reason(quantizer: ActivationQuantizer, option: Option) -> str:
+def _reason(quantizer: ActivationQuantizer, option: RangeOption) -> str:
     if quantizer.fixed:
         return "fixed by the target"
     if quantizer.range_from != quantizer.tensor:
@@ -153,7 +153,7 @@ def _reason(quantizer: ActivationQuantizer, option: Option) -> str:
     return option.reason
 
 
-def _rescaled_constants(network: Network, group: Group, option: Option) -> Iterator[ConstantPlan]:
+def _rescaled_constants(network: Network, group: Group, option: RangeOption) -> Iterator[ConstantPlan]:
     """The factors and terms of the normalizations that put a transform in."""
     region = group.region
     if region is None or option.transform is None:
@@ -177,7 +177,7 @@ def _rescaled_float_layers(placement: Placement, contexts: Mapping[str, LayerCon
                 yield ConstantPlan(layer.bias_at.op.name, layer.bias_at.position, bias)
 
 
-def _rescaling(network: Network, group: Group, option: Option) -> Rescaling | None:
+def _rescaling(network: Network, group: Group, option: RangeOption) -> Rescaling | None:
     region = group.region
     if region is None or option.transform is None:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from calibrant.core.algorithms.sensitivity import Estimate, combine_readings
+from calibrant.core.algorithms.sensitivity import TensorEstimate, combine_readings
 from calibrant.core.network.layers import Layer
 from calibrant.core.stats import Statistics, sensitivities
 
@@ -23,7 +23,7 @@ def input_key(layer: Layer) -> str:
 class Estimates:
     """A tensor has none if it lies in a subgraph, or if the statistics are of format version 1."""
 
-    by_key: dict[str, Estimate] = field(default_factory=dict)
+    by_key: dict[str, TensorEstimate] = field(default_factory=dict)
     elements_per_sample: dict[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -32,10 +32,10 @@ class Estimates:
         samples = sum(record.samples for record in stats.batches) or 1
         return cls(by_key, {tensor: seen.count / samples for tensor, seen in stats.items()})
 
-    def of_tensor(self, tensor: str) -> Estimate | None:
+    def of_tensor(self, tensor: str) -> TensorEstimate | None:
         return self.by_key.get(tensor_key(tensor))
 
-    def of_input(self, layer: Layer) -> Estimate | None:
+    def of_input(self, layer: Layer) -> TensorEstimate | None:
         return self.by_key.get(input_key(layer))
 
     def rows(self, layer: Layer) -> float:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from calibrant.core.network.graph import Op
 from calibrant.core.recipes.rules import Override
-from calibrant.graph.planning.activations import Option
+from calibrant.graph.planning.activations import RangeOption
 from calibrant.graph.planning.costs import Clock
 from calibrant.graph.planning.groups import Group
 from calibrant.graph.planning.placement import Placement
@@ -46,8 +46,8 @@ def integer_gates(placement: Placement, target: Target) -> list[Gate]:
 
 def better_in_float(
     gates: Sequence[Gate],
-    on_integers: Sequence[tuple[Group, Option]],
-    in_float: Sequence[tuple[Group, Option]],
+    on_integers: Sequence[tuple[Group, RangeOption]],
+    in_float: Sequence[tuple[Group, RangeOption]],
     clock: Clock,
     price_of_time: float,
 ) -> list[Gate]:
@@ -62,7 +62,7 @@ def better_in_float(
     return chosen
 
 
-def _costs_by_tensor(chosen: Sequence[tuple[Group, Option]], price_of_time: float) -> Mapping[str, float]:
+def _costs_by_tensor(chosen: Sequence[tuple[Group, RangeOption]], price_of_time: float) -> Mapping[str, float]:
     costs: dict[str, float] = defaultdict(float)
     for group, option in chosen:
         shared = (option.added_weight_error + price_of_time * option.time) / len(group.quantizers)

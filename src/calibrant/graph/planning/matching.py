@@ -13,7 +13,7 @@ _PRECISION_SETTINGS = frozenset({"exclude", "weights", "activations", "granulari
 
 
 @dataclass(frozen=True)
-class Request:
+class OperatorRequest:
     """What was asked for one operator."""
 
     settings: Settings
@@ -27,7 +27,7 @@ class Request:
         return self.rule is not None and not _PRECISION_SETTINGS.isdisjoint(self.rule.changes)
 
 
-def match_rules(network: Network, layers: Sequence[Layer], rules: RuleSet) -> dict[str, Request]:
+def match_rules(network: Network, layers: Sequence[Layer], rules: RuleSet) -> dict[str, OperatorRequest]:
     """The request for each operator, by name. A rule that matches nothing is a mistake, and is refused."""
     aliases = {op.name: aliases_of(network, op) for op in network.ops}
     for layer in layers:
@@ -44,7 +44,9 @@ def match_rules(network: Network, layers: Sequence[Layer], rules: RuleSet) -> di
     return {name: _request(rules.defaults, matched) for name, matched in matching.items()}
 
 
-def overridden(requests: Mapping[str, Request], overrides: Mapping[str, Override]) -> dict[str, Request]:
+def overridden(
+    requests: Mapping[str, OperatorRequest], overrides: Mapping[str, Override]
+) -> dict[str, OperatorRequest]:
     changed = dict(requests)
     for name, override in overrides.items():
         settings = replace(requests[name].settings, **override.changes)
@@ -52,10 +54,10 @@ def overridden(requests: Mapping[str, Request], overrides: Mapping[str, Override
     return changed
 
 
-def _request(defaults: Settings, matching: Sequence[Rule]) -> Request:
+def _request(defaults: Settings, matching: Sequence[Rule]) -> OperatorRequest:
     if not matching:
-        return Request(defaults)
+        return OperatorRequest(defaults)
     rule = matching[-1]
     settings = replace(defaults, **rule.changes)
     reason = f"excluded by {rule}" if settings.exclude else f"set by the rule {rule}"
-    return Request(settings, rule, reason)
+    return OperatorRequest(settings, rule, reason)

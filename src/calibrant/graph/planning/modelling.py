@@ -147,7 +147,7 @@ class Modeller:
         # The prior is sized so that an error proportional to each channel costs the same under both.
         sized_prior = prior * (measured.per_channel @ profile.power) / (prior @ profile.power + 1e-60)
         blended = (1 - _PRIOR_SHARE) * measured.per_channel + _PRIOR_SHARE * sized_prior
-        return Sensitivity(blended, measured.lower_harm, measured.upper_harm)
+        return Sensitivity(blended, measured.lower_amplification, measured.upper_amplification)
 
     def _consumer(self, placed: PlacedLayer, matrix: np.ndarray, channels: int, output_power: float) -> Consumer:
         assert placed.scheme

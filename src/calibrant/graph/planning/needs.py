@@ -27,7 +27,7 @@ def needs_of(placement: Placement, walked: Collection[PlacedLayer] = ()) -> Need
 
 
 def layers_to_walk(placement: Placement) -> list[PlacedLayer]:
-    """The layers below 8 bits that get the full second moments of their input, rather than a sample of rows."""
+    """The layers below 8 bits that get the full Hessian of their input, rather than a sample of rows."""
     return [placed for placed in placement.layers.values() if _gains_from_walk(placement, placed)]
 
 

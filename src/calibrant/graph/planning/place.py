@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from calibrant.core.network.channels import channel_view
 from calibrant.core.network.graph import Network, Op
-from calibrant.core.network.layers import Layer, Slot, find_layers
+from calibrant.core.network.layers import Layer, OperatorInput, find_layers
 from calibrant.core.network.operators import RECURRENT, WEIGHTED
 from calibrant.core.numerics import Scheme
 from calibrant.core.recipes.rules import Override, RuleSet
 from calibrant.core.recipes.settings import DYNAMIC, NONE
 from calibrant.graph.planning.entries import FLOAT_EDGES, EdgeTypes, Mode
-from calibrant.graph.planning.matching import Request, match_rules, overridden
+from calibrant.graph.planning.matching import OperatorRequest, match_rules, overridden
 from calibrant.graph.planning.placement import Defect, FloatOperator, Operand, PlacedLayer, Placement, Quantizers
 from calibrant.graph.planning.schemes import activation_format, weight_scheme
 from calibrant.graph.planning.target import Target
@@ -63,7 +63,7 @@ def place(
     )
 
 
-def _place_layer(layer: Layer, request: Request, target: Target, defects: Mapping[str, Defect]) -> PlacedLayer:
+def _place_layer(layer: Layer, request: OperatorRequest, target: Target, defects: Mapping[str, Defect]) -> PlacedLayer:
     settings = request.settings
     if settings.exclude:
         return PlacedLayer(layer, settings, Mode.FLOAT, request.reason or "excluded", widened=request.is_overridden)
@@ -77,14 +77,14 @@ def _place_layer(layer: Layer, request: Request, target: Target, defects: Mappin
     return PlacedLayer(layer, settings, mode, reason, None if mode is Mode.FLOAT else scheme)
 
 
-def _lost_its_quantizer(placed: PlacedLayer, by_the_rules: Request, target: Target) -> bool:
+def _lost_its_quantizer(placed: PlacedLayer, by_the_rules: OperatorRequest, target: Target) -> bool:
     """Whether an override took away the rounding of a linear layer's input, and left its weights at 8 bits or more."""
     if not placed.layer.is_linear or placed.scheme is None or placed.scheme.format.bits < 8:
         return False
     return activation_format(placed.settings, target) == NONE != activation_format(by_the_rules.settings, target)
 
 
-def _mode(layer: Layer, request: Request, target: Target, input_defect: Defect | None) -> tuple[Mode, str]:
+def _mode(layer: Layer, request: OperatorRequest, target: Target, input_defect: Defect | None) -> tuple[Mode, str]:
     """How a layer with a usable weight computes, and why."""
     settings = request.settings
     activations = activation_format(settings, target)
@@ -131,7 +131,7 @@ def _stored_only(placement: Placement, target: Target) -> list[Operand]:
     operands = []
     for op in placement.network.ops:
         if op.kind in target.stored_only and not placement.settings[op.name].exclude:
-            for slot in (Slot(op, 1), Slot(op, 2)):
+            for slot in (OperatorInput(op, 1), OperatorInput(op, 2)):
                 weight = placement.network.constants.get(slot.tensor)
                 if weight and weight.is_float and slot.tensor not in placement.defects:
                     operands.append(Operand(slot, scheme))

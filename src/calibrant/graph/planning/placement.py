@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from calibrant.core.network.graph import Network, Op
-from calibrant.core.network.layers import Layer, Slot
+from calibrant.core.network.layers import Layer, OperatorInput
 from calibrant.core.numerics import Scheme
 from calibrant.core.recipes.settings import Settings
 from calibrant.core.stats import View
@@ -77,7 +77,7 @@ class ActivationQuantizer:
 class Operand(NamedTuple):
     """A constant that is quantized, and is neither a layer's weight nor its bias."""
 
-    slot: Slot
+    slot: OperatorInput
     scheme: Scheme
 
 

@@ -11,7 +11,7 @@ from calibrant.core.network.graph import Network
 from calibrant.core.recipes.rules import Override, RuleSet
 from calibrant.core.recipes.settings import AUTO, NONE
 from calibrant.core.stats import Statistics
-from calibrant.graph.planning.activations import Option
+from calibrant.graph.planning.activations import RangeOption
 from calibrant.graph.planning.defects import activation_defects, constant_defects
 from calibrant.graph.planning.entries import FLOAT_EDGES, EdgeTypes, Mode
 from calibrant.graph.planning.gates import IN_FLOAT, Gate, better_in_float, integer_gates
@@ -152,7 +152,7 @@ class Planner:
             )
         return _in_float(in_float)
 
-    def _chosen(self, placement: Placement) -> list[tuple[Group, Option]]:
+    def _chosen(self, placement: Placement) -> list[tuple[Group, RangeOption]]:
         return self._solver.choose_options(placement, self._price_of_time)
 
 

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from calibrant.core.network.graph import Op
-from calibrant.core.network.layers import BIAS_INDEX, Slot
+from calibrant.core.network.layers import BIAS_INDEX, OperatorInput
 from calibrant.graph.planning.entries import Mode
 from calibrant.graph.planning.placement import PlacedLayer, Placement
 
@@ -28,8 +28,8 @@ class Region:
     tensors: tuple[str, ...]
     consumers: tuple[PlacedLayer, ...]  # take the transform out
     producers: tuple[PlacedLayer, ...]  # put it in
-    scales: tuple[Slot, ...] = ()  # the factors of normalizations, which put it in too
-    offsets: tuple[Slot, ...] = ()  # and the terms that they add
+    scales: tuple[OperatorInput, ...] = ()  # the factors of normalizations, which put it in too
+    offsets: tuple[OperatorInput, ...] = ()  # and the terms that they add
     ceiling: float = math.inf  # the bound of a Clip in it, which no channel may be raised beyond
 
     @property
@@ -91,8 +91,8 @@ class _Search:
         self._axis = axis
         self._consumers: list[PlacedLayer] = []
         self._producers: list[PlacedLayer] = []
-        self._scales: list[Slot] = []
-        self._offsets: list[Slot] = []
+        self._scales: list[OperatorInput] = []
+        self._offsets: list[OperatorInput] = []
         self._passed: list[Op] = []
 
     def around(self, start: str) -> Region | None:
@@ -155,7 +155,9 @@ class _Search:
         if any(operand.scheme.format.bits <= 8 for operand in operands):
             return False  # its constants are rounded to one grid, which gains would make too coarse
 
-        vectors = [Slot(op, position) for position, name in enumerate(op.inputs) if self._is_channel_vector(name)]
+        vectors = [
+            OperatorInput(op, position) for position, name in enumerate(op.inputs) if self._is_channel_vector(name)
+        ]
         if op.kind in _NORMALIZATIONS:
             parameters = [name for name in op.inputs[1:] if name]
             if len(vectors) != len(parameters):

@@ -9,7 +9,7 @@ from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import find_layers
 from calibrant.core.recipes.rules import RuleSet
 from calibrant.core.stats import Statistics, row_samples
-from calibrant.graph.planning.activations import Option, cheapest, options_for
+from calibrant.graph.planning.activations import RangeOption, cheapest, options_for
 from calibrant.graph.planning.assemble import Chosen, assemble, awq_choice, layer_contexts, quantizer_grids
 from calibrant.graph.planning.costs import Clock
 from calibrant.graph.planning.entries import LayerPlan
@@ -37,7 +37,7 @@ class Solver:
         self._target = target
         self._stats = stats
         self._walk = walk
-        self._options: dict[Hashable, list[Option]] = {}
+        self._options: dict[Hashable, list[RangeOption]] = {}
         self._layer_plans: dict[Hashable, LayerPlan] = {}
         self._walked_names: set[str] = set()
         self._walked: Sequence[LowBitGroup] = ()
@@ -63,7 +63,7 @@ class Solver:
         groups = find_groups(placement, self._target, self._stats, walked_names)
         modeller = Modeller(placement, self.estimates)
 
-        def options(group: Group) -> list[Option]:
+        def options(group: Group) -> list[RangeOption]:
             key = _group_key(placement, group)
             if key not in self._options:
                 self._options[key] = options_for(group, modeller, self._target, self._stats, self.clock)

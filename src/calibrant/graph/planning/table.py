@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from calibrant.core.algorithms.mixed_precision import Precision, Rounding, Table, Unit
+from calibrant.core.algorithms.mixed_precision import ActivationError, OptionTable, Precision, Unit
 from calibrant.core.network.graph import Op
 from calibrant.core.numerics import Scheme
 from calibrant.core.recipes.settings import NONE
-from calibrant.graph.planning.activations import Option
+from calibrant.graph.planning.activations import RangeOption
 from calibrant.graph.planning.costs import Clock
 from calibrant.graph.planning.entries import Mode
 from calibrant.graph.planning.groups import Group
@@ -28,8 +28,8 @@ _LEVELS_OF_A_BYTE = 255
 
 
 def build_table(
-    modeller: Modeller, target: Target, clock: Clock, chosen: Sequence[tuple[Group, Option]], narrow: bool
-) -> Table:
+    modeller: Modeller, target: Target, clock: Clock, chosen: Sequence[tuple[Group, RangeOption]], narrow: bool
+) -> OptionTable:
     """`chosen` holds the option for each group of quantizers. `narrow` also offers 4-bit weights."""
     placement = modeller.placement
     quantized = [placed for placed in placement.layers.values() if placed.scheme]
@@ -42,11 +42,11 @@ def build_table(
     units += [_table_unit(modeller, name, gathers) for name, gathers in placement.tables.items()]
     unit_of = {operator: unit.name for unit in units for operator in unit.operators}
     roundings = [
-        Rounding(rounding.error, frozenset(unit_of[layer] for layer in rounding.units))
+        ActivationError(rounding.error, frozenset(unit_of[layer] for layer in rounding.units))
         for rounding in (*_static_roundings(placement, chosen), *_dynamic_roundings(modeller, quantized))
     ]
     by_name = {unit.name: _locked(unit) if placement.ruled.intersection(unit.operators) else unit for unit in units}
-    return Table(by_name, roundings)
+    return OptionTable(by_name, roundings)
 
 
 def _joined_by_weight(layers: Sequence[PlacedLayer], units: Sequence[Unit]) -> list[Unit]:
@@ -74,7 +74,7 @@ def _layer_unit(
     target: Target,
     clock: Clock,
     placed: PlacedLayer,
-    given: tuple[Group, Option] | None,
+    given: tuple[Group, RangeOption] | None,
     narrow: bool,
 ) -> Unit:
     """`given` is how the layer's input is quantized, if it is."""
@@ -148,15 +148,15 @@ def _table_unit(modeller: Modeller, name: str, gathers: Sequence[Op]) -> Unit:
     return Unit(name, tuple(op.name for op in gathers), (rounded, exact), start=0, is_layer=False)
 
 
-def _static_roundings(placement: Placement, chosen: Sequence[tuple[Group, Option]]) -> Iterator[Rounding]:
+def _static_roundings(placement: Placement, chosen: Sequence[tuple[Group, RangeOption]]) -> Iterator[ActivationError]:
     for group, option in chosen:
         for quantizer, choice in zip(group.quantizers, option.ranges, strict=True):
             error = choice.likely_error
             layers = _layers_that_need(placement, quantizer)
             if quantizer.serves_all or not layers:
-                yield Rounding(error, layers)
+                yield ActivationError(error, layers)
             else:  # each layer can get the float tensor by itself
-                yield from (Rounding(error / len(layers), frozenset([name])) for name in sorted(layers))
+                yield from (ActivationError(error / len(layers), frozenset([name])) for name in sorted(layers))
 
 
 def _layers_that_need(placement: Placement, quantizer: ActivationQuantizer) -> frozenset[str]:
@@ -178,9 +178,9 @@ def _is_static(placement: Placement, op: Op) -> bool:
     return op.name in placement.layers and placement.layers[op.name].mode is Mode.STATIC
 
 
-def _dynamic_roundings(modeller: Modeller, layers: Sequence[PlacedLayer]) -> Iterator[Rounding]:
+def _dynamic_roundings(modeller: Modeller, layers: Sequence[PlacedLayer]) -> Iterator[ActivationError]:
     for placed in layers:
         given = modeller.estimates.of_input(placed.layer)
         if placed.mode is Mode.DYNAMIC and given:
             step = given.spread / _LEVELS_OF_A_BYTE
-            yield Rounding(given.sensitivity.total * step**2 / 12, frozenset([placed.name]))
+            yield ActivationError(given.sensitivity.total * step**2 / 12, frozenset([placed.name]))

@@ -10,7 +10,7 @@ import numpy as np
 from calibrant.core.algorithms.bias import bias_correction
 from calibrant.core.algorithms.gains import awq_gain
 from calibrant.core.algorithms.gptq import factors_of_sample, round_with_feedback
-from calibrant.core.algorithms.input_moments import InputMoments
+from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import clipped_grid, round_low_bit
 from calibrant.core.algorithms.pairing import PAIR_LIMIT, largest_pair, partners
 from calibrant.core.network.layers import Layer
@@ -95,20 +95,20 @@ def solve_low_bit_group(layers: Sequence[PlacedLayer], gram: GramStats) -> LowBi
     gain = None
     if all(placed.settings.smoothing for placed in layers):
         gain = awq_gain([placed.layer.matrix() for placed in layers], gram.gram, first_scheme)
-    moments = InputMoments(gram, gain)
-    plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, moments, gain), layers)
+    hessian = Hessian(gram, gain)
+    plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, hessian, gain), layers)
     return LowBitGroup(tuple(layers), tuple(plans), None if gain is None else ChannelTransform(gain))
 
 
-def _solve_low_bit_layer(placed: PlacedLayer, moments: InputMoments, gain: np.ndarray | None) -> LayerPlan:
+def _solve_low_bit_layer(placed: PlacedLayer, hessian: Hessian, gain: np.ndarray | None) -> LayerPlan:
     layer = placed.layer
     assert placed.scheme
     clipping = placed.settings.clipping
     feedback = placed.settings.error_feedback and not placed.scheme.format.is_float
     if not feedback:
-        moments = moments.uncorrelated()
+        hessian = hessian.uncorrelated()
     matrix = layer.matrix() if gain is None else layer.matrix() / gain
-    grid, codes = round_low_bit(matrix, moments, placed.scheme, clipping=clipping)
+    grid, codes = round_low_bit(matrix, hessian, placed.scheme, clipping=clipping)
 
     steps = []
     if gain is not None:

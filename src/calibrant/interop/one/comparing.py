@@ -8,7 +8,7 @@ from typing import Any
 
 from calibrant.errors import CalibrantError, printable
 from calibrant.evaluate.goldens import MAX_GOLDEN_BYTES, QUANTIZED_FIELDS, mismatches
-from calibrant.interop.one.modes import Mode, as_mode
+from calibrant.interop.one.modes import OneMode, as_mode
 from calibrant.support.files import PathLike
 
 # What is compared, by stage. The other stages have QUANTIZED_FIELDS.
@@ -85,7 +85,7 @@ def _agrees(tensor: Mapping[str, Any], name: str, folder: PathLike, fields: Sequ
     return not found
 
 
-def _compare_dump(path: Path, folder: Path, mode: Mode) -> list[str]:
+def _compare_dump(path: Path, folder: Path, mode: OneMode) -> list[str]:
     import h5py
 
     goldens = sorted(folder.glob("*.json"))

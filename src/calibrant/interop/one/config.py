@@ -15,14 +15,14 @@ from calibrant.support.files import PathLike, read_json
 from calibrant.support.validation import validated
 
 
-class Precision(NamedTuple):
+class OnePrecision(NamedTuple):
     """A number format and a granularity, in ONE's words."""
 
     dtype: str
     granularity: str
 
     @classmethod
-    def checked(cls, dtype: str, granularity: str, weights_only: bool = False) -> Precision:
+    def checked(cls, dtype: str, granularity: str, weights_only: bool = False) -> OnePrecision:
         dtypes = ("int8", "int16", "int4") if weights_only else ("uint8", "int16")
         dtype = choose("dtype for this stage:", dtype, dtypes)
         granularity = choose("granularity", granularity, ("layer", "channel"))
@@ -96,14 +96,14 @@ class Config:
         self.dtype = document.default_quantization_dtype
         self.granularity = document.default_granularity
 
-    def by_operator(self, network: Network, aliases: Mapping[str, str]) -> dict[str, Precision]:
+    def by_operator(self, network: Network, aliases: Mapping[str, str]) -> dict[str, OnePrecision]:
         """The precision of each operator that the config lists. `aliases` has the network's name for other names."""
         producers = _producers(network)
         producers |= {alias: producers[tensor] for alias, tensor in aliases.items() if tensor in producers}
-        chosen: dict[str, Precision] = {}
+        chosen: dict[str, OnePrecision] = {}
         listed: set[str] = set()
         for entry in self._entries:
-            precision = Precision.checked(entry.dtype, entry.granularity)
+            precision = OnePrecision.checked(entry.dtype, entry.granularity)
             for tensor in self._fitting_names(entry, producers):
                 operator = producers[tensor]
                 if tensor in listed or chosen.get(operator, precision) != precision:

@@ -28,9 +28,9 @@ from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.solver import Solver
 from calibrant.graph.planning.target import Target
 from calibrant.interop.one.circle_subject import CircleSubject
-from calibrant.interop.one.config import Config, Precision
+from calibrant.interop.one.config import Config, OnePrecision
 from calibrant.interop.one.inputs import raw_files, samples
-from calibrant.interop.one.modes import Mode, as_mode
+from calibrant.interop.one.modes import OneMode, as_mode
 from calibrant.interop.one.onnx_subject import OnnxSubject
 from calibrant.interop.one.subjects import Outcome, Subject
 from calibrant.support.files import PathLike
@@ -88,8 +88,8 @@ def run(
     if chosen.mixed and config is None:
         raise CalibrantError(f"{chosen.name} needs the layers' types. Give --config qconf.json.")
     weights_only = chosen.stage == "wo_quantization"
-    usual = Precision("int8", "channel") if weights_only else Precision("uint8", "layer")
-    default = Precision.checked(
+    usual = OnePrecision("int8", "channel") if weights_only else OnePrecision("uint8", "layer")
+    default = OnePrecision.checked(
         dtype or options.dtype or usual.dtype, granularity or options.granularity or usual.granularity, weights_only
     )
     method: Calibrator = BatchPercentile(max_percentile, min_percentile)
@@ -119,7 +119,7 @@ def run(
     return outcome.dump
 
 
-def _edges(mode: Mode, inputs: str | Sequence[str] | None, outputs: str | Sequence[str] | None) -> EdgeTypes | None:
+def _edges(mode: OneMode, inputs: str | Sequence[str] | None, outputs: str | Sequence[str] | None) -> EdgeTypes | None:
     """None in a stage that leaves all activations in float."""
     if mode.stage == "quantization":
         return EdgeTypes.of(inputs, outputs)
@@ -139,8 +139,8 @@ class _Flow:
     target: Target
     edges: EdgeTypes
     method: Calibrator
-    default: Precision
-    by_operator: Mapping[str, Precision]
+    default: OnePrecision
+    by_operator: Mapping[str, OnePrecision]
 
     def rules(self, with_activations: bool) -> RuleSet:
         return RuleSet(Settings(method=self.method, **self.default.settings(with_activations)))

@@ -13,7 +13,7 @@ from torch import nn
 
 from calibrant.backends.torch.dispatch import forwards_replaced
 from calibrant.backends.torch.layers import is_transposed_linear
-from calibrant.llm.checkpoint.model import Stage
+from calibrant.llm.checkpoint.model import DecoderLayer
 
 _INT8 = torch.iinfo(torch.int8)
 
@@ -29,26 +29,26 @@ def rounding_inputs(layers: Collection[nn.Module]) -> AbstractContextManager[Non
     return forwards_replaced({layer: partial(round_and_run, layer.forward) for layer in layers})
 
 
-def find_producer(stage: Stage, group: Sequence[str], candidates: Sequence[str]) -> str | None:
+def find_producer(decoder_layer: DecoderLayer, group: Sequence[str], candidates: Sequence[str]) -> str | None:
     """The norm or linear layer whose weight and bias can take a gain for each channel that this group reads.
 
-    Each candidate is tried: its rows are scaled, the group's input is scaled back, and the stage must give what it
-    gave before. The gains are powers of two, so that holds exactly, and the weights are restored exactly.
+    Each candidate is tried: its rows are scaled, the group's input is scaled back, and the output must stay as it
+    was. The gains are powers of two, so that holds exactly, and the weights are restored exactly.
     """
-    consumers: list[Any] = [stage.module.get_submodule(name) for name in group]
+    consumers: list[Any] = [decoder_layer.module.get_submodule(name) for name in group]
     width = consumers[0].weight.shape[0 if is_transposed_linear(consumers[0]) else 1]
     gain = 2.0 ** (torch.arange(width) % 3 - 1)
-    expected = stage.run(*stage.example)
+    expected = decoder_layer.run(*decoder_layer.example)
 
     def undo_and_run(forward: Callable[..., Any], inputs: torch.Tensor) -> torch.Tensor:
         return forward(inputs / gain)
 
     for name in candidates:
-        part: Any = stage.module.get_submodule(name)
+        part: Any = decoder_layer.module.get_submodule(name)
         if len(part.weight) != width or is_transposed_linear(part):
             continue
         with _scaled(part, gain), forwards_replaced({each: partial(undo_and_run, each.forward) for each in consumers}):
-            if np.array_equal(stage.run(*stage.example), expected):
+            if np.array_equal(decoder_layer.run(*decoder_layer.example), expected):
                 return name
     return None
 

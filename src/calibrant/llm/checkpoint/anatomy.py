@@ -1,4 +1,4 @@
-"""Learns how a decoder block computes by watching one call of it, so that no architecture needs a table."""
+"""Learns how a decoder layer computes by watching one call of it, so that no architecture needs a table."""
 
 from __future__ import annotations
 
@@ -59,13 +59,13 @@ class _Watcher:
 
 
 @contextmanager
-def watching(block: nn.Module, name: str, layers: Mapping[str, nn.Module]) -> Iterator[Callable[[], Anatomy]]:
-    """Yields a function that tells what the block has done so far. Only `layers` count as linear layers."""
+def watching(layer_module: nn.Module, name: str, layers: Mapping[str, nn.Module]) -> Iterator[Callable[[], Anatomy]]:
+    """Yields a function that tells what the decoder layer has done so far. Only `layers` count as linear layers."""
     watcher = _Watcher()
     with ExitStack() as hooks:
-        for part_name, part in block.named_modules(prefix=name):
+        for part_name, part in layer_module.named_modules(prefix=name):
             if part_name in layers:
                 hooks.enter_context(part.register_forward_hook(partial(watcher.after_layer, part_name)))
-            elif part is not block:
+            elif part is not layer_module:
                 hooks.enter_context(part.register_forward_hook(partial(watcher.after_part, part_name)))
         yield watcher.anatomy

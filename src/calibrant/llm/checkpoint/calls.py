@@ -17,7 +17,7 @@ class Interrupt(Exception):
 
 
 def first_output(result: Any) -> Any:
-    """Blocks and their parts give a tensor, or a sequence that begins with it."""
+    """Decoder layers and their parts give a tensor, or a sequence that begins with it."""
     return result[0] if isinstance(result, tuple | list) else result
 
 
@@ -29,22 +29,22 @@ def with_first_output(like: Any, tensor: torch.Tensor | None) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class BlockCall:
-    """What a decoder block gets besides the hidden states: masks, positions and the like."""
+class LayerArguments:
+    """What a decoder layer gets besides the hidden states: masks, positions and the like."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     hidden_by_keyword: bool
 
     @classmethod
-    def split(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, BlockCall]:
+    def split(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, LayerArguments]:
         """The hidden states of a call, and the rest of it."""
         if args:
             return args[0], cls(args[1:], kwargs, hidden_by_keyword=False)
         others = {name: value for name, value in kwargs.items() if name != _HIDDEN_KEYWORD}
         return kwargs.get(_HIDDEN_KEYWORD), cls((), others, hidden_by_keyword=True)
 
-    def run(self, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
+    def run(self, layer_module: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
         if self.hidden_by_keyword:
-            return first_output(block(**{_HIDDEN_KEYWORD: hidden}, **self.kwargs))
-        return first_output(block(hidden, *self.args, **self.kwargs))
+            return first_output(layer_module(**{_HIDDEN_KEYWORD: hidden}, **self.kwargs))
+        return first_output(layer_module(hidden, *self.args, **self.kwargs))

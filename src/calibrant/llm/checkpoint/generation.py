@@ -13,7 +13,7 @@ import transformers
 from calibrant.llm.checkpoint.model import CheckpointModel
 from calibrant.support.progress import broadcast
 
-# More of either is faster: fewer blocks are read again for each token, and more texts share each reading.
+# More of either is faster: fewer decoder layers are read again for each token, and more texts share each reading.
 _RESIDENT_BYTES = 1 << 30
 _CACHE_BYTES = 1 << 30
 _LIKELIEST_TOKENS = 50  # that each is drawn from; more give more varied text, and more nonsense
@@ -43,7 +43,7 @@ def continue_prompts(model: CheckpointModel, prompts: Sequence[Sequence[int]], n
 
 
 def _return_freed_memory() -> None:
-    """Keys and values were allocated between the blocks' weights, and glibc would keep the gigabytes of holes."""
+    """Keys and values were allocated between the weights, and glibc would keep the gigabytes of holes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -66,15 +66,17 @@ def _padded_on_the_left(prompts: Sequence[Sequence[int]]) -> tuple[torch.Tensor,
 
 
 def _resident_bytes(model: CheckpointModel) -> int:
-    """Zero for a large model, where the few blocks that fit would add to the peak and save next to no reading."""
-    all_blocks = sum(parameter.nbytes for block in model.blocks.values() for parameter in block.parameters())
-    return _RESIDENT_BYTES if all_blocks <= 2 * _RESIDENT_BYTES else 0
+    """Zero for a large model, where the few layers that fit would add to the peak and save next to no reading."""
+    all_layers = sum(
+        parameter.nbytes for layer_module in model.decoder_layers.values() for parameter in layer_module.parameters()
+    )
+    return _RESIDENT_BYTES if all_layers <= 2 * _RESIDENT_BYTES else 0
 
 
 def _cache_bytes_per_token(model: CheckpointModel) -> int:
-    """Keys and values in float32, for all blocks."""
+    """Keys and values in float32, for all decoder layers."""
     config = model.module.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     width = model.module.get_input_embeddings().weight.shape[1]
-    return int(2 * 4 * len(model.blocks) * width * share)
+    return int(2 * 4 * len(model.decoder_layers) * width * share)

@@ -1,4 +1,4 @@
-"""Runs one stage backwards, and tells what each of its linear layers read and what its output's gradient was."""
+"""Runs one decoder layer backwards, and gives each of its linear layers' inputs and output gradients."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from calibrant.llm.checkpoint.model import Entry, Stage
+from calibrant.llm.checkpoint.model import BatchContext, DecoderLayer
 
 _seen: ContextVar[dict[str, tuple[torch.Tensor, torch.Tensor]]] = ContextVar("this thread's inputs and outputs")
 
@@ -25,12 +25,12 @@ class LayerTrace(NamedTuple):
 
 
 class Backward(NamedTuple):
-    gradient: np.ndarray  # of the loss, by the stage's input
+    gradient: np.ndarray  # of the loss, by the decoder layer's input
     layers: Mapping[str, LayerTrace]
 
 
 @contextmanager
-def tracing(stage: Stage) -> Iterator[None]:
+def tracing(decoder_layer: DecoderLayer) -> Iterator[None]:
     """`backward` may be called, on several threads, for as long as the context lasts."""
 
     def note(name: str, layer: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
@@ -38,23 +38,25 @@ def tracing(stage: Stage) -> Iterator[None]:
         return output.clone()  # later code may change it in place
 
     with ExitStack() as hooks:
-        for name in (name for group in stage.anatomy.groups for name in group):
-            hooks.enter_context(stage.module.get_submodule(name).register_forward_hook(partial(note, name)))
+        for name in (name for group in decoder_layer.anatomy.groups for name in group):
+            hooks.enter_context(decoder_layer.module.get_submodule(name).register_forward_hook(partial(note, name)))
         yield
 
 
 @torch.enable_grad()
-def backward(stage: Stage, hidden: np.ndarray, entry: Entry, gradient: np.ndarray | None, seed: int) -> Backward:
-    """`gradient` is that by the stage's output.
+def backward(
+    decoder_layer: DecoderLayer, hidden: np.ndarray, context: BatchContext, gradient: np.ndarray | None, seed: int
+) -> Backward:
+    """`gradient` is that by the decoder layer's output.
 
-    The last stage takes None. Its loss is the sum of -log p(y) for a token y that is drawn from p at each place, so
+    The head takes None. Its loss is the sum of -log p(y) for a token y that is drawn from p at each place, so
     that the squares of the gradients estimate the Fisher information, which is the curvature of the KL divergence.
     """
     seen: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     token = _seen.set(seen)
     try:
         given = torch.tensor(hidden, requires_grad=True)
-        output = stage.forward(given.clone(), entry)
+        output = decoder_layer.forward(given.clone(), context)
     finally:
         _seen.reset(token)
     by_output = _gradient_by_logits(output.detach(), seed) if gradient is None else torch.from_numpy(gradient)

@@ -6,7 +6,7 @@ from typing import Any
 
 from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.llm.compressed.layers import EXPERTS, Survey
-from calibrant.llm.container import Role
+from calibrant.llm.container import MatrixRole
 
 _INT8_FOR_EACH_TOKEN = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
 
@@ -27,7 +27,7 @@ def quantization_config(found: Survey, formats: Mapping[str, IntegerBlocks], rou
         names = {layer.module, name.removesuffix(".weight")}
         if name not in formats:
             ignored |= names
-        elif layer.role is Role.EXPERT:
+        elif layer.role is MatrixRole.EXPERT:
             experts.add(formats[name])
         else:
             linear[formats[name]] |= names

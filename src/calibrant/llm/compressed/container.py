@@ -17,8 +17,8 @@ from calibrant.llm.compressed.config import quantization_config
 from calibrant.llm.compressed.layers import survey
 from calibrant.llm.compressed.reading import FLOAT_TYPE, WrittenFolder, scaled, signed_codes
 from calibrant.llm.compressed.streaming import Pending, file_size, write_file
-from calibrant.llm.container import ALL_ROWS, Option, Role, Slot, Source
-from calibrant.llm.shards import Parts
+from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, MatrixRole, Slot, StorageType
+from calibrant.llm.shards import Shards
 from calibrant.llm.tensors import check_types, float_tensor, pack_slot
 
 _WORD_BITS = 32
@@ -36,7 +36,7 @@ class CompressedContainer:
 
     float_type = FLOAT_TYPE
 
-    def __init__(self, source: Source, rounds_inputs: bool, group_size: int | None) -> None:
+    def __init__(self, source: FloatCheckpoint, rounds_inputs: bool, group_size: int | None) -> None:
         if rounds_inputs and group_size:
             raise CalibrantError("With int8 activations, vLLM takes one scale for each row. Leave the block size out.")
         self._source = source
@@ -53,30 +53,30 @@ class CompressedContainer:
         int4_groups = _dividing_group(group_size, {source.shapes[name][1] for name in self._survey.layers})
         self._group_sizes = {8: group_size} if rounds_inputs else {4: int4_groups, 8: group_size}
         self.slots = {name: self._slot(name) for name in self._survey.layers}
-        if rounds_inputs and any(slot.role is Role.EXPERT for slot in self.slots.values()):
+        if rounds_inputs and any(slot.role is MatrixRole.EXPERT for slot in self.slots.values()):
             warn("The experts get int8 weights and keep float activations, since transformers loads no W8A8 experts.")
 
     def size(self, types: Mapping[str, str]) -> int:
-        return file_size(self._tensors(Parts(Path()), self._formats(types)))
+        return file_size(self._tensors(Shards(Path()), self._formats(types)))
 
-    def store(self, parts: Parts, name: str, matrices: Iterable[BlockMatrix]) -> None:
-        parts.put(name, *pack_slot(self.slots[name], matrices, with_scales=True))
+    def store(self, shards: Shards, name: str, matrices: Iterable[BlockMatrix]) -> None:
+        shards.put(name, *pack_slot(self.slots[name], matrices, with_scales=True))
 
-    def restore(self, parts: Parts, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
-        bits = int(parts.stored_type(name).removeprefix("int"))
-        return scaled(signed_codes(parts.get(name, "packed", rows), bits), parts.get(name, "scale", rows))
+    def restore(self, shards: Shards, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
+        bits = int(shards.stored_type(name).removeprefix("int"))
+        return scaled(signed_codes(shards.get(name, "packed", rows), bits), shards.get(name, "scale", rows))
 
-    def finish(self, parts: Parts, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
+    def finish(self, shards: Shards, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
         formats = self._formats(types)
         for name in formats:
-            parts.require(name, types[name])
+            shards.require(name, types[name])
         folder = self._source.folder
         config = folder.config
         if formats:
             config["quantization_config"] = quantization_config(self._survey, formats, self._rounds_inputs)
         with write_folder(path, folder, model_card(folder, evidence or "Not measured.")) as staged:
             (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-            write_file(staged / "model.safetensors", self._tensors(parts, formats))
+            write_file(staged / "model.safetensors", self._tensors(shards, formats))
 
     def open(self, path: Path) -> WrittenFolder:
         return WrittenFolder(path, self._survey.layers, self._source)
@@ -89,9 +89,11 @@ class CompressedContainer:
         for bits, group_size in self._group_sizes.items():
             # Loaders cast the scales to the model's type, so they are chosen among its values.
             scheme = IntegerBlocks.symmetric(bits, group_size, scale_type=dtype.name)
-            options[scheme.name] = Option(scheme.nbytes(shape), scheme)
-        if layer.role is not Role.EXPERT:  # transformers loads a quantized model's experts only if they are packed
-            options[FLOAT_TYPE] = Option(math.prod(shape) * dtype.itemsize, None)
+            options[scheme.name] = StorageType(scheme.nbytes(shape), scheme)
+        if (
+            layer.role is not MatrixRole.EXPERT
+        ):  # transformers loads a quantized model's experts only if they are packed
+            options[FLOAT_TYPE] = StorageType(math.prod(shape) * dtype.itemsize, None)
         return Slot(name, shape, layer.role, options, layer.fused)
 
     def _formats(self, types: Mapping[str, str]) -> dict[str, IntegerBlocks]:
@@ -100,29 +102,29 @@ class CompressedContainer:
         chosen = {name: slot.options[types[name]].format for name, slot in self.slots.items()}
         return {name: scheme for name, scheme in chosen.items() if isinstance(scheme, IntegerBlocks)}
 
-    def _tensors(self, parts: Parts, formats: Mapping[str, IntegerBlocks]) -> list[Pending]:
+    def _tensors(self, shards: Shards, formats: Mapping[str, IntegerBlocks]) -> list[Pending]:
         source = self._source
         tensors = []
         for name, shape in source.shapes.items():
             dtype = source.dtypes[name]
             if name in formats:
-                tensors += self._quantized(parts, name, formats[name])
+                tensors += self._quantized(shards, name, formats[name])
             elif name not in self._survey.repeated:
-                tensors.append(Pending(name, tuple(shape), dtype, partial(float_tensor, source, parts, name, dtype)))
+                tensors.append(Pending(name, tuple(shape), dtype, partial(float_tensor, source, shards, name, dtype)))
         return tensors
 
-    def _quantized(self, parts: Parts, name: str, scheme: IntegerBlocks) -> list[Pending]:
+    def _quantized(self, shards: Shards, name: str, scheme: IntegerBlocks) -> list[Pending]:
         """The tensors that stand for one matrix."""
         rows, columns = shape = self.slots[name].shape
         dtype = self._source.dtypes[name]
         groups = columns // (scheme.block_size or columns)
-        scale = Pending(f"{name}_scale", (rows, groups), dtype, lambda: parts.get(name, "scale").astype(dtype))
-        if self._rounds_inputs and self.slots[name].role is not Role.EXPERT:
-            return [scale, Pending(name, shape, np.dtype("i1"), lambda: signed_codes(parts.get(name, "packed"), 8))]
+        scale = Pending(f"{name}_scale", (rows, groups), dtype, lambda: shards.get(name, "scale").astype(dtype))
+        if self._rounds_inputs and self.slots[name].role is not MatrixRole.EXPERT:
+            return [scale, Pending(name, shape, np.dtype("i1"), lambda: signed_codes(shards.get(name, "packed"), 8))]
         words = columns * scheme.bits // _WORD_BITS
         return [
             scale,
-            Pending(f"{name}_packed", (rows, words), np.dtype("<i4"), lambda: parts.get(name, "packed").view("<i4")),
+            Pending(f"{name}_packed", (rows, words), np.dtype("<i4"), lambda: shards.get(name, "packed").view("<i4")),
             Pending(f"{name}_shape", (2,), np.dtype("<i8"), lambda: np.array(shape, "<i8")),
         ]
 

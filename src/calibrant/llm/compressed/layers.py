@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from calibrant.errors import CalibrantError
-from calibrant.llm.container import Role, Source
+from calibrant.llm.container import FloatCheckpoint, MatrixRole
 from calibrant.llm.tensors import are_tied
 
 EXPERTS = r".*\.experts\.\d+\."  # matches the name of any one expert's layer
@@ -36,7 +36,7 @@ _OUTPUTS_PER_WORD = 8  # vLLM's kernels pack the outputs too, in words of 32 bit
 
 
 @dataclass(frozen=True)
-class Layer:
+class StoredLayer:
     """A matrix that can be quantized.
 
     Args:
@@ -46,7 +46,7 @@ class Layer:
     """
 
     module: str
-    role: Role
+    role: MatrixRole
     fused: str
 
 
@@ -62,14 +62,14 @@ class Survey:
         repeated: Stored tensors that only repeat the embedding.
     """
 
-    layers: Mapping[str, Layer]
+    layers: Mapping[str, StoredLayer]
     left_in_float: Mapping[str, str]
     float_modules: tuple[str, ...]
     tied: bool
     repeated: frozenset[str]
 
 
-def survey(source: Source) -> Survey:
+def survey(source: FloatCheckpoint) -> Survey:
     """Sort a checkpoint's matrices, without loading the model's weights."""
     model = _skeleton(source)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -91,7 +91,7 @@ def survey(source: Source) -> Survey:
         elif reason := _module_problem(model, decoder, module, modules.get(module)) or _shape_problem(shape):
             reasons[name] = reason
         else:
-            layers[name] = Layer(module, Role.LINEAR, _fused_name(name))
+            layers[name] = StoredLayer(module, MatrixRole.LINEAR, _fused_name(name))
 
     broken = {_fused_name(name) for name in reasons}
     for name in [name for name, layer in layers.items() if layer.fused in broken]:
@@ -107,7 +107,7 @@ def survey(source: Source) -> Survey:
     return Survey(layers, reasons, tuple(sorted(float_modules)), tied, repeated)
 
 
-def _skeleton(source: Source) -> Any:
+def _skeleton(source: FloatCheckpoint) -> Any:
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(copy.deepcopy(source.config), trust_remote_code=False)
@@ -129,7 +129,7 @@ def _unsupported(cause: str) -> CalibrantError:
     return CalibrantError(f"This model cannot be written as compressed-tensors: {cause}. Choose another target.")
 
 
-def _loaded_names(source: Source, model: Any) -> tuple[dict[str, str], set[str]]:
+def _loaded_names(source: FloatCheckpoint, model: Any) -> tuple[dict[str, str], set[str]]:
     """The parameter that each stored tensor is loaded into, and the tensors that are joined or split on the way."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
@@ -144,7 +144,7 @@ def _loaded_names(source: Source, model: Any) -> tuple[dict[str, str], set[str]]
     return loaded_as, converted
 
 
-def _tying(source: Source, model: Any, loaded_as: Mapping[str, str]) -> tuple[bool, frozenset[str]]:
+def _tying(source: FloatCheckpoint, model: Any, loaded_as: Mapping[str, str]) -> tuple[bool, frozenset[str]]:
     """Whether the head is the embedding, and the stored head if it is only a copy."""
     stored_as = {parameter: name for name, parameter in loaded_as.items()}
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
@@ -154,12 +154,14 @@ def _tying(source: Source, model: Any, loaded_as: Mapping[str, str]) -> tuple[bo
     return tied, frozenset({head} if tied and head and embedding else ())
 
 
-def _expert(name: str, shape: tuple[int, ...]) -> Layer:
+def _expert(name: str, shape: tuple[int, ...]) -> StoredLayer:
     """In a quantized model, transformers takes any weight that it joins or splits for a packed expert's."""
     problem = _shape_problem(shape) if re.match(EXPERTS, name) else "transformers rearranges it on loading"
     if problem:
         raise _unsupported(f"{name!r} can neither stay float nor be quantized, since {problem}")
-    return Layer(name.removesuffix(".weight"), Role.EXPERT, fused="experts")  # it unpacks them all by one scheme
+    return StoredLayer(
+        name.removesuffix(".weight"), MatrixRole.EXPERT, fused="experts"
+    )  # it unpacks them all by one scheme
 
 
 def _module_problem(model: Any, decoder: set[torch.nn.Module], name: str, module: torch.nn.Module | None) -> str | None:

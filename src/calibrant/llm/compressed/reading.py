@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from calibrant.errors import CalibrantError
 from calibrant.hub import find_folder
 from calibrant.llm.compressed.checking import config_differences, declared_scheme
-from calibrant.llm.compressed.layers import EXPERTS, Layer
-from calibrant.llm.container import ALL_ROWS, Source
+from calibrant.llm.compressed.layers import EXPERTS, StoredLayer
+from calibrant.llm.container import ALL_ROWS, FloatCheckpoint
 
 FLOAT_TYPE = "none"
 _STORAGES = ("pack-quantized", "int-quantized")
@@ -39,7 +39,7 @@ class WrittenFolder:
         source: The checkpoint.
     """
 
-    def __init__(self, path: Path, layers: Mapping[str, Layer], source: Source) -> None:
+    def __init__(self, path: Path, layers: Mapping[str, StoredLayer], source: FloatCheckpoint) -> None:
         folder = find_folder(path, checkpoint=True)
         self._path = path
         self._shapes = source.shapes

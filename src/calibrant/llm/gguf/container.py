@@ -14,13 +14,13 @@ import numpy as np
 from calibrant.core.numerics.blocks import BlockMatrix
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.errors import printable
-from calibrant.llm.container import ALL_ROWS, Option, Role, Slot, Source
+from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, MatrixRole, Slot, StorageType
 from calibrant.llm.gguf.checking import ROPE_DIVISORS, differences
-from calibrant.llm.gguf.families import EMBEDDING, HEAD, Entry, entries_of, family_of
+from calibrant.llm.gguf.families import EMBEDDING, HEAD, GgufTensor, entries_of, family_of
 from calibrant.llm.gguf.hyperparameters import hyperparameters_of
 from calibrant.llm.gguf.reading import WrittenGguf, file_order
 from calibrant.llm.gguf.vocabulary import vocabulary_keys
-from calibrant.llm.shards import Parts
+from calibrant.llm.shards import Shards
 from calibrant.llm.tensors import are_tied, check_types, float_tensor, pack_slot
 from calibrant.support.files import atomic_write, refuse_overwrite
 from calibrant.support.progress import track
@@ -38,7 +38,7 @@ class GgufContainer:
 
     float_type = "f16"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FloatCheckpoint) -> None:
         self._source = source
         self._family = family_of(source.config)
         self._hyperparameters = hyperparameters_of(source.config, self._family)
@@ -53,18 +53,18 @@ class GgufContainer:
         sizes = [_tensor_size(shape, type_name) for shape, type_name in self._directory(types).values()]
         return sum(map(_aligned, [self._header_size, *sizes]))
 
-    def store(self, parts: Parts, name: str, matrices: Iterable[BlockMatrix]) -> None:
-        parts.put(name, *pack_slot(self.slots[name], matrices, with_scales=False))
+    def store(self, shards: Shards, name: str, matrices: Iterable[BlockMatrix]) -> None:
+        shards.put(name, *pack_slot(self.slots[name], matrices, with_scales=False))
 
-    def restore(self, parts: Parts, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
-        return gguf.dequantize(parts.get(name, "packed", rows), _ggml_type(parts.stored_type(name)))
+    def restore(self, shards: Shards, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
+        return gguf.dequantize(shards.get(name, "packed", rows), _ggml_type(shards.stored_type(name)))
 
-    def finish(self, parts: Parts, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
+    def finish(self, shards: Shards, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
         check_types(self.slots, types)
         refuse_overwrite(path, self._source.folder.files)
         with atomic_write(path) as temporary, closing(self._start(temporary, types)) as writer:
             for entry in track(self._entries, "Writing", len(self._entries)):
-                tensor = self._tensor(parts, entry.name, types.get(entry.name, _VECTOR_TYPE))
+                tensor = self._tensor(shards, entry.name, types.get(entry.name, _VECTOR_TYPE))
                 if entry.interleaved_heads:
                     tensor = tensor[file_order(entry)]
                 writer.write_tensor_data(tensor)
@@ -77,19 +77,19 @@ class GgufContainer:
         divisors = self._hyperparameters.rope_divisors
         return WrittenGguf(path, self._entries, lambda reader: differences(reader, architecture, keys, divisors))
 
-    def _slot(self, entry: Entry, role: Role) -> Slot:
-        options = {self.float_type: Option(_tensor_size(entry.shape, self.float_type), None)}
+    def _slot(self, entry: GgufTensor, role: MatrixRole) -> Slot:
+        options = {self.float_type: StorageType(_tensor_size(entry.shape, self.float_type), None)}
         for name, block_format in GGUF_TYPES.items():
             if name != self.float_type and block_format.fits(entry.shape[1]):
-                options[name] = Option(_tensor_size(entry.shape, name), block_format)
+                options[name] = StorageType(_tensor_size(entry.shape, name), block_format)
         by_size = dict(sorted(options.items(), key=lambda item: item[1].size))
         return Slot(entry.name, entry.shape, role, by_size, fused=entry.name)
 
-    def _tensor(self, parts: Parts, name: str, type_name: str) -> np.ndarray:
+    def _tensor(self, shards: Shards, name: str, type_name: str) -> np.ndarray:
         if type_name in _FLOAT_TYPES:
-            return float_tensor(self._source, parts, name, _FLOAT_TYPES[type_name])
-        parts.require(name, type_name)
-        return parts.get(name, "packed")
+            return float_tensor(self._source, shards, name, _FLOAT_TYPES[type_name])
+        shards.require(name, type_name)
+        return shards.get(name, "packed")
 
     def _directory(self, types: Mapping[str, str]) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and type of each tensor, in the file's order and by its names."""
@@ -128,7 +128,7 @@ class GgufContainer:
         """What tools show as the file's type: that of most of the blocks' weights."""
         weights: Counter[str] = Counter()
         for name, slot in self.slots.items():
-            if slot.role is Role.LINEAR:
+            if slot.role is MatrixRole.LINEAR:
                 weights[types[name]] += math.prod(slot.shape)
         label = f"MOSTLY_{weights.most_common(1)[0][0].upper()}"
         return gguf.LlamaFileType[label if label in gguf.LlamaFileType.__members__ else f"{label}_M"]

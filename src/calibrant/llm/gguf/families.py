@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 
 from calibrant.errors import CalibrantError, some_names
-from calibrant.llm.container import Role, Source
+from calibrant.llm.container import FloatCheckpoint, MatrixRole
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -65,7 +65,7 @@ _SWITCHED_BIASES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class GgufTensor:
     """One tensor of the file.
 
     Args:
@@ -79,7 +79,7 @@ class Entry:
     name: str
     file_name: str
     shape: tuple[int, ...]
-    role: Role | None = None
+    role: MatrixRole | None = None
     interleaved_heads: int = 0
 
 
@@ -110,7 +110,7 @@ def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def entries_of(source: Source, family: Family, tied: bool) -> list[Entry]:
+def entries_of(source: FloatCheckpoint, family: Family, tied: bool) -> list[GgufTensor]:
     """The file's tensors in order, once the checkpoint is seen to hold just those."""
     entries = list(_expected(source.config, family, tied))
     known = {entry.name for entry in entries} | {HEAD}
@@ -127,14 +127,16 @@ def entries_of(source: Source, family: Family, tied: bool) -> list[Entry]:
     return entries
 
 
-def _expected(config: Any, family: Family, tied: bool) -> Iterator[Entry]:
+def _expected(config: Any, family: Family, tied: bool) -> Iterator[GgufTensor]:
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
     name_map = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
 
-    def tensor(name: str, shape: tuple[int, ...], role: Role | None = None, interleaved_heads: int = 0) -> Entry:
+    def tensor(
+        name: str, shape: tuple[int, ...], role: MatrixRole | None = None, interleaved_heads: int = 0
+    ) -> GgufTensor:
         file_name = name_map.get_name(name, try_suffixes=(".weight", ".bias"))
         assert file_name
-        return Entry(name, file_name, shape, role, interleaved_heads)
+        return GgufTensor(name, file_name, shape, role, interleaved_heads)
 
     width = config.hidden_size
     inner = config.intermediate_size
@@ -145,13 +147,13 @@ def _expected(config: Any, family: Family, tied: bool) -> Iterator[Entry]:
         if getattr(config, switch):
             biased.update(_SWITCHED_BIASES[switch])
 
-    def linear(name: str, outputs: int, inputs: int, rotated_heads: int = 0) -> Iterator[Entry]:
+    def linear(name: str, outputs: int, inputs: int, rotated_heads: int = 0) -> Iterator[GgufTensor]:
         heads = rotated_heads if family.interleaves_rope else 0
-        yield tensor(f"{name}.weight", (outputs, inputs), Role.LINEAR, heads)
+        yield tensor(f"{name}.weight", (outputs, inputs), MatrixRole.LINEAR, heads)
         if name.rpartition(".")[2] in biased:
             yield tensor(f"{name}.bias", (outputs,), interleaved_heads=heads)
 
-    yield tensor(EMBEDDING, (config.vocab_size, width), Role.EMBEDDING)
+    yield tensor(EMBEDDING, (config.vocab_size, width), MatrixRole.EMBEDDING)
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
         yield tensor(f"{layer}.input_layernorm.weight", (width,))
@@ -168,4 +170,4 @@ def _expected(config: Any, family: Family, tied: bool) -> Iterator[Entry]:
         yield from linear(f"{layer}.mlp.down_proj", width, inner)
     yield tensor("model.norm.weight", (width,))
     if not tied:
-        yield tensor(HEAD, (config.vocab_size, width), Role.HEAD)
+        yield tensor(HEAD, (config.vocab_size, width), MatrixRole.HEAD)

@@ -10,11 +10,11 @@ import numpy as np
 from calibrant.errors import CalibrantError
 from calibrant.llm.container import ALL_ROWS
 from calibrant.llm.gguf.checking import ROPE_DIVISORS
-from calibrant.llm.gguf.families import Entry
+from calibrant.llm.gguf.families import GgufTensor
 from calibrant.support.files import existing_file
 
 
-def file_order(entry: Entry) -> np.ndarray:
+def file_order(entry: GgufTensor) -> np.ndarray:
     """The checkpoint's row for each row of the file. Within a head, the rows of its two halves take turns."""
     rows = np.arange(entry.shape[0])
     if not entry.interleaved_heads:
@@ -44,7 +44,7 @@ class WrittenGguf:
     rounds_inputs = False
 
     def __init__(
-        self, path: Path, entries: Sequence[Entry], check_keys: Callable[[gguf.GGUFReader], Iterable[str]]
+        self, path: Path, entries: Sequence[GgufTensor], check_keys: Callable[[gguf.GGUFReader], Iterable[str]]
     ) -> None:
         self._path = existing_file(path)
         self._entries = {entry.name: entry for entry in entries}

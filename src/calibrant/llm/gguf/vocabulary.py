@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from calibrant.errors import CalibrantError, some_names, warn
-from calibrant.llm.container import Source
+from calibrant.llm.container import FloatCheckpoint
 from calibrant.llm.gguf.families import unsupported
 from calibrant.llm.gguf.splitting import SPACE, splitting_of
 
@@ -18,7 +18,7 @@ _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _FURTHER_STOPS = ("eot_token_id", "eom_token_id")  # llama.cpp stops at these as it does at the end token
 
 
-def vocabulary_keys(source: Source) -> dict[str, Any]:
+def vocabulary_keys(source: FloatCheckpoint) -> dict[str, Any]:
     """Every `tokenizer.` key of the file, unless llama.cpp would tokenize differently."""
     tokenizer, described = _load(source)
     splitting = splitting_of(described)
@@ -35,7 +35,7 @@ def vocabulary_keys(source: Source) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(tokenizer.chat_template)
 
 
-def _load(source: Source) -> tuple[Any, dict[str, Any]]:
+def _load(source: FloatCheckpoint) -> tuple[Any, dict[str, Any]]:
     """transformers' tokenizer, and the steps that the model was trained with.
 
     The steps come from tokenizer.json where there is one. transformers rebuilds them from the tokenizer's class, and so
@@ -119,7 +119,7 @@ def _scores(pieces: set[str], merges: Sequence[Sequence[str]]) -> dict[str, floa
     return scores
 
 
-def _special_tokens(tokenizer: Any, source: Source) -> dict[str, int | bool]:
+def _special_tokens(tokenizer: Any, source: FloatCheckpoint) -> dict[str, int | bool]:
     """The tokenizer's special tokens, completed from the configs, and which of them it adds to a text."""
     rows = source.config.vocab_size
     generation = source.folder.read_config("generation_config.json")

@@ -7,7 +7,7 @@ import pytest
 from calibrant import CalibrantError
 from calibrant.backends.onnx.seq2seq.decoding import read_decoding
 from calibrant.backends.onnx.seq2seq.generating import NO_TOKEN, Generator
-from calibrant.backends.onnx.seq2seq.stored import load_parts
+from calibrant.backends.onnx.seq2seq.stored import load_seq2seq
 from calibrant.backends.onnx.session import Session
 from calibrant.errors import CalibrantWarning
 from calibrant.hub import find_folder
@@ -23,7 +23,7 @@ WHISPER = {
 
 
 def generator_of(folder):
-    return Generator(load_parts(find_folder(folder)), lambda graph: Session.of(graph.model, graph.name).run)
+    return Generator(load_seq2seq(find_folder(folder)), lambda graph: Session.of(graph.model, graph.name).run)
 
 
 def padded(texts):

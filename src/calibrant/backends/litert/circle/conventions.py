@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from calibrant.backends.litert.circle.operators import check_operators
 from calibrant.backends.litert.circle.simulation import holds_codes
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.graph import FLOAT, Graph, Names, Operator, Options, Subgraph, Tensor
 from calibrant.backends.litert.layouts import WEIGHT_INDEX
 from calibrant.errors import some_names, warn
@@ -34,7 +34,7 @@ def from_file(graph: Graph) -> Graph:
     check_operators(graph)
     for tensor in filter(holds_codes, graph.tensors.values()):
         _check_scales(tensor)
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
 
     def build(subgraph: Subgraph) -> None:
         for operator in subgraph.operators:
@@ -48,7 +48,7 @@ def from_file(graph: Graph) -> Graph:
 
 
 def to_file(graph: Graph) -> Graph:
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
 
     def build(subgraph: Subgraph) -> None:
         sources = {op.outputs[0]: op.inputs[0] for op in subgraph.operators if op.code == "DEQUANTIZE"}
@@ -96,7 +96,7 @@ def _with_its_codes(graph: Graph, operator: Operator, sources: Mapping[str, str]
     return operator
 
 
-def _with_pad_on_grid(editor: Editor, operator: Operator) -> Operator:
+def _with_pad_on_grid(editor: LiteRtEditor, operator: Operator) -> Operator:
     """A plan has no codes for the minus infinity that is padded with before a pool. The lowest code stands for it."""
     if operator.code != "PADV2":
         return operator

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.graph import Graph, Operator, Options, Subgraph
 from calibrant.errors import CalibrantError
 
@@ -31,7 +31,7 @@ def in_litert_operators(graph: Graph) -> Graph:
             )
     if not any(operator.code in _OPERANDS for operator in graph.operators):
         return graph
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
 
     def build(subgraph: Subgraph) -> None:
         for operator in subgraph.operators:
@@ -57,7 +57,7 @@ def check_operators(graph: Graph) -> None:
 
 
 class _Normalization:
-    def __init__(self, editor: Editor, operator: Operator) -> None:
+    def __init__(self, editor: LiteRtEditor, operator: Operator) -> None:
         self._editor = editor
         self._operator = operator
         self._output = editor.tensors[operator.outputs[0]]

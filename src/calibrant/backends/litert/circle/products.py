@@ -9,7 +9,7 @@ import numpy as np
 
 from calibrant.backends.litert.circle.conventions import CONVERSION_SUFFIXES, name_in_file, without_unused_conversions
 from calibrant.backends.litert.circle.simulation import dequantized
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.graph import Graph, Operator, Quantization, Subgraph, Tensor
 from calibrant.backends.litert.layouts import WEIGHT_LAYOUTS, file_position
 from calibrant.backends.litert.write.constants import Constants
@@ -21,7 +21,7 @@ from calibrant.graph.planning.plan import Plan
 
 def with_rounded_weights(graph: Graph, network: Network, plan: Plan) -> Graph:
     """Each weight holds the floats that its codes stand for. It carries its grid, which ONE's last step reuses."""
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
     constants = Constants(editor)
     layers = {layer.name: layer for layer in find_layers(network)}
     entries = {entry.name: entry for entry in plan.layers if entry.grid}
@@ -55,7 +55,7 @@ def as_one_writes_it(written: Graph, original: Graph) -> Graph:
     An operator's outputs and constants keep their names whatever their types. A conversion's output is named after
     its input, as in "x_Quantize", even where it is an output of the model.
     """
-    editor = Editor(written)
+    editor = LiteRtEditor(written)
     originals = {operator.name: operator for operator in original.operators}
     names_in_file = _names_in_file(written, original)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from calibrant.backends.litert.circle.operators import in_litert_operators
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.fusing import unfused
 from calibrant.backends.litert.graph import FLOAT, Graph, Operator, Subgraph, Tensor
 from calibrant.errors import CalibrantError
@@ -22,7 +22,7 @@ def simulated(graph: Graph) -> Graph:
     for tensor in graph.tensors.values():
         if tensor.fields.get("compressionType"):
             raise CalibrantError(f"The constant {tensor.name!r} is compressed. Give the model before that step.")
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
     in_float = editor.rebuilt(lambda subgraph: _Simulator(editor, subgraph).write())
     return in_litert_operators(unfused(in_float))
 
@@ -44,7 +44,7 @@ def holds_codes(tensor: Tensor) -> bool:
 
 
 class _Simulator:
-    def __init__(self, editor: Editor, subgraph: Subgraph) -> None:
+    def __init__(self, editor: LiteRtEditor, subgraph: Subgraph) -> None:
         self._editor = editor
         self._subgraph = subgraph
         self._as_floats: dict[str, str] = {}

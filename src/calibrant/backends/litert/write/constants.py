@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.graph import Operator, Options, Quantization, Tensor
 from calibrant.backends.litert.layouts import WEIGHT_INDEX, WEIGHT_LAYOUTS, file_position
 from calibrant.core.network.layers import BIAS_INDEX, Layer
@@ -18,7 +18,7 @@ from calibrant.graph.planning.entries import ConstantPlan, LayerPlan
 class Constants:
     """Of one subgraph. What several operators would get alike is written once."""
 
-    def __init__(self, editor: Editor) -> None:
+    def __init__(self, editor: LiteRtEditor) -> None:
         self._editor = editor
         self._written: dict[object, str] = {}
         self._dequantized: dict[str, str] = {}

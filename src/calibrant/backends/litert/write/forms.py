@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.graph import FLOAT, Quantization, Tensor
 from calibrant.core.numerics import Grid
 
@@ -22,7 +22,7 @@ class Forms:
     Any other form has its type after that name, as in "x_int8".
     """
 
-    def __init__(self, editor: Editor, outputs: Mapping[str, Form]) -> None:
+    def __init__(self, editor: LiteRtEditor, outputs: Mapping[str, Form]) -> None:
         self._editor = editor
         self._outputs = outputs  # the subgraph's, with the form that each is to have
         self._computed: dict[str, str] = {}  # by activation, the tensor that its producer writes

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant.backends.litert.editing import Editor
+from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.fusing import fused
 from calibrant.backends.litert.graph import FLOAT, Graph, Operator, Options, Quantization, Subgraph
 from calibrant.backends.litert.layouts import file_position
@@ -40,7 +40,7 @@ _FINEST_SUM = {8: 2**18, 16: 2**13}
 def write_plan(graph: Graph, network: Network, plan: Plan, target: Target) -> Graph:
     """The quantized graph. `network` describes `graph`, which was prepared."""
     decisions = _Decisions(network, plan, target)
-    editor = Editor(graph)
+    editor = LiteRtEditor(graph)
     written = editor.rebuilt(lambda subgraph: _SubgraphWriter(editor, subgraph, decisions).write())
     metadata = dict(graph.metadata)
     if metadata.pop(_MEMORY_PLAN, None) is not None:
@@ -118,7 +118,7 @@ class _Decisions:
 
 
 class _SubgraphWriter:
-    def __init__(self, editor: Editor, subgraph: Subgraph, decisions: _Decisions) -> None:
+    def __init__(self, editor: LiteRtEditor, subgraph: Subgraph, decisions: _Decisions) -> None:
         self._editor = editor
         self._subgraph = subgraph
         self._decisions = decisions

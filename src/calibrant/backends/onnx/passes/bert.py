@@ -46,7 +46,7 @@ def _attention(new: Rewriter) -> list[ir.Value] | None:
         return None
     if not _is_common_mask(given.mask, given.hidden):
         return None
-    projected = new.heir("MatMul", given.hidden, given.weight)
+    projected = new.op_with_old_name("MatMul", given.hidden, given.weight)
     if given.bias is not None:
         projected = new.op("Add", projected, given.bias)
     inputs = [*_thirds(new, projected), None, given.mask, given.score_bias]
@@ -89,7 +89,7 @@ def _holds_lengths(mask: ir.Value) -> bool:
 def _embedding(new: Rewriter) -> list[ir.Value]:
     """EmbedLayerNormalization is up to three table lookups, followed by SkipLayerNormalization."""
     given = _EmbeddingInputs(*(input_at(new.node, index) for index in range(len(_EmbeddingInputs._fields))))
-    tokens = new.heir("Gather", given.words, given.ids)
+    tokens = new.op_with_old_name("Gather", given.words, given.ids)
     if given.segment_ids is not None:
         tokens = new.op("Add", tokens, new.op("Gather", given.segments, given.segment_ids))
     position_ids = given.position_ids

@@ -44,7 +44,7 @@ def einsum_as_matmul(new: Rewriter, constants: Collection[ir.Value]) -> list[ir.
     vectors = _arranged(new, activation, activation_axes, rows + summed)
     if len(summed) != 1:
         vectors = new.op("Reshape", vectors, new.integers([*same_rows, depth]))
-    product = new.heir("MatMul", vectors, matrix)
+    product = new.op_with_old_name("MatMul", vectors, matrix)
     if len(columns) != 1:
         product = new.op("Reshape", product, new.integers([*same_rows, *column_sizes]))
     return [_arranged(new, product, rows + columns, result_axes)]
@@ -71,7 +71,7 @@ def product_as_matmul(new: Rewriter) -> list[ir.Value] | None:
         return None  # Einsum broadcasts such an axis, and MatMul does not
     left = _arranged(new, left, left_axes, batch + rows + summed)
     right = _arranged(new, right, right_axes, batch + summed + columns)
-    return [_arranged(new, new.heir("MatMul", left, right), batch + rows + columns, result_axes)]
+    return [_arranged(new, new.op_with_old_name("MatMul", left, right), batch + rows + columns, result_axes)]
 
 
 def _labels(equation: str, operands: Sequence[ir.Value]) -> list[_Axes] | None:

@@ -20,7 +20,7 @@ def _fused_conv(new: Rewriter) -> list[ir.Value] | None:
     parameters = node.attributes.get_floats("activation_params", ())
     if not _is_standard(activation):
         return None
-    result = new.heir("Conv", *node.inputs[:3], **new.attributes(*_CONV_ATTRIBUTES))
+    result = new.op_with_old_name("Conv", *node.inputs[:3], **new.attributes(*_CONV_ATTRIBUTES))
     if (residual := input_at(node, 3)) is not None:
         result = new.op("Add", result, residual)
     if activation == "Clip":
@@ -34,7 +34,7 @@ def _fused_gemm(new: Rewriter) -> list[ir.Value] | None:
     activation = attributes.get_string("activation")
     if not _is_standard(activation):
         return None
-    result = new.heir("Gemm", *new.node.inputs, **new.attributes(*_GEMM_ATTRIBUTES))
+    result = new.op_with_old_name("Gemm", *new.node.inputs, **new.attributes(*_GEMM_ATTRIBUTES))
     parameters = {name: attributes.get_float(f"activation_{name}") for name in _ACTIVATION_PARAMETERS}
     return [_activated(new, result, activation, parameters)]
 
@@ -59,7 +59,7 @@ def _fused_matmul(new: Rewriter) -> list[ir.Value] | None:
     alpha = new.node.attributes.get_float("alpha", 1.0)
     if alpha != 1:  # the second factor is usually the weight, which then absorbs it
         second = new.op("Mul", second, new.like(alpha, new.node.inputs[1]))
-    return [new.heir("MatMul", first, second)]
+    return [new.op_with_old_name("MatMul", first, second)]
 
 
 def _factor(new: Rewriter, index: int, letter: str) -> ir.Value | None:

@@ -27,7 +27,7 @@ def fuse_gelu(model: ir.Model) -> ir.Model:
 
 def _as_gelu(new: Rewriter) -> list[ir.Value] | None:
     x = _gelu_input(new.node)
-    return None if x is None else [new.heir("Gelu", x)]
+    return None if x is None else [new.op_with_old_name("Gelu", x)]
 
 
 def _gelu_input(product: ir.Node) -> ir.Value | None:

@@ -39,7 +39,7 @@ def _as_hard_sigmoid(new: Rewriter) -> list[ir.Value] | None:
     gate = new.op("HardSigmoid", ramp.x, alpha=1 / ramp.height, beta=ramp.offset / ramp.height)
     gate.dtype = ir.DataType.FLOAT
     gate.shape = ramp.x.shape
-    return [new.heir("Mul", ramp.x, gate) if is_swish else gate]
+    return [new.op_with_old_name("Mul", ramp.x, gate) if is_swish else gate]
 
 
 def _match(node: ir.Node) -> tuple[_Ramp, bool] | None:

@@ -51,8 +51,8 @@ def _batch_norm(new: Rewriter) -> list[ir.Value] | None:
     spatial = (1,) * (rank - 2)
     if rank in (3, 4):
         weight = new.constant(affine.scale.reshape(channels, 1, *spatial))
-        return [new.heir("Conv", x, weight, new.constant(affine.shift), group=channels)]
-    scaled = new.heir("Mul", x, new.constant(affine.scale.reshape(channels, *spatial)))
+        return [new.op_with_old_name("Conv", x, weight, new.constant(affine.shift), group=channels)]
+    scaled = new.op_with_old_name("Mul", x, new.constant(affine.scale.reshape(channels, *spatial)))
     return [new.op("Add", scaled, new.constant(affine.shift.reshape(channels, *spatial)))]
 
 
@@ -60,9 +60,9 @@ def _celu(new: Rewriter) -> list[ir.Value]:
     """alpha * Elu(x / alpha)"""
     alpha = new.node.attributes.get_float("alpha", 1.0)
     if alpha == 1:
-        return [new.heir("Elu", _operand(new))]
+        return [new.op_with_old_name("Elu", _operand(new))]
     narrowed = new.op("Mul", _operand(new), new.constant(1 / alpha))
-    return [new.op("Mul", new.heir("Elu", narrowed), new.constant(alpha))]
+    return [new.op("Mul", new.op_with_old_name("Elu", narrowed), new.constant(alpha))]
 
 
 def _clip(new: Rewriter) -> list[ir.Value] | None:
@@ -72,9 +72,9 @@ def _clip(new: Rewriter) -> list[ir.Value] | None:
     if number_in(low) == 0 or (low is None and high is None):
         return None
     if high is None:
-        return [new.heir("Max", _operand(new), low)]
+        return [new.op_with_old_name("Max", _operand(new), low)]
     raised = _operand(new) if low is None else new.op("Max", _operand(new), low)
-    return [new.heir("Min", raised, high)]
+    return [new.op_with_old_name("Min", raised, high)]
 
 
 def _gather_booleans(new: Rewriter) -> list[ir.Value] | None:
@@ -90,7 +90,7 @@ def _gather_booleans(new: Rewriter) -> list[ir.Value] | None:
         return None
     numbers = new.op("Cast", _operand(new), to=ir.DataType.INT32)
     listed = new.op("Reshape", indices, new.integers([-1, indices_shape[-1]]))
-    gathered = new.op("Reshape", new.heir("GatherND", numbers, listed), new.integers(output_shape))
+    gathered = new.op("Reshape", new.op_with_old_name("GatherND", numbers, listed), new.integers(output_shape))
     return [new.op("Cast", gathered, to=ir.DataType.BOOL)]
 
 
@@ -100,7 +100,9 @@ def _layer_norm(new: Rewriter) -> list[ir.Value] | None:
     if input_at(new.node, 2) is not None or not is_stored_float(scale) or len(new.node.outputs) > 1:
         return None
     zeros = new.constant(np.zeros(stored_shape(scale)))
-    return [new.heir("LayerNormalization", _operand(new), scale, zeros, **new.attributes("axis", "epsilon"))]
+    return [
+        new.op_with_old_name("LayerNormalization", _operand(new), scale, zeros, **new.attributes("axis", "epsilon"))
+    ]
 
 
 def _local_response_norm(new: Rewriter) -> list[ir.Value] | None:
@@ -115,14 +117,14 @@ def _local_response_norm(new: Rewriter) -> list[ir.Value] | None:
     band = (offsets >= -((size - 1) // 2)) & (offsets <= size // 2)
     weight = new.constant(band[:, :, None, None] * attributes.get_float("alpha", 1e-4) / size)
     bias = new.constant(np.full(channels, attributes.get_float("bias", 1.0)))
-    energy = new.heir("Conv", new.op("Mul", x, x), weight, bias)
+    energy = new.op_with_old_name("Conv", new.op("Mul", x, x), weight, bias)
     return [new.op("Div", x, new.op("Pow", energy, new.constant(attributes.get_float("beta", 0.75))))]
 
 
 def _softsign(new: Rewriter) -> list[ir.Value]:
     """x / (1 + |x|)"""
     x = _operand(new)
-    return [new.heir("Div", x, new.op("Add", new.op("Abs", x), new.constant(1)))]
+    return [new.op_with_old_name("Div", x, new.op("Add", new.op("Abs", x), new.constant(1)))]
 
 
 def _space_to_depth(new: Rewriter) -> list[ir.Value]:
@@ -133,9 +135,9 @@ def _space_to_depth(new: Rewriter) -> list[ir.Value]:
     steps = new.integers([block, block])
     corners = [new.integers(corner) for corner in np.ndindex(block, block)]
     parts = [new.op("Slice", _operand(new), corner, ends, axes, steps) for corner in corners]
-    return [new.heir("Concat", *parts, axis=1)]
+    return [new.op_with_old_name("Concat", *parts, axis=1)]
 
 
 def _sum(new: Rewriter) -> list[ir.Value] | None:
     """One of a single tensor goes to the CPU."""
-    return [new.heir("Identity", _operand(new))] if len(new.node.inputs) == 1 else None
+    return [new.op_with_old_name("Identity", _operand(new))] if len(new.node.inputs) == 1 else None

@@ -22,14 +22,18 @@ def _silu(new: Rewriter) -> list[ir.Value] | None:
         sigmoid = gate.producer() if gate else None
         if sigmoid and is_op(sigmoid, "Sigmoid") and sigmoid.inputs[0] is x and (shape := _faulty_shape(x)):
             flat = _flat(new, x, shape)
-            return [new.op("Reshape", new.heir("Mul", flat, new.op("Sigmoid", flat)), new.integers(shape))]
+            return [new.op("Reshape", new.op_with_old_name("Mul", flat, new.op("Sigmoid", flat)), new.integers(shape))]
     return None
 
 
 def _softplus(new: Rewriter) -> list[ir.Value] | None:
     x = new.node.inputs[0]
     shape = _faulty_shape(x)
-    return [new.op("Reshape", new.heir("Softplus", _flat(new, x, shape)), new.integers(shape))] if shape else None
+    return (
+        [new.op("Reshape", new.op_with_old_name("Softplus", _flat(new, x, shape)), new.integers(shape))]
+        if shape
+        else None
+    )
 
 
 def _faulty_shape(x: ir.Value | None) -> list[int] | None:

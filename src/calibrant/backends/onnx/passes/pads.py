@@ -39,7 +39,7 @@ def _padded_conv(new: Rewriter) -> list[ir.Value] | None:
         return None
     pads = amounts[:, _SPATIAL].ravel() + conv.attributes.get_ints("pads", 0)
     others = new.attributes("dilations", "group", "kernel_shape", "strides")
-    return [new.heir("Conv", unpadded, *conv.inputs[1:], pads=pads.tolist(), **others)]
+    return [new.op_with_old_name("Conv", unpadded, *conv.inputs[1:], pads=pads.tolist(), **others)]
 
 
 def _zero_padding(pad: ir.Node) -> np.ndarray | None:

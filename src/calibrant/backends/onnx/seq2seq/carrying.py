@@ -1,7 +1,7 @@
 """Carries the joined graph's plan over to the graphs that are stored.
 
 The encoder's entries only lose their prefix. A decoder's steps with a cache have other nodes than its first step, but
-the same weights. So an operator's twins are the operators of its kind that read the same constants.
+the same weights. So an operator's counterparts are the operators of its kind that read the same constants.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def encoder_plan(plan: Plan) -> Plan:
     )
 
 
-class Twins:
+class Counterparts:
     """What the joined graph's decoder has in common with one of the decoder's files.
 
     Args:
@@ -66,32 +66,40 @@ class Twins:
         self._name = name
         self._layers = {layer.name: layer for layer in find_layers(stored)}
         self._inputs = {layer.name: layer.input for layer in find_layers(joined) if is_decoders(layer.name)}
-        self._twins: dict[str, list[Op]] = defaultdict(list)
+        self._counterparts: dict[str, list[Op]] = defaultdict(list)
         self._doubtful: set[str] = set()  # several operators are alike, and the file has only some of them
         stored_by_key = _ops_by_key(stored, lambda name: True)
         for key, ops in _ops_by_key(joined, is_decoders).items():
             found = stored_by_key.get(key, [])
             if len(found) % len(ops):
                 self._doubtful.update(op.name for op in ops)
-            for index, twin in enumerate(found):  # a merged decoder has them once in each branch, in the same order
-                self._twins[ops[index % len(ops)].name].append(twin)
+            for index, counterpart in enumerate(
+                found
+            ):  # a merged decoder has them once in each branch, in the same order
+                self._counterparts[ops[index % len(ops)].name].append(counterpart)
 
-        matched = {twin.name for name in self._inputs for twin in self._of(name)}
+        matched = {counterpart.name for name in self._inputs for counterpart in self._of(name)}
         if strangers := sorted(self._layers.keys() - matched):
             raise CalibrantError(f"{strangers[0]} in {name} has weights that the decoder's first step lacks. {_ALONE}")
 
     def plan(self, plan: Plan) -> Plan:
-        """The decoder's entries, for each twin in the file."""
+        """The decoder's entries, for each counterpart in the file."""
         rescalings = [entry for entry in plan.rescalings if any(map(is_decoders, entry.tensors))]
         for rescaling in rescalings:
             self._check_consumers(rescaling)
         activations = [entry for entry in plan.activations if is_decoders(entry.tensor)]
         return replace(
             plan,
-            layers=[replace(entry, name=twin.name) for entry in plan.layers for twin in self._of(entry.name)],
-            activations=[twin for entry in activations for twin in self._activations(entry)],
-            constants=[replace(entry, op=twin.name) for entry in plan.constants for twin in self._of(entry.op)],
-            tables=[twin for entry in plan.tables if is_decoders(entry.name) for twin in self._tables(entry)],
+            layers=[
+                replace(entry, name=counterpart.name) for entry in plan.layers for counterpart in self._of(entry.name)
+            ],
+            activations=[counterpart for entry in activations for counterpart in self._activations(entry)],
+            constants=[
+                replace(entry, op=counterpart.name) for entry in plan.constants for counterpart in self._of(entry.op)
+            ],
+            tables=[
+                counterpart for entry in plan.tables if is_decoders(entry.name) for counterpart in self._tables(entry)
+            ],
             rescalings=[
                 replace(entry, tensors=[name.removeprefix(DECODER) for name in entry.tensors]) for entry in rescalings
             ],
@@ -100,7 +108,7 @@ class Twins:
     def _of(self, name: str) -> list[Op]:
         if name in self._doubtful:
             raise CalibrantError(f"It is not clear which node of {self._name} does the work of {name}. {_ALONE}")
-        return self._twins.get(name, [])
+        return self._counterparts.get(name, [])
 
     def _activations(self, entry: ActivationPlan) -> Iterator[ActivationPlan]:
         consumers = entry.consumers
@@ -111,15 +119,15 @@ class Twins:
             )
         by_tensor = defaultdict(list)
         for consumer in consumers:
-            for twin in self._of(consumer):
-                by_tensor[self._layers[twin.name].input].append(twin.name)
+            for counterpart in self._of(consumer):
+                by_tensor[self._layers[counterpart.name].input].append(counterpart.name)
         for tensor, names in by_tensor.items():
             yield replace(entry, tensor=tensor, consumers=names)
 
     def _tables(self, entry: TablePlan) -> Iterator[TablePlan]:
         gathers = [op for op in self._joined.consumers[entry.name] if op.kind == "Gather"]
         head = self._of(entry.layer)[0].name if entry.layer else None
-        for name in dict.fromkeys(twin.input(0) for gather in gathers for twin in self._of(gather.name)):
+        for name in dict.fromkeys(counterpart.input(0) for gather in gathers for counterpart in self._of(gather.name)):
             yield replace(entry, name=name, layer=head)
 
     def _check_consumers(self, rescaling: Rescaling) -> None:
@@ -128,12 +136,12 @@ class Twins:
             if tensor not in rescaling.tensors:
                 continue
             expected = sorted(op.kind for op in self._joined.consumers[tensor])
-            for twin in self._of(layer):
-                consumers = self._stored.consumers[self._layers[twin.name].input]
+            for counterpart in self._of(layer):
+                consumers = self._stored.consumers[self._layers[counterpart.name].input]
                 if sorted(op.kind for op in consumers) != expected:
                     raise CalibrantError(
-                        f"{self._name} uses the input of {twin.name} in another way than the decoder's first step, so "
-                        "its channels cannot be rescaled. Give a recipe with `smoothing = false`."
+                        f"{self._name} uses the input of {counterpart.name} in another way than the decoder's first "
+                        "step, so its channels cannot be rescaled. Give a recipe with `smoothing = false`."
                     )
 
 

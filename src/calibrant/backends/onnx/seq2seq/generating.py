@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from calibrant.backends.onnx.load import LoadedModel
-from calibrant.backends.onnx.seq2seq.stored import CACHE_SWITCH, GIVEN_STATES, INPUT_TOKENS, SCORES, STATES, Parts
+from calibrant.backends.onnx.seq2seq.stored import CACHE_SWITCH, GIVEN_STATES, INPUT_TOKENS, SCORES, STATES, Seq2Seq
 from calibrant.data import Feed, InputSpec
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.runnable import Run
-from calibrant.hub import Role
+from calibrant.hub import GraphRole
 
 NO_TOKEN = -1  # stands after the end of a text
 _PAST = "past_key_values."
@@ -42,19 +42,19 @@ class Generator:
     """A model that is loaded. Its methods may run on several threads.
 
     Args:
-        parts: The model.
+        seq2seq: The model.
         start: Loads one of its graphs into the runtime.
     """
 
-    def __init__(self, parts: Parts, start: Callable[[LoadedModel], Run]) -> None:
-        self._parts = parts
-        self._decoding = parts.decoding
-        self._runs = {role: start(graph) for role, graph in parts.graphs.items()}
-        self._specs = {role: graph.specs for role, graph in parts.graphs.items()}
-        self._has_cache = any(spec.name.startswith(_PAST) for spec in self._specs[parts.later_steps])
+    def __init__(self, seq2seq: Seq2Seq, start: Callable[[LoadedModel], Run]) -> None:
+        self._seq2seq = seq2seq
+        self._decoding = seq2seq.decoding
+        self._runs = {role: start(graph) for role, graph in seq2seq.graphs.items()}
+        self._specs = {role: graph.specs for role, graph in seq2seq.graphs.items()}
+        self._has_cache = any(spec.name.startswith(_PAST) for spec in self._specs[seq2seq.later_steps])
 
     def encode(self, feed: Feed, origin: str) -> Encoded:
-        return Encoded(self._runs[Role.ENCODER](feed, origin)[STATES], feed.get("attention_mask"), origin)
+        return Encoded(self._runs[GraphRole.ENCODER](feed, origin)[STATES], feed.get("attention_mask"), origin)
 
     def generate(self, encoded: Encoded, kept_steps: int = 0) -> Generated:
         """The model's own texts, with the logits of the first `kept_steps`."""
@@ -88,13 +88,13 @@ class Generator:
     def checked_texts(self, encoded: Encoded) -> np.ndarray:
         """The tokens of the model's own texts, once it is clear that `all_steps_at_once` holds for them."""
         generated = self.generate(encoded, kept_steps=1)
-        role = self._parts.first_step
+        role = self._seq2seq.first_step
         alone = generated.logits[0]
         among_all = self._runs[role](self.all_steps_at_once(encoded, generated.tokens), encoded.origin)[SCORES][:, 0]
         if np.abs(among_all - alone).max() > _ROUNDING * np.abs(alone).max():
             raise CalibrantError(
-                f"{self._parts.graphs[role].name} lets a token see those after it, so it cannot be calibrated on whole "
-                "texts. Export it again with `optimum-cli export onnx`, which keeps the causal mask."
+                f"{self._seq2seq.graphs[role].name} lets a token see those after it, so it cannot be calibrated on "
+                "whole texts. Export it again with `optimum-cli export onnx`, which keeps the causal mask."
             )
         return generated.tokens
 
@@ -103,16 +103,16 @@ class Generator:
 
         The decoder is causal, so each token attends to just what its step found in the cache.
         """
-        return self._feed(self._parts.first_step, encoded, tokens[:, :-1], {})
+        return self._feed(self._seq2seq.first_step, encoded, tokens[:, :-1], {})
 
     def _step(self, encoded: Encoded, tokens: np.ndarray, cache: Feed) -> tuple[np.ndarray, Feed]:
         """The logits for the token after these, and the cache for the next step."""
-        role = self._parts.later_steps if cache else self._parts.first_step
+        role = self._seq2seq.later_steps if cache else self._seq2seq.first_step
         outputs = self._runs[role](self._feed(role, encoded, tokens, cache), encoded.origin)
         logits = np.array(outputs[SCORES][:, -1], np.float32)
         return logits, _next_cache(cache, outputs) if self._has_cache else {}
 
-    def _feed(self, role: Role, encoded: Encoded, tokens: np.ndarray, cache: Feed) -> Feed:
+    def _feed(self, role: GraphRole, encoded: Encoded, tokens: np.ndarray, cache: Feed) -> Feed:
         """A cache holds all the tokens but the last."""
         texts, length = tokens.shape
         positions = np.arange(length - 1 if cache else 0, length)
@@ -136,7 +136,7 @@ class Generator:
                 array = _unused_cache(spec, texts)
             else:
                 raise CalibrantError(
-                    f"{self._parts.graphs[role].name} has the input {spec.name!r}, which generating gives no value "
+                    f"{self._seq2seq.graphs[role].name} has the input {spec.name!r}, which generating gives no value "
                     "for. Quantize that file alone, with data that holds all its inputs."
                 )
             feed[spec.name] = np.asarray(array, spec.dtype, order="C")
@@ -148,7 +148,7 @@ class Generator:
             return np.ones(shape)
         if encoded.mask.shape != shape:
             raise CalibrantError(
-                f"{encoded.origin} is padded, and the encoder of {self._parts.name} changes its length, so the "
+                f"{encoded.origin} is padded, and the encoder of {self._seq2seq.name} changes its length, so the "
                 "decoder cannot be told where the padding is. Give one sample in each batch."
             )
         return encoded.mask
@@ -156,7 +156,7 @@ class Generator:
     def _check_vocabulary(self, size: int) -> None:
         if self._decoding.highest_token >= size:
             raise CalibrantError(
-                f"The configs of {self._parts.name} name the token {self._decoding.highest_token}, and its decoder "
+                f"The configs of {self._seq2seq.name} name the token {self._decoding.highest_token}, and its decoder "
                 f"has only {size}. Check that they belong together."
             )
 

@@ -1,4 +1,4 @@
-"""`PartsModel`: the joined graph as the pipeline sees it. It takes the encoder's batches, and adds the decoder's."""
+"""`Seq2SeqModel`: the joined graph as the pipeline sees it. It takes the encoder's batches, and adds the decoder's."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ import xxhash
 from calibrant.backends.model import Providers
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.model import OnnxModel
-from calibrant.backends.onnx.observe import Observer
+from calibrant.backends.onnx.observe import OnnxObserver
 from calibrant.backends.onnx.prepare import prepare
-from calibrant.backends.onnx.seq2seq.carrying import Twins, encoder_plan
+from calibrant.backends.onnx.seq2seq.carrying import Counterparts, encoder_plan
 from calibrant.backends.onnx.seq2seq.generating import NO_TOKEN, Generator
 from calibrant.backends.onnx.seq2seq.joining import describe_joined, joined, joined_feed
-from calibrant.backends.onnx.seq2seq.stored import Parts
+from calibrant.backends.onnx.seq2seq.stored import Seq2Seq
 from calibrant.backends.onnx.session import Session
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
@@ -31,7 +31,7 @@ from calibrant.flow.section import Live, Section, SectionRunner
 from calibrant.graph.planning.needs import Needs
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.target import Target
-from calibrant.hub import Role
+from calibrant.hub import GraphRole
 
 Complete = Callable[[Feed, str], Feed]
 """From the encoder's feed to the joined graph's. The text names the batch in errors."""
@@ -41,9 +41,11 @@ Texts = dict[int, np.ndarray]
 """The tokens that the float model has generated, by a digest of the sample that they answer."""
 
 
-def completer(parts: Parts, providers: Providers, texts: Texts) -> Complete:
+def completer(seq2seq: Seq2Seq, providers: Providers, texts: Texts) -> Complete:
     """Adds the model's own texts, and generates those not in `texts` yet. It uses one thread for a batch."""
-    generator = Generator(parts, lambda graph: Session.of(graph.model, graph.name, providers=providers, threads=1).run)
+    generator = Generator(
+        seq2seq, lambda graph: Session.of(graph.model, graph.name, providers=providers, threads=1).run
+    )
 
     def complete(feed: Feed, origin: str) -> Feed:
         encoded = generator.encode(feed, origin)
@@ -64,24 +66,24 @@ def _digest_of_sample(feed: Feed, row: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class PartsModel:
+class Seq2SeqModel:
     """`backends.model.Prepared` describes its methods."""
 
-    loaded: Parts
-    graphs: Mapping[Role, OnnxModel]
+    loaded: Seq2Seq
+    graphs: Mapping[GraphRole, OnnxModel]
     whole: OnnxModel  # the joined graph
     folded_away: frozenset[str] = frozenset()
     texts: Texts = field(default_factory=dict)
 
     @classmethod
-    def of(cls, parts: Parts, providers: Providers) -> PartsModel:
-        graphs = {role: prepare(graph, providers) for role, graph in parts.graphs.items()}
-        encoder = graphs[Role.ENCODER]
-        decoder = graphs[parts.first_step]
+    def of(cls, seq2seq: Seq2Seq, providers: Providers) -> Seq2SeqModel:
+        graphs = {role: prepare(graph, providers) for role, graph in seq2seq.graphs.items()}
+        encoder = graphs[GraphRole.ENCODER]
+        decoder = graphs[seq2seq.first_step]
         model = joined(encoder.ir_model, decoder.ir_model)
         fingerprint = xxhash.xxh3_128_hexdigest(f"{encoder.network.fingerprint} {decoder.network.fingerprint}".encode())
-        whole = OnnxModel(LoadedModel(model, parts.name), model, describe_joined(model, fingerprint), providers)
-        return cls(parts, graphs, whole)
+        whole = OnnxModel(LoadedModel(model, seq2seq.name), model, describe_joined(model, fingerprint), providers)
+        return cls(seq2seq, graphs, whole)
 
     @property
     def name(self) -> str:
@@ -107,10 +109,14 @@ class PartsModel:
         for section in self.whole.sections(layers, batches):
             yield _FedSection(section, feeds)
 
-    def write(self, plan: Plan, target: Target) -> Parts:
-        plans = {Role.ENCODER: encoder_plan(plan)} | {role: twins.plan(plan) for role, twins in self._twins.items()}
-        if Role.DECODER_WITH_PAST in plans:  # the rescaled tensors have other names there, and no report shows them
-            plans[Role.DECODER_WITH_PAST] = replace(plans[Role.DECODER_WITH_PAST], rescalings=[])
+    def write(self, plan: Plan, target: Target) -> Seq2Seq:
+        plans = {GraphRole.ENCODER: encoder_plan(plan)} | {
+            role: counterparts.plan(plan) for role, counterparts in self._counterparts.items()
+        }
+        if (
+            GraphRole.DECODER_WITH_PAST in plans
+        ):  # the rescaled tensors have other names there, and no report shows them
+            plans[GraphRole.DECODER_WITH_PAST] = replace(plans[GraphRole.DECODER_WITH_PAST], rescalings=[])
         graphs = {}
         reasons = {}
         for role, its_plan in plans.items():
@@ -119,16 +125,16 @@ class PartsModel:
         return replace(self.loaded, name="the quantized model", graphs=graphs, reasons=reasons)
 
     @cached_property
-    def _twins(self) -> dict[Role, Twins]:
-        decoders = {role: graph for role, graph in self.graphs.items() if role is not Role.ENCODER}
-        return {role: Twins(self.network, graph.network, graph.name) for role, graph in decoders.items()}
+    def _counterparts(self) -> dict[GraphRole, Counterparts]:
+        decoders = {role: graph for role, graph in self.graphs.items() if role is not GraphRole.ENCODER}
+        return {role: Counterparts(self.network, graph.network, graph.name) for role, graph in decoders.items()}
 
 
 @dataclass(frozen=True)
 class _GeneratingObserver:
-    """An `Observer` and a `Tracer`. A batch's text is generated when its turn comes."""
+    """An `OnnxObserver` and a `Tracer`. A batch's text is generated when its turn comes."""
 
-    observer: Observer
+    observer: OnnxObserver
     complete: Complete
 
     def __reduce__(self) -> NoReturn:

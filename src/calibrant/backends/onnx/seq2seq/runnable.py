@@ -1,4 +1,4 @@
-"""`PartsRunnable`: a model of several parts as verification sees it. One run generates the texts of one batch."""
+"""`Seq2SeqRunnable`: an encoder with its decoder as verification sees it. One run generates the texts of one batch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.normalize import flattened
 from calibrant.backends.onnx.seq2seq.generating import NO_TOKEN, Generator
 from calibrant.backends.onnx.seq2seq.joining import DECODER, ENCODER, describe_joined, joined
-from calibrant.backends.onnx.seq2seq.stored import Parts
+from calibrant.backends.onnx.seq2seq.stored import Seq2Seq
 from calibrant.core.network.graph import Network
 from calibrant.data import Batch, Feed
 from calibrant.data.tokenizer import Tokenizer
@@ -23,56 +23,56 @@ from calibrant.evaluate.kernels import Audit, WeightAccount
 from calibrant.evaluate.runnable import Run, Runnable, Runtime
 from calibrant.evaluate.tasks.texts import LOGITS, TEXT, TOKENS
 from calibrant.graph.planning.target import Target
-from calibrant.hub import Role
+from calibrant.hub import GraphRole
 
 # The logits of this many steps of each text are compared. More see longer caches, at a vocabulary of floats each.
 _COMPARED_STEPS = 64
 _PREFIXES = {
-    Role.ENCODER: ENCODER,
-    Role.DECODER: DECODER,
-    Role.DECODER_MERGED: DECODER,
-    Role.DECODER_WITH_PAST: "decoder_with_past:",
+    GraphRole.ENCODER: ENCODER,
+    GraphRole.DECODER: DECODER,
+    GraphRole.DECODER_MERGED: DECODER,
+    GraphRole.DECODER_WITH_PAST: "decoder_with_past:",
 }
 
 
-def joined_as_stored(parts: Parts) -> LoadedModel:
+def joined_as_stored(seq2seq: Seq2Seq) -> LoadedModel:
     """The joined graph of the files as they are, which may be quantized."""
-    encoder = flattened(parts.graphs[Role.ENCODER].model)
-    decoder = flattened(parts.graphs[parts.first_step].model)
-    return LoadedModel(joined(encoder, decoder), parts.name)
+    encoder = flattened(seq2seq.graphs[GraphRole.ENCODER].model)
+    decoder = flattened(seq2seq.graphs[seq2seq.first_step].model)
+    return LoadedModel(joined(encoder, decoder), seq2seq.name)
 
 
 @dataclass(frozen=True, eq=False)
-class PartsRunnable:
+class Seq2SeqRunnable:
     """`measure.runnable.Runnable` describes its methods, and `tasks.texts` its outputs."""
 
-    parts: Parts
+    seq2seq: Seq2Seq
     target: Target | None
     providers: Providers
 
     @property
     def runtime(self) -> Runtime:
-        return self._runnable(self.parts.graphs[Role.ENCODER]).runtime
+        return self._runnable(self.seq2seq.graphs[GraphRole.ENCODER]).runtime
 
     @property
     def name(self) -> str:
-        return self.parts.name
+        return self.seq2seq.name
 
     @property
     def size(self) -> int:
-        return self.parts.size
+        return self.seq2seq.size
 
     @cached_property
     def network(self) -> Network:
-        return replace(describe_joined(joined_as_stored(self.parts).model), outputs=(TEXT, LOGITS))
+        return replace(describe_joined(joined_as_stored(self.seq2seq).model), outputs=(TEXT, LOGITS))
 
     @property
     def metadata(self) -> Mapping[str, str]:
         return {}
 
     def start(self) -> Run:
-        tokenizer = Tokenizer(self.parts.tokenizer)
-        return partial(_run, Generator(self.parts, lambda graph: self._runnable(graph).start()), tokenizer)
+        tokenizer = Tokenizer(self.seq2seq.tokenizer)
+        return partial(_run, Generator(self.seq2seq, lambda graph: self._runnable(graph).start()), tokenizer)
 
     def tensors(self, batch: Batch, names: Collection[str]) -> Mapping[str, np.ndarray]:
         return {}  # its outputs come from generating, and not from one run of a graph
@@ -80,8 +80,8 @@ class PartsRunnable:
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
         """Of every file, with the reasons that each was written with. The multiply-adds depend on the text."""
         audits = []
-        for role, graph in self.parts.graphs.items():
-            audit = self._runnable(graph).kernels(self.parts.reasons.get(role, {}), None)
+        for role, graph in self.seq2seq.graphs.items():
+            audit = self._runnable(graph).kernels(self.seq2seq.reasons.get(role, {}), None)
             audits.append(_with_prefix(audit, _PREFIXES[role]))
         return replace(
             audits[0],

@@ -1,4 +1,4 @@
-"""`Parts`: the graphs of an encoder and its decoder, float or quantized."""
+"""`Seq2Seq`: the graphs of an encoder and its decoder, float or quantized."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from calibrant.backends.onnx.load import LoadedModel, load
 from calibrant.backends.onnx.seq2seq.decoding import Decoding, read_decoding
 from calibrant.data import InputSpec
 from calibrant.errors import CalibrantError
-from calibrant.hub import ModelFolder, Role
+from calibrant.hub import GraphRole, ModelFolder
 
 # The names that optimum gives the inputs and outputs.
 STATES = "last_hidden_state"
@@ -24,7 +24,7 @@ _EXPORT_AGAIN = "Export the model again with `optimum-cli export onnx`."
 
 
 @dataclass(frozen=True, eq=False)
-class Parts:
+class Seq2Seq:
     """A model of several graphs, as `backends.model.Stored` describes it.
 
     Attributes:
@@ -38,19 +38,19 @@ class Parts:
 
     name: str
     folder: ModelFolder
-    graphs: Mapping[Role, LoadedModel]
+    graphs: Mapping[GraphRole, LoadedModel]
     decoding: Decoding
     tokenizer: Any
-    reasons: Mapping[Role, Mapping[str, str]] = field(default_factory=dict)
+    reasons: Mapping[GraphRole, Mapping[str, str]] = field(default_factory=dict)
 
     @property
-    def first_step(self) -> Role:
+    def first_step(self) -> GraphRole:
         """The graph that runs before there is a cache. It holds all of the decoder's weights."""
-        return Role.DECODER_MERGED if Role.DECODER_MERGED in self.graphs else Role.DECODER
+        return GraphRole.DECODER_MERGED if GraphRole.DECODER_MERGED in self.graphs else GraphRole.DECODER
 
     @property
-    def later_steps(self) -> Role:
-        return Role.DECODER_WITH_PAST if Role.DECODER_WITH_PAST in self.graphs else self.first_step
+    def later_steps(self) -> GraphRole:
+        return GraphRole.DECODER_WITH_PAST if GraphRole.DECODER_WITH_PAST in self.graphs else self.first_step
 
     @property
     def files(self) -> Sequence[Path]:
@@ -63,32 +63,34 @@ class Parts:
     @property
     def specs(self) -> Sequence[InputSpec]:
         """The encoder's. The decoder's inputs come from generating."""
-        return self.graphs[Role.ENCODER].specs
+        return self.graphs[GraphRole.ENCODER].specs
 
 
-def load_parts(folder: ModelFolder, tokenizer: Any = None) -> Parts:
+def load_seq2seq(folder: ModelFolder, tokenizer: Any = None) -> Seq2Seq:
     """Open the graphs that generation runs. By default the tokenizer is the folder's."""
     roles = _roles_in_use(folder)
     decoding = read_decoding(folder)
     graphs = {role: load(folder.graphs[role]) for role in roles}
-    parts = Parts(folder.name, folder, graphs, decoding, tokenizer or folder.path)
-    _require(graphs[Role.ENCODER], inputs=[], outputs=[STATES])
-    _require(graphs[parts.first_step], inputs=[INPUT_TOKENS, GIVEN_STATES], outputs=[SCORES])
-    _require(graphs[parts.later_steps], inputs=[INPUT_TOKENS], outputs=[SCORES])
-    return parts
+    seq2seq = Seq2Seq(folder.name, folder, graphs, decoding, tokenizer or folder.path)
+    _require(graphs[GraphRole.ENCODER], inputs=[], outputs=[STATES])
+    _require(graphs[seq2seq.first_step], inputs=[INPUT_TOKENS, GIVEN_STATES], outputs=[SCORES])
+    _require(graphs[seq2seq.later_steps], inputs=[INPUT_TOKENS], outputs=[SCORES])
+    return seq2seq
 
 
-def _roles_in_use(folder: ModelFolder) -> list[Role]:
+def _roles_in_use(folder: ModelFolder) -> list[GraphRole]:
     """A merged decoder holds the other two, and the libraries load it in their place."""
-    has_decoder = Role.DECODER_MERGED in folder.graphs or Role.DECODER in folder.graphs
-    if Role.ENCODER not in folder.graphs or not has_decoder:
+    has_decoder = GraphRole.DECODER_MERGED in folder.graphs or GraphRole.DECODER in folder.graphs
+    if GraphRole.ENCODER not in folder.graphs or not has_decoder:
         raise CalibrantError(
-            f"{folder.name} must hold {Role.ENCODER}.onnx, and {Role.DECODER_MERGED}.onnx or {Role.DECODER}.onnx. "
-            f"{_EXPORT_AGAIN} To quantize one graph alone, give its file."
+            f"{folder.name} must hold {GraphRole.ENCODER}.onnx, and {GraphRole.DECODER_MERGED}.onnx or "
+            f"{GraphRole.DECODER}.onnx. {_EXPORT_AGAIN} To quantize one graph alone, give its file."
         )
-    if Role.DECODER_MERGED in folder.graphs:
-        return [Role.ENCODER, Role.DECODER_MERGED]
-    return [role for role in (Role.ENCODER, Role.DECODER, Role.DECODER_WITH_PAST) if role in folder.graphs]
+    if GraphRole.DECODER_MERGED in folder.graphs:
+        return [GraphRole.ENCODER, GraphRole.DECODER_MERGED]
+    return [
+        role for role in (GraphRole.ENCODER, GraphRole.DECODER, GraphRole.DECODER_WITH_PAST) if role in folder.graphs
+    ]
 
 
 def _require(loaded: LoadedModel, inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -20,19 +20,19 @@ from calibrant.backends.onnx.save import save
 from calibrant.backends.onnx.session import Session
 from calibrant.backends.torch.export import quiet_exporter
 from calibrant.backends.torch.export_check import difference
-from calibrant.backends.torch.pretrained.graphs import Graph, graphs_of
+from calibrant.backends.torch.pretrained.graphs import GraphToExport, graphs_of
 from calibrant.backends.torch.pretrained.loading import load_pretrained, quiet_transformers, refusing
 from calibrant.backends.torch.pretrained.merging import merge_decoders
 from calibrant.backends.torch.pretrained.samples import Inputs, samples_for
 from calibrant.data import Feed
 from calibrant.errors import CalibrantError, some_names
-from calibrant.hub import ModelFolder, Role
+from calibrant.hub import GraphRole, ModelFolder
 from calibrant.support.progress import track
 
 _SYMBOL = re.compile(r"\bs\d+\b")  # how PyTorch names a free size
 
 
-def export_checkpoint(folder: ModelFolder, destination: Path) -> dict[Role, Path]:
+def export_checkpoint(folder: ModelFolder, destination: Path) -> dict[GraphRole, Path]:
     """Write the model's graphs into the folder `destination`, and return their files."""
     with torch.no_grad(), quiet_transformers(), quiet_exporter():
         model, missing = load_pretrained(folder)
@@ -44,15 +44,17 @@ def export_checkpoint(folder: ModelFolder, destination: Path) -> dict[Role, Path
                     _check_unused(missing, graph, folder.name)
                 exported[role] = _traced(graph, role)
                 _check(exported[role], graph, folder.name)
-    if Role.DECODER in exported:
-        exported[Role.DECODER_MERGED] = merge_decoders(exported.pop(Role.DECODER), exported.pop(Role.DECODER_WITH_PAST))
+    if GraphRole.DECODER in exported:
+        exported[GraphRole.DECODER_MERGED] = merge_decoders(
+            exported.pop(GraphRole.DECODER), exported.pop(GraphRole.DECODER_WITH_PAST)
+        )
     files = {role: destination / f"{role}.onnx" for role in exported}
     for role, file in files.items():
         save(exported[role], file)
     return files
 
 
-def _check_unused(missing: Sequence[str], graph: Graph, name: str) -> None:
+def _check_unused(missing: Sequence[str], graph: GraphToExport, name: str) -> None:
     """The weights that a checkpoint lacks are NaN, which reaches any output that depends on them."""
     if any(np.isnan(array).any() for array in _arrays(graph.module(**graph.samples[1])).values()):
         raise CalibrantError(
@@ -61,7 +63,7 @@ def _check_unused(missing: Sequence[str], graph: Graph, name: str) -> None:
         )
 
 
-def _traced(graph: Graph, role: Role) -> ir.Model:
+def _traced(graph: GraphToExport, role: GraphRole) -> ir.Model:
     config = OnnxConfig(dynamic_shapes=tree_map(_free_axes, *graph.samples))
     with redirect_stdout(io.StringIO()):  # it prints each of its steps
         model, _ = OnnxExporter().export_program(graph.module, dict(graph.samples[0]), config)
@@ -86,7 +88,7 @@ def _free_axes(*tensors: torch.Tensor) -> dict[int, object]:
     return {axis: torch.export.Dim.AUTO for axis, seen in enumerate(sizes) if len(set(seen)) > 1}
 
 
-def _name_axes(model: ir.Model, role: Role) -> None:
+def _name_axes(model: ir.Model, role: GraphRole) -> None:
     """Replace the exporter's symbols, such as s77, by optimum's names, from which its users size their inputs."""
     has_cache = any(str(value.name).startswith("past_key_values.") for value in model.graph.inputs)
     names: dict[str, str] = {}
@@ -99,7 +101,7 @@ def _name_axes(model: ir.Model, role: Role) -> None:
             value.shape = ir.Shape([_renamed(size, names) for size in value.shape])
 
 
-def _axis_name(name: str, axis: int, role: Role, has_cache: bool) -> str:
+def _axis_name(name: str, axis: int, role: GraphRole, has_cache: bool) -> str:
     if axis == 0:
         return "batch_size"
     if name == "pixel_values":
@@ -108,9 +110,9 @@ def _axis_name(name: str, axis: int, role: Role, has_cache: bool) -> str:
         return "mask_height" if axis == 1 else "mask_width"
     if name == "attention_mask" and has_cache:
         return "total_sequence_length"
-    if role is Role.MODEL:
+    if role is GraphRole.MODEL:
         return "past_sequence_length" if name.startswith("past_key_values.") else "sequence_length"
-    if role is Role.ENCODER or name.startswith("encoder_"):
+    if role is GraphRole.ENCODER or name.startswith("encoder_"):
         return "encoder_sequence_length"
     if name.startswith("past_key_values."):
         return "encoder_sequence_length" if ".encoder." in name else "past_decoder_sequence_length"
@@ -123,7 +125,7 @@ def _renamed(size: int | ir.SymbolicDim, names: dict[str, str]) -> int | str | N
     return size.value and _SYMBOL.sub(lambda symbol: names.get(symbol[0], symbol[0]), size.value)
 
 
-def _check(exported: ir.Model, graph: Graph, name: str) -> None:
+def _check(exported: ir.Model, graph: GraphToExport, name: str) -> None:
     session = Session.of(exported, name, level="none")
     for sample in graph.samples[1:]:
         feed = _arrays(sample)

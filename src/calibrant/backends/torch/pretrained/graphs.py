@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from calibrant.backends.torch.pretrained.samples import Inputs, random_tokens
-from calibrant.hub import Role
+from calibrant.hub import GraphRole
 
 Cache = list[dict[str, Any]]
 """For each layer, its "key" and "value"; in an encoder-decoder model, those under "decoder" and "encoder"."""
@@ -40,18 +40,18 @@ class Call(torch.nn.Module):
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class GraphToExport:
     module: Call
     samples: Sequence[Inputs]  # the first is traced, and the others check the export
 
 
-def graphs_of(model: Any, samples: Sequence[Inputs]) -> dict[Role, Graph]:
+def graphs_of(model: Any, samples: Sequence[Inputs]) -> dict[GraphRole, GraphToExport]:
     """The graphs that make up a model, given samples of what it reads."""
     if model.can_generate() and model.config.is_encoder_decoder:
         return _encoder_and_decoders(model, samples)
     if model.can_generate() and _keeps_keys_and_values(model, samples[0]):
-        return {Role.MODEL: _language_model(model, samples)}
-    return {Role.MODEL: Graph(Call(_single_call, model), samples)}
+        return {GraphRole.MODEL: _language_model(model, samples)}
+    return {GraphRole.MODEL: GraphToExport(Call(_single_call, model), samples)}
 
 
 def _single_call(model: Any, **inputs: torch.Tensor) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def _keeps_keys_and_values(model: Any, sample: Inputs) -> bool:
     return all(isinstance(layer, DynamicLayer) and layer.is_initialized for layer in cache.layers)
 
 
-def _language_model(model: Any, samples: Sequence[Inputs]) -> Graph:
+def _language_model(model: Any, samples: Sequence[Inputs]) -> GraphToExport:
     """One graph for the prompt and for each later step. It is traced on a filled cache, and checked on both."""
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
     traced, short, long = samples
@@ -90,7 +90,7 @@ def _language_model(model: Any, samples: Sequence[Inputs]) -> Graph:
         cache = _flat(whole.past_key_values)
         step["past_key_values"] = [{name: part[:, :, :past].clone() for name, part in layer.items()} for layer in cache]
         steps.append(step)
-    return Graph(Call(_language_step, model), steps)
+    return GraphToExport(Call(_language_step, model), steps)
 
 
 def _language_step(model: Any, past_key_values: Cache, **inputs: torch.Tensor) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def _language_step(model: Any, past_key_values: Cache, **inputs: torch.Tensor) -
     return {"logits": outputs.logits, "present": _flat(outputs.past_key_values)}
 
 
-def _encoder_and_decoders(model: Any, samples: Sequence[Inputs]) -> dict[Role, Graph]:
+def _encoder_and_decoders(model: Any, samples: Sequence[Inputs]) -> dict[GraphRole, GraphToExport]:
     encoder = Call(_encode, model.get_encoder())
     first_step = Call(_decoder_step, model)
     first_samples = []
@@ -114,9 +114,9 @@ def _encoder_and_decoders(model: Any, samples: Sequence[Inputs]) -> dict[Role, G
             first | {"input_ids": random_tokens(model.config, len(states), 1), "past_key_values": cache}
         )
     return {
-        Role.ENCODER: Graph(encoder, samples),
-        Role.DECODER: Graph(first_step, first_samples),
-        Role.DECODER_WITH_PAST: Graph(Call(_decoder_step, model), later_samples),
+        GraphRole.ENCODER: GraphToExport(encoder, samples),
+        GraphRole.DECODER: GraphToExport(first_step, first_samples),
+        GraphRole.DECODER_WITH_PAST: GraphToExport(Call(_decoder_step, model), later_samples),
     }
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from calibrant.graph.gradients.rules.step import Rule, Step, summed_to
+from calibrant.graph.gradients.rules.step import BackwardStep, Rule, summed_to
 
-Slope = Callable[[Step, np.ndarray, np.ndarray], np.ndarray | float]  # of the output y, at the input x
+Slope = Callable[[BackwardStep, np.ndarray, np.ndarray], np.ndarray | float]  # of the output y, at the input x
 
 _GELU_AS_SIGMOID = 1.702  # x * sigmoid(1.702 x) is within 0.03 of GELU
 
@@ -20,7 +20,7 @@ def _swish_slope(x: np.ndarray) -> np.ndarray:
     return gate * (1 + x * (1 - gate))
 
 
-def _gelu_slope(step: Step, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _gelu_slope(step: BackwardStep, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     biased = x + step.input(1) if step.has_input(1) else x
     return _swish_slope(_GELU_AS_SIGMOID * biased)
 
@@ -55,37 +55,37 @@ _SLOPES: dict[str, Slope] = {
 }
 
 
-def _by_slope(step: Step, index: int) -> np.ndarray | None:
+def _by_slope(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     return step.gradient * _SLOPES[step.op.kind](step, step.input(0), step.output)
 
 
-def _unchanged(step: Step, index: int) -> np.ndarray | None:
+def _unchanged(step: BackwardStep, index: int) -> np.ndarray | None:
     """Rounding that the model does already is taken to let small errors through."""
     return step.gradient if index == 0 else None
 
 
-def _add(step: Step, index: int) -> np.ndarray:
+def _add(step: BackwardStep, index: int) -> np.ndarray:
     return summed_to(step.input(index).shape, step.gradient)
 
 
-def _subtract(step: Step, index: int) -> np.ndarray:
+def _subtract(step: BackwardStep, index: int) -> np.ndarray:
     return _add(step, index) if index == 0 else -_add(step, index)
 
 
-def _multiply(step: Step, index: int) -> np.ndarray:
+def _multiply(step: BackwardStep, index: int) -> np.ndarray:
     return summed_to(step.input(index).shape, step.gradient * step.input(1 - index))
 
 
-def _divide(step: Step, index: int) -> np.ndarray:
+def _divide(step: BackwardStep, index: int) -> np.ndarray:
     gradient = step.gradient / step.input(1)
     if index == 1:
         gradient = -gradient * step.output
     return summed_to(step.input(index).shape, gradient)
 
 
-def _power(step: Step, index: int) -> np.ndarray | None:
+def _power(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     base = step.input(0)
@@ -94,16 +94,16 @@ def _power(step: Step, index: int) -> np.ndarray | None:
     return summed_to(base.shape, step.gradient * slope)
 
 
-def _squared_difference(step: Step, index: int) -> np.ndarray:
+def _squared_difference(step: BackwardStep, index: int) -> np.ndarray:
     return summed_to(step.input(index).shape, 2 * step.gradient * (step.input(index) - step.input(1 - index)))
 
 
-def _select_extreme(step: Step, index: int) -> np.ndarray:
+def _select_extreme(step: BackwardStep, index: int) -> np.ndarray:
     values = step.input(index)
     return summed_to(values.shape, step.gradient * (values == step.output))
 
 
-def _where(step: Step, index: int) -> np.ndarray | None:
+def _where(step: BackwardStep, index: int) -> np.ndarray | None:
     if index == 0:
         return None
     is_taken = step.input(0) if index == 1 else ~step.input(0)

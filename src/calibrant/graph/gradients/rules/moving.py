@@ -2,29 +2,29 @@
 
 import numpy as np
 
-from calibrant.graph.gradients.rules.step import Rule, Step, summed_to
+from calibrant.graph.gradients.rules.step import BackwardStep, Rule, summed_to
 
 
-def _reshape(step: Step, index: int) -> np.ndarray | None:
+def _reshape(step: BackwardStep, index: int) -> np.ndarray | None:
     return step.gradient.reshape(step.input(0).shape) if index == 0 else None
 
 
-def _transpose(step: Step, index: int) -> np.ndarray:
+def _transpose(step: BackwardStep, index: int) -> np.ndarray:
     order = step.attribute("perm")
     return step.gradient.transpose(np.argsort(order)) if order else step.gradient.T
 
 
-def _expand(step: Step, index: int) -> np.ndarray | None:
+def _expand(step: BackwardStep, index: int) -> np.ndarray | None:
     return summed_to(step.input(0).shape, step.gradient) if index == 0 else None
 
 
-def _concat(step: Step, index: int) -> np.ndarray:
+def _concat(step: BackwardStep, index: int) -> np.ndarray:
     axis = step.attribute("axis")
     sizes = [step.input(part).shape[axis] for part in range(index + 1)]
     return step.gradient.take(range(sum(sizes[:-1]), sum(sizes)), axis)
 
 
-def _split(step: Step, index: int) -> np.ndarray | None:
+def _split(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     parts = [
@@ -35,11 +35,11 @@ def _split(step: Step, index: int) -> np.ndarray | None:
     return join(parts, step.attribute("axis", 0))
 
 
-def _pack(step: Step, index: int) -> np.ndarray:
+def _pack(step: BackwardStep, index: int) -> np.ndarray:
     return step.gradient.take(index, step.attribute("axis"))
 
 
-def _slice(step: Step, index: int) -> np.ndarray | None:
+def _slice(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     gradient = np.zeros(step.input(0).shape, np.float32)
@@ -53,7 +53,7 @@ def _slice(step: Step, index: int) -> np.ndarray | None:
     return gradient
 
 
-def _gather(step: Step, index: int) -> np.ndarray | None:
+def _gather(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     shape = step.input(0).shape
@@ -63,7 +63,7 @@ def _gather(step: Step, index: int) -> np.ndarray | None:
     return _scattered(flattened, positions % shape[axis], axis, shape[axis])
 
 
-def _pad(step: Step, index: int) -> np.ndarray | None:
+def _pad(step: BackwardStep, index: int) -> np.ndarray | None:
     """The few values that reflecting or repeating the edge uses twice count once."""
     if index != 0:
         return None
@@ -76,7 +76,7 @@ def _pad(step: Step, index: int) -> np.ndarray | None:
     return gradient
 
 
-def _resize(step: Step, index: int) -> np.ndarray | None:
+def _resize(step: BackwardStep, index: int) -> np.ndarray | None:
     """Any mode is taken for the nearest neighbour."""
     if index != 0:
         return None
@@ -88,7 +88,7 @@ def _resize(step: Step, index: int) -> np.ndarray | None:
     return gradient
 
 
-def _depth_to_space(step: Step, index: int) -> np.ndarray:
+def _depth_to_space(step: BackwardStep, index: int) -> np.ndarray:
     count, channels, height, width = step.input(0).shape
     block = step.attribute("blocksize")
     blocks = step.gradient.reshape(count, -1, height, block, width, block)

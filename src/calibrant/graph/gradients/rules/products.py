@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from calibrant.graph.gradients.rules.step import Rule, Step, summed_to
+from calibrant.graph.gradients.rules.step import BackwardStep, Rule, summed_to
 
 
-def _matmul(step: Step, index: int) -> np.ndarray:
+def _matmul(step: BackwardStep, index: int) -> np.ndarray:
     """LiteRT's can transpose the last two axes of either factor first."""
     flipped = [step.attribute("transA"), step.attribute("transB")]
     left, right = (step.input(side).swapaxes(-1, -2) if flipped[side] else step.input(side) for side in (0, 1))
@@ -33,7 +33,7 @@ def _product_gradient(left: np.ndarray, right: np.ndarray, gradient: np.ndarray,
     return summed_to(right.shape, left.swapaxes(-1, -2) @ gradient).reshape(shape)
 
 
-def _gemm(step: Step, index: int) -> np.ndarray:
+def _gemm(step: BackwardStep, index: int) -> np.ndarray:
     if index == 2:
         return summed_to(step.input(2).shape, step.gradient * np.float32(step.attribute("beta", 1.0)))
     gradient = step.gradient.reshape(-1, step.gradient.shape[-1]) * np.float32(step.attribute("alpha", 1.0))
@@ -51,7 +51,9 @@ class _Windows:
     The large map is a convolution's input, or a transposed convolution's output. It is taken with its padding.
     """
 
-    def __init__(self, step: Step, kernel: tuple[int, ...], large: tuple[int, ...], small: tuple[int, ...]) -> None:
+    def __init__(
+        self, step: BackwardStep, kernel: tuple[int, ...], large: tuple[int, ...], small: tuple[int, ...]
+    ) -> None:
         rank = len(kernel)
         self._kernel = kernel
         self._strides = step.attribute("strides", [1] * rank)
@@ -91,7 +93,7 @@ class _Windows:
             yield tuple(region)
 
 
-def _conv(step: Step, index: int) -> np.ndarray | None:
+def _conv(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     shape = step.input(0).shape
@@ -111,7 +113,7 @@ def _conv(step: Step, index: int) -> np.ndarray | None:
     return windows.unpadded(total)
 
 
-def _conv_transpose(step: Step, index: int) -> np.ndarray | None:
+def _conv_transpose(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     shape = step.input(0).shape
@@ -128,7 +130,7 @@ def _conv_transpose(step: Step, index: int) -> np.ndarray | None:
     return total
 
 
-def _pool(step: Step, index: int) -> np.ndarray:
+def _pool(step: BackwardStep, index: int) -> np.ndarray:
     x = step.input(0)
     kernel = tuple(step.attribute("kernel_shape"))
     windows = _Windows(step, kernel, x.shape[2:], step.gradient.shape[2:])
@@ -150,14 +152,14 @@ def _pool(step: Step, index: int) -> np.ndarray:
 def _in_either_layout(rule: Rule) -> Rule:
     """The rules for maps are written for channels that come first."""
 
-    def laid_out(step: Step, index: int) -> np.ndarray | None:
+    def laid_out(step: BackwardStep, index: int) -> np.ndarray | None:
         op = step.op
         if not op.channels_last:
             return rule(step, index)
         if op.input(0) not in step.values or (len(op.inputs) > 1 and op.input(1) not in step.network.constants):
             return None  # only a constant kernel is described in ONNX's layout
         maps = {name: np.moveaxis(step.values[name], -1, 1) for name in (op.inputs[0], op.outputs[0])}
-        gradient = rule(Step(op, step.network, maps, [np.moveaxis(step.gradient, -1, 1)]), index)
+        gradient = rule(BackwardStep(op, step.network, maps, [np.moveaxis(step.gradient, -1, 1)]), index)
         return None if gradient is None else np.moveaxis(gradient, 1, -1)
 
     return laid_out

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from calibrant.graph.gradients.rules.step import Rule, Step
+from calibrant.graph.gradients.rules.step import BackwardStep, Rule
 
 
-def _reduced_axes(step: Step) -> tuple[int, ...]:
+def _reduced_axes(step: BackwardStep) -> tuple[int, ...]:
     rank = step.input(0).ndim
     if step.op.kind.startswith("Global"):
         return tuple(range(1, rank - 1) if step.op.channels_last else range(2, rank))
@@ -17,7 +17,7 @@ def _reduced_axes(step: Step) -> tuple[int, ...]:
     return tuple(axis % rank for axis in axes or ())
 
 
-def _reduce(step: Step, index: int) -> np.ndarray | None:
+def _reduce(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     x = step.input(0)
@@ -39,13 +39,13 @@ def _reduce(step: Step, index: int) -> np.ndarray | None:
             return gradient * is_extreme / is_extreme.sum(axes, keepdims=True, dtype=np.float32)
 
 
-def _softmax(step: Step, index: int) -> np.ndarray:
+def _softmax(step: BackwardStep, index: int) -> np.ndarray:
     weighted = step.gradient * step.output
     weighted -= step.output * weighted.sum(step.attribute("axis", -1), keepdims=True)
     return weighted
 
 
-def _log_softmax(step: Step, index: int) -> np.ndarray:
+def _log_softmax(step: BackwardStep, index: int) -> np.ndarray:
     return step.gradient - np.exp(step.output) * step.gradient.sum(step.attribute("axis", -1), keepdims=True)
 
 
@@ -61,7 +61,7 @@ def _through_normalization(
     return (gradient - x * along_x) / np.sqrt(variance)
 
 
-def _layer_normalization(step: Step, index: int) -> np.ndarray | None:
+def _layer_normalization(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     x = step.input(0)
@@ -70,7 +70,7 @@ def _layer_normalization(step: Step, index: int) -> np.ndarray | None:
     return _through_normalization(x, step.gradient * step.input(1), axes, step.attribute("epsilon", 1e-5), centres)
 
 
-def _skip_layer_normalization(step: Step, index: int) -> np.ndarray | None:
+def _skip_layer_normalization(step: BackwardStep, index: int) -> np.ndarray | None:
     """It normalizes the sum of its first two inputs, and may give that sum as its fourth output."""
     if index > 1:
         return None
@@ -90,7 +90,7 @@ def _per_channel(values: np.ndarray, rank: int) -> np.ndarray:
     return values.reshape(-1, *[1] * (rank - 2))
 
 
-def _group_normalization(step: Step, index: int) -> np.ndarray | None:
+def _group_normalization(step: BackwardStep, index: int) -> np.ndarray | None:
     """InstanceNormalization has a group for each channel."""
     if index != 0:
         return None
@@ -102,7 +102,7 @@ def _group_normalization(step: Step, index: int) -> np.ndarray | None:
     return _through_normalization(x.reshape(grouped), gradient.reshape(grouped), (2,), epsilon, True).reshape(x.shape)
 
 
-def _batch_normalization(step: Step, index: int) -> np.ndarray | None:
+def _batch_normalization(step: BackwardStep, index: int) -> np.ndarray | None:
     if index != 0:
         return None
     factors = step.input(1) / np.sqrt(step.input(4) + np.float32(step.attribute("epsilon", 1e-5)))

@@ -1,4 +1,4 @@
-"""`Step`: one operator as it ran, which is all that a gradient rule sees."""
+"""`BackwardStep`: one operator as it ran, which is all that a gradient rule sees."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from calibrant.core.network.graph import Network, Op
 
 
 @dataclass(frozen=True)
-class Step:
+class BackwardStep:
     op: Op
     network: Network
     values: Mapping[str, np.ndarray]  # the activations of one run
@@ -40,7 +40,7 @@ class Step:
         return self.op.attributes.get(name, default)
 
 
-Rule = Callable[[Step, int], np.ndarray | None]
+Rule = Callable[[BackwardStep, int], np.ndarray | None]
 """Gives the gradient of the input with this index, or None if that input only steers the operator."""
 
 

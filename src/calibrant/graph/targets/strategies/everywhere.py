@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from calibrant.core.network.graph import Op
-from calibrant.core.network.layers import BIAS_INDEX, Slot
+from calibrant.core.network.layers import BIAS_INDEX, OperatorInput
 from calibrant.core.network.operators import CONTROL_FLOW, QDQ, SHAPE_QUERIES, WEIGHTED
 from calibrant.core.numerics import Scheme
 from calibrant.core.recipes.settings import Settings
 from calibrant.graph.planning.entries import Mode
-from calibrant.graph.planning.placement import Operand, Placement, Quantizers
+from calibrant.graph.planning.placement import Operand, Placement
 from calibrant.graph.planning.schemes import activation_scheme
 from calibrant.graph.planning.target import Target
 from calibrant.graph.targets.strategies.draft import Draft
@@ -18,10 +18,6 @@ FUSE_ACTIVATIONS = (*WEIGHTED, "Add", "Mul")
 # Their further inputs are bounds, sizes or indices rather than data.
 _ONE_DATA_INPUT = ("Clip", "Dropout", "Pad", "Resize", "Range")
 _NEVER_WRAPPED = (*QDQ, *CONTROL_FLOW, *SHAPE_QUERIES)
-
-
-def quantize_everywhere(placement: Placement, target: Target) -> Quantizers:
-    return draft_everywhere(placement, target).finished()
 
 
 def draft_everywhere(placement: Placement, target: Target, inside_kernels: set[str] | None = None) -> Draft:
@@ -51,7 +47,7 @@ def draft_everywhere(placement: Placement, target: Target, inside_kernels: set[s
         wrapped.append(op)
         data_inputs = op.inputs[:1] if op.kind in _ONE_DATA_INPUT else op.inputs
         for position, name in enumerate(data_inputs):
-            slot = Slot(op, position)
+            slot = OperatorInput(op, position)
             if name in quantizable:
                 draft.add(name, scheme, settings, op)
             elif slot not in layer_constants and _is_usable_constant(placement, name):
@@ -80,12 +76,12 @@ def usually_inside_kernels(placement: Placement) -> set[str]:
     return inside
 
 
-def _layer_constants(placement: Placement) -> set[Slot]:
+def _layer_constants(placement: Placement) -> set[OperatorInput]:
     slots = set()
     for placed in placement.layers.values():
         layer = placed.layer
-        slots.add(Slot(layer.op, layer.weight_index))
-        slots.add(layer.bias_at or Slot(layer.op, BIAS_INDEX))
+        slots.add(OperatorInput(layer.op, layer.weight_index))
+        slots.add(layer.bias_at or OperatorInput(layer.op, BIAS_INDEX))
     return slots
 
 

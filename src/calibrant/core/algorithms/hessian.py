@@ -7,13 +7,13 @@ from threading import Lock
 import numpy as np
 
 from calibrant.core.algorithms.damping import STRONG
-from calibrant.core.algorithms.gptq import MomentFactor
+from calibrant.core.algorithms.gptq import HessianFactor
 from calibrant.core.stats import GramStats
 from calibrant.errors import CalibrantError
 
 
-class InputMoments:
-    """The moments of one input, shared by the layers that read it. They are factored on first use.
+class Hessian:
+    """The Hessian of one input, shared by the layers that read it. It is factored on first use.
 
     Args:
         observed: The sums over the input's rows, or only the mean square of each channel.
@@ -39,21 +39,21 @@ class InputMoments:
         diagonal = STRONG.diagonal(self._energy, self.gram.count if self.gram else None) * self._gain**2
         self._unit = diagonal.mean()  # H is kept in this unit, which keeps it within float32
         self.importance = (diagonal / self._unit).astype(np.float32)
-        self._factors: dict[int, MomentFactor] = {}
+        self._factors: dict[int, HessianFactor] = {}
         self._lock = Lock()
 
     @classmethod
-    def of_energy(cls, energy: np.ndarray) -> InputMoments:
-        """Moments without correlations, and so without error feedback.
+    def of_energy(cls, energy: np.ndarray) -> Hessian:
+        """A Hessian without correlations, and so without error feedback.
 
         Args:
             energy: The mean square of each channel of the input.
         """
         return cls(energy)
 
-    def uncorrelated(self) -> InputMoments:
-        """The same moments without correlations."""
-        return InputMoments.of_energy(self._energy * self._gain**2)
+    def uncorrelated(self) -> Hessian:
+        """The same Hessian without correlations."""
+        return Hessian.of_energy(self._energy * self._gain**2)
 
     def blocks(self, block_size: int) -> list[np.ndarray]:
         """The columns of each block. The blocks, and the columns within each, go from the quietest to the busiest."""
@@ -61,17 +61,17 @@ class InputMoments:
         blocks = [start + np.argsort(self.importance[start : start + block_size], kind="stable") for start in starts]
         return sorted(blocks, key=lambda columns: self.importance[columns[-1]])
 
-    def factor(self, block_size: int) -> MomentFactor:
+    def factor(self, block_size: int) -> HessianFactor:
         """H as L D L', with the columns in the order of `blocks`."""
         gram, scaling = self.correlations()
         with self._lock:
             if block_size not in self._factors:
                 order = np.concatenate(self.blocks(block_size))
-                moments = gram[np.ix_(order, order)]
-                moments *= scaling[order]
-                moments *= scaling[order, None]
-                np.fill_diagonal(moments, self.importance[order])
-                self._factors[block_size] = MomentFactor.of_sorted(moments[None], order)
+                hessian = gram[np.ix_(order, order)]
+                hessian *= scaling[order]
+                hessian *= scaling[order, None]
+                np.fill_diagonal(hessian, self.importance[order])
+                self._factors[block_size] = HessianFactor.of_sorted(hessian[None], order)
             return self._factors[block_size]
 
     def correlations(self) -> tuple[np.ndarray, np.ndarray]:

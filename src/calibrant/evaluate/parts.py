@@ -10,7 +10,7 @@ import numpy as np
 from calibrant.evaluate.division import Division
 from calibrant.evaluate.intervals import Estimate, Sampling
 from calibrant.evaluate.metrics import CHUNK, ENDLESS
-from calibrant.evaluate.tasks.slices import Layout
+from calibrant.evaluate.tasks.parts import PartLayout
 
 _NO_SIGNAL = 1e-60
 _MOST_PLACES = 1 << 22  # values of a sample whose means over the samples are kept one by one
@@ -134,7 +134,13 @@ class PartSums:
         return found
 
     def _add_rows(
-        self, layout: Layout, rows: slice, groups: np.ndarray, want: np.ndarray, got: np.ndarray, weights: np.ndarray
+        self,
+        layout: PartLayout,
+        rows: slice,
+        groups: np.ndarray,
+        want: np.ndarray,
+        got: np.ndarray,
+        weights: np.ndarray,
     ) -> np.ndarray:
         """Returns the signal and the noise as (2, samples, groups of rows, columns)."""
         want = want.astype(np.float64)
@@ -174,7 +180,7 @@ class PartSums:
             return values.sum(axis=-2, keepdims=True)
         return np.stack([values[..., groups == group, :].sum(-2) for group in range(self._division.row_groups)], -2)
 
-    def _by_part(self, sums: np.ndarray, layout: Layout) -> np.ndarray:
+    def _by_part(self, sums: np.ndarray, layout: PartLayout) -> np.ndarray:
         return (sums @ np.eye(self._division.layout.parts)[layout.part_of]).reshape(len(sums), -1)
 
     def _note_ranges(self, groups: np.ndarray, want: np.ndarray, got: np.ndarray) -> None:
@@ -228,7 +234,7 @@ def _as_table(array: np.ndarray, column_axis: int | None, is_batched: bool) -> n
     return moved.reshape(len(moved) if is_batched else 1, -1, moved.shape[-1])
 
 
-def _lost_masks(layout: Layout, want: np.ndarray, got: np.ndarray, real: np.ndarray) -> np.ndarray:
+def _lost_masks(layout: PartLayout, want: np.ndarray, got: np.ndarray, real: np.ndarray) -> np.ndarray:
     """The error at masks: none while one stays far beyond the real values, and else how far it has come back."""
     reach = 2 * np.abs(want[real]).max(initial=0)
     is_mask = ~layout.is_real(want) & ~np.isnan(want)

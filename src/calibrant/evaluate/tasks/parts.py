@@ -1,7 +1,7 @@
 """Finds what in an output is signal, so that nothing large can hide the error of the rest.
 
 Three things inflate an output's energy without telling anything: a mask such as -1e4, a constant offset, and a part
-that is much larger than another, as boxes in pixels are beside scores. A `Layout` sets each of them apart. It is found
+that is much larger than another, as boxes in pixels are beside scores. A `PartLayout` sets them apart. It is found
 from the float model's values alone, and for an ordinary output it changes nothing.
 """
 
@@ -38,7 +38,7 @@ _MOST_VALUES = 1 << 23  # that a layout is found from
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class PartLayout:
     """How an output divides into parts along one axis, and what in it is mask or offset."""
 
     mask_limit: float = _MASK_LIMITS[-1]
@@ -50,11 +50,11 @@ class Layout:
     def parts(self) -> int:
         return int(self.part_of.max()) + 1
 
-    def fitted(self, shape: tuple[int, ...]) -> Layout:
+    def fitted(self, shape: tuple[int, ...]) -> PartLayout:
         """This layout, or a plain one if an array of this shape has other columns."""
         if self.axis is None or shape[self.axis : self.axis + 1] == self.part_of.shape:
             return self
-        return Layout(self.mask_limit)
+        return PartLayout(self.mask_limit)
 
     def is_real(self, values: np.ndarray) -> np.ndarray:
         """False for masks, infinities and NaN."""
@@ -103,25 +103,25 @@ def without_padding(values: np.ndarray, feed: Feed) -> np.ndarray:
     return values if padding is None else np.where(padding, np.nan, values)
 
 
-def find_layout(examples: Sequence[np.ndarray], axes: Sequence[int] | None = None) -> Layout:
+def find_layout(examples: Sequence[np.ndarray], axes: Sequence[int] | None = None) -> PartLayout:
     """From what the float model gave for a few batches, along one of these axes. NaN marks values that do not count."""
     arrays = _first_values(examples)
     if not arrays:
-        return Layout()
-    plain = Layout(_mask_limit(np.concatenate([array.ravel() for array in arrays])))
+        return PartLayout()
+    plain = PartLayout(_mask_limit(np.concatenate([array.ravel() for array in arrays])))
     arrays = [np.where(plain.is_real(array), array, np.nan) for array in arrays]
 
     by_axis = {axis: _columns(arrays, axis) for axis in steady_axes(arrays) if axes is None or axis in axes}
     for axis, columns in by_axis.items():
         part_of = _parts(columns)
         if part_of.any():
-            return Layout(plain.mask_limit, axis, part_of, _offsets(columns, part_of))
+            return PartLayout(plain.mask_limit, axis, part_of, _offsets(columns, part_of))
     for axis, columns in by_axis.items():
         means = _column_offsets(columns)
         if means is not None:
-            return Layout(plain.mask_limit, axis, np.zeros(len(columns), int), means)
+            return PartLayout(plain.mask_limit, axis, np.zeros(len(columns), int), means)
     values = np.concatenate([array.ravel() for array in arrays])
-    return Layout(plain.mask_limit, offsets=np.array([_offset(values)]))
+    return PartLayout(plain.mask_limit, offsets=np.array([_offset(values)]))
 
 
 def _first_values(examples: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -146,7 +146,7 @@ def _mask_limit(values: np.ndarray) -> float:
     """The lowest limit that has only masks beyond it, and a wide gap before it."""
     values = values[np.abs(values) < _MASK_LIMITS[-1]]
     for limit in _MASK_LIMITS[:-1]:
-        is_real = Layout(limit).is_real(values)
+        is_real = PartLayout(limit).is_real(values)
         real = values[is_real]
         if not real.size or np.abs(real).max() > limit / _MASK_GAP:
             continue
