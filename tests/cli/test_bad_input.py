@@ -131,9 +131,10 @@ def limited(kind, size, *arguments):
 
 def test_a_full_disk_leaves_the_earlier_file_whole(case):
     calibrant.calibrate(mlp(), feeds(4, 32))  # so that no compiled code is left to be cached
-    case.out.write_bytes(b"earlier")
-    run = limited(resource.RLIMIT_FSIZE, 60_000, "calibrate", case.model, "--data", case.data, "-o", case.out)
-    assert (run.returncode, case.out.read_bytes(), list(case.folder.glob(".*"))) == (2, b"earlier", [])
+    out = case.out.with_suffix(".calib")
+    out.write_bytes(b"earlier")
+    run = limited(resource.RLIMIT_FSIZE, 60_000, "calibrate", case.model, "--data", case.data, "-o", out)
+    assert (run.returncode, out.read_bytes(), list(case.folder.glob(".*"))) == (2, b"earlier", [])
     assert "Cannot write" in run.stderr
 
 

@@ -14,7 +14,7 @@ import transformers
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, Recipe
 from calibrant.evaluate import verdict
-from calibrant.graph.jobs import walk
+from calibrant.flow import walk
 from calibrant.hub import find_folder
 from calibrant.llm import rounding, texts
 from calibrant.llm.checkpoint.files import CheckpointFiles
@@ -128,8 +128,8 @@ def test_a_result_is_saved_again_and_reported(four_bits, tmp_path):
     assert (tmp_path / "copy.gguf").read_bytes() == path.read_bytes()
     result.report(tmp_path / "report.html")
     assert "q4_0; set by the settings" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    with pytest.raises(CalibrantError, match="holds no codes"):
-        result.plan.save(tmp_path / "plan")
+    with pytest.raises(CalibrantError, match="not held in memory"):
+        _ = result.model
 
 
 def test_a_size_goes_to_the_tensors_that_matter(untied, tmp_path):

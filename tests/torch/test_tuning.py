@@ -5,7 +5,7 @@ from torch import nn
 
 import calibrant
 from calibrant import CalibrantWarning, Scheme
-from calibrant.graph.jobs import walk
+from calibrant.flow import walk
 from calibrant.torch import Quantizer
 from tests.support import decibels, normal, session
 from tests.torch.modules import INPUTS, closeness

@@ -12,12 +12,20 @@ import safetensors.numpy
 import xxhash
 
 from calibrant.errors import CalibrantError
-from calibrant.support.files import MAX_TEXT_BYTES, PathLike, atomic_write, check_version, existing_file, parse_json
+from calibrant.support.files import (
+    MAX_TEXT_BYTES,
+    PathLike,
+    atomic_write,
+    check_version,
+    existing_file,
+    parse_json,
+    suffix_of,
+)
 
 Arrays = dict[str, np.ndarray]
 
 _METADATA_KEY = "calibrant"
-_SUFFIXES = (".calib", ".checkpoint", ".plan")
+_MODEL_SUFFIXES = (".onnx", ".data", ".onnx_data", ".tflite", ".circle", ".gguf", ".pt", ".pth")
 _LARGE_CONTENT = "calibrant.content"  # the array that holds a content which is too large for the header
 _MOST_HEADER_BYTES = 100_000_000  # that safetensors reads
 # How our header begins once safetensors has quoted it as a string in its own, which it puts first in the file.
@@ -53,13 +61,9 @@ def write_archive(path: PathLike, kind: str, version: int, content: Mapping[str,
 
 
 def check_archive_path(path: PathLike | None) -> None:
-    """Statistics and plans replace only their like, and so never a model or the user's notes."""
-    if path is None or not Path(path).is_file() or Path(path).suffix.lower() in _SUFFIXES:
-        return
-    if Path(path).stat().st_size and archive_kind(path) is None:
-        raise CalibrantError(
-            f"{path} holds neither statistics nor a plan, and would be overwritten. Choose another path."
-        )
+    """Statistics and plans never replace a model."""
+    if suffix_of(path) in _MODEL_SUFFIXES and Path(path or "").is_file():
+        raise CalibrantError(f"{path} is a model's file, and would be overwritten. Choose another path.")
 
 
 def archive_kind(path: PathLike) -> str | None:

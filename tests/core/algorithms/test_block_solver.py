@@ -136,7 +136,7 @@ def test_a_gain_on_the_input_leaves_the_correction_as_it_was():
     assert decibels(plain, Hessian(gram, gain).correction(MATRIX / gain, slice(None), 32) * gain) > 80
 
 
-@pytest.mark.parametrize("moments", [HESSIAN, HESSIAN.uncorrelated()], ids=["Gram matrix", "energies"])
+@pytest.mark.parametrize("hessian", [HESSIAN, HESSIAN.uncorrelated()], ids=["Gram matrix", "energies"])
 @pytest.mark.parametrize("name", ["q3_k", "q5_0", "f16"])
 def test_the_estimate_is_near_the_error_of_the_output(name, hessian):
     errors = round_blocks(MATRIX, GGUF_TYPES[name], hessian).dequantize() - MATRIX

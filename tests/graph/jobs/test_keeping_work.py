@@ -133,7 +133,7 @@ def test_a_recipe_that_could_not_be_loaded_is_not_saved(folder):
         calibrant.Recipe().exclude("a" * recipe.MAX_FILE_BYTES).save("recipe.json")
 
 
-def test_statistics_and_plans_replace_no_other_kind_of_file(tmp_path, cli):
+def test_statistics_and_plans_replace_no_model(tmp_path, cli):
     case = write_case(tmp_path, mlp(), feeds(4, 32))
     other, output = tmp_path / "other.onnx", tmp_path / "q.onnx"
     other.write_text("mine")

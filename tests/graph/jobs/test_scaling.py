@@ -136,16 +136,16 @@ INTERRUPTED = """
 import os, signal, sys
 from calibrant.cli import main
 from calibrant.graph.jobs import checkpoint
-from calibrant.backends.onnx.observe import Observer
+from calibrant.backends.onnx.observe import OnnxObserver
 
 checkpoint._SHORTEST_INTERVAL, checkpoint._WORK_PER_SAVE = {interval}, 0
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-observe = Observer.observe
+observe = OnnxObserver.observe
 def interrupted(self, batch, stats):
     if batch.record.position == 9:
         os.kill(os.getpid(), {signal})
     observe(self, batch, stats)
-Observer.observe = interrupted
+OnnxObserver.observe = interrupted
 sys.exit(main())
 """
 

@@ -5,8 +5,9 @@ import pytest
 
 import calibrant
 from calibrant import CalibrantWarning, Recipe
+from calibrant.flow import walk
 from calibrant.flow.spill import Activations, Store
-from calibrant.graph.jobs import gather, walk
+from calibrant.graph.jobs import gather
 from tests.support import build, correlated_rows, feeds, normal, sqnr
 
 DATA = [{"x": correlated_rows(256, 32, seed)} for seed in range(8)]
@@ -50,11 +51,11 @@ def test_what_is_no_longer_live_gives_its_room_back(tmp_path):
 def test_later_layers_make_up_for_earlier_ones(residual, monkeypatch):
     model = deep(residual)
     compensated = sqnr(model, int4(model, DATA), TEST, optimize=False)
-    moments = walk.input_moments
+    gram_of = walk.input_gram
     monkeypatch.setattr(
         walk,
-        "input_moments",
-        lambda network, layers, pairs: moments(network, layers, [p._replace(exact=p.rounded) for p in pairs]),
+        "input_gram",
+        lambda network, layers, pairs: gram_of(network, layers, [p._replace(exact=p.rounded) for p in pairs]),
     )
     assert compensated > sqnr(model, int4(model, DATA), TEST, optimize=False) + 1
 
