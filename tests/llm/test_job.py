@@ -13,15 +13,16 @@ import transformers
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, Recipe
+from calibrant.core.stats import GramStats
 from calibrant.evaluate import verdict
 from calibrant.flow import walk
 from calibrant.hub import find_folder
-from calibrant.llm import rounding, texts
+from calibrant.llm import choosing, rounding, texts
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.model import CheckpointModel
 from calibrant.llm.compare import compare_checkpoint
 from calibrant.llm.formats import GGUF
-from calibrant.llm.sensitivity import sensitivities
+from calibrant.llm.sensitivity import MatrixSensitivity, sensitivities
 from calibrant.llm.solving import GroupSolver
 from tests.llm.checkpoints import TEXT, edit_json, edit_tensors, logits_with, save_checkpoint, write
 
@@ -183,6 +184,40 @@ def test_a_tied_matrix_costs_what_it_does_as_a_table_and_as_a_head(tied, tmp_pat
     edit_tensors(apart, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"].copy()}))
     (both,) = cost(tied).values()
     np.testing.assert_allclose(both, sum(cost(apart).values()), rtol=1e-4)
+
+
+def test_the_walk_begins_with_the_rounded_embedding(tied, monkeypatch):
+    drifts = []
+    solve = GroupSolver.__call__
+    monkeypatch.setattr(GroupSolver, "__call__", lambda *args: drifts.append(args[2].drift) or solve(*args))
+    calibrant.quantize(tied, CALIBRATION, target="gguf", weights="q4_0", verify=False)
+    assert np.abs(drifts[0]).max() > 0
+
+
+def test_a_size_goes_by_the_rows_that_matter(tied):
+    """An error is larger in a large row, so it costs more where the gradient falls on those."""
+    files, container = container_of(tied)
+    slot = container.slots["model.layers.0.mlp.up_proj.weight"]
+    sizes = np.square(files.read(slot.name).astype("f")).sum(axis=1)
+    gram = GramStats.of(np.eye(slot.shape[1], dtype="f"))
+
+    def error(row):
+        sensitivity = MatrixSensitivity(gram, np.eye(len(sizes))[row])
+        return choosing._errors(CheckpointModel(files), slot, ["q4_0"], sensitivity)["q4_0"]
+
+    assert error(sizes.argmax()) / error(sizes.argmin()) == pytest.approx(sizes.max() / sizes.min(), rel=1e-3)
+
+
+def test_a_loss_on_code_lowers_the_verdict_on_other_text(untied, tmp_path):
+    """The text has only tokens from 480 on, and only the others' embeddings are damaged."""
+    decided = copy_of(untied, tmp_path)
+    edit_tensors(decided, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"] * 16}))
+    damaged = shutil.copytree(decided, tmp_path / "damaged")
+    edit_tensors(damaged, lambda tensors: tensors["model.embed_tokens.weight"][:480].fill(1))
+    calibrant.quantize(damaged, weights="f16", verify=False, output=tmp_path / "damaged.gguf")
+    comparison = calibrant.compare(decided, tmp_path / "damaged.gguf", list(480 + TOKENS % 20))
+    assert comparison.outputs[0].kl_divergence < 1e-3
+    assert "Python code" in comparison.findings[0].cause
 
 
 def test_text_is_split_and_joined_by_generated_text(tied, tmp_path):
