@@ -1,4 +1,4 @@
-"""What the pipeline asks of a model, whichever backend holds it."""
+"""What the jobs ask of a model, whichever backend holds it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from calibrant.core.stats import Collector
 from calibrant.data import Batch, Data, Feed, InputSpec
 from calibrant.evaluate.analysis import Analysis
 from calibrant.evaluate.runnable import Runnable
-from calibrant.flow.section import Section
+from calibrant.flow.walk import Section
 from calibrant.graph.planning.needs import Needs
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.target import Target
@@ -32,7 +32,7 @@ class Original(Protocol):
     """A model that was exported to another backend, and that the export is still verified against."""
 
     def __call__(self, feed: Feed, origin: str) -> Mapping[str, Any]:
-        """As a `measure.runnable.Run`."""
+        """As a `evaluate.runnable.Run`."""
 
     def flat_data(self, data: Data) -> Data:
         """Data for this model, as the export takes it."""
@@ -61,7 +61,7 @@ class Model(Protocol[Written]):
 
     @property
     def network(self) -> Network:
-        """Its operators and constants."""
+        """The model's operators and constants."""
 
     @property
     def inputs(self) -> Sequence[InputSpec]:
@@ -89,7 +89,7 @@ class Stored(Protocol):
 
     @property
     def files(self) -> Sequence[Path]:
-        """Those that it was read from, its own first."""
+        """The files that the model was read from, the main one first."""
 
     @property
     def size(self) -> int:
@@ -144,9 +144,6 @@ class Backend(Protocol[Held]):
     def runnable(self, stored: Held, target: Target | None, providers: Providers) -> Runnable:
         """A quantized model on its target; with no target, a float one on the runtime that is its reference."""
 
-    def session(self, stored: Held, target: Target | None, providers: Providers) -> Any:
-        """The runtime's own object, which the user's metric scores."""
-
     def analyse(self, reference: Held, quantized: Held, batches: Sequence[Batch]) -> Analysis:
         """The error of each step of the quantized model."""
 
@@ -155,6 +152,14 @@ class Backend(Protocol[Held]):
 
     def versions(self, stored: Held) -> Mapping[str, Any]:
         """Of its format, for `inspect`."""
+
+
+@runtime_checkable
+class FileBackend(Backend[Held], Protocol):
+    """A backend whose model is one file. An encoder with its decoder is not."""
+
+    def session(self, stored: Held, target: Target | None, providers: Providers) -> Any:
+        """The runtime's own object, which the user's metric scores."""
 
     def in_memory(self, stored: Held) -> Any:
         """A new copy, in the form that the runtime loads."""

@@ -84,7 +84,7 @@ def merge(*files: Path, output: Output) -> None:
     output
         The .calib file to write.
     """
-    from calibrant.graph.jobs.merge import merge_files
+    from calibrant.graph.jobs.calibrate import merge_files
 
     check_outputs([output], [])  # it may be one of the files, which a running total is added to
     stats = merge_files(files)

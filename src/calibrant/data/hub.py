@@ -30,7 +30,7 @@ def companion_file(given: PathLike, name: str) -> Path:
 
 
 def import_transformers() -> ModuleType:
-    """It takes seconds, so it is left until a processor or a template is needed. Those need no PyTorch."""
+    """Import transformers, which takes seconds. Its processors and chat templates need no PyTorch."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is not installed
     import transformers
 

@@ -21,7 +21,7 @@ _LABELS_INSPECTED = 10_000
 
 
 class AmbiguousLabels(CalibrantError):
-    """They are refused also where the data only carries them, since either reading could be wrong."""
+    """Labels that can be read in two ways. They are refused even where the user did not ask for them."""
 
 
 def find_key(keys: Iterable[Any], wanted: Iterable[str]) -> Any:

@@ -19,7 +19,6 @@ from calibrant.data.options import Data
 from calibrant.data.records import SUFFIXES as RECORD_SUFFIXES
 from calibrant.data.records import Record
 from calibrant.data.spec import InputSpec
-from calibrant.data.unused_options import warn_of_unused_options
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.support.files import existing_file
 
@@ -35,12 +34,15 @@ class Converted(ABC):
     def __iter__(self) -> Iterator[Item]: ...
 
 
+_PIXEL_OPTIONS = ("mean", "std", "image_size", "bgr")
+
+
 def items(data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     source = data.source
     if data.is_path:
         return _from_paths([source], data, specs)
     if isinstance(source, np.ndarray | Mapping) or hasattr(source, "detach"):
-        warn_of_unused_options(data, Kind.ARRAYS)
+        _warn_of_unused_options(data, Kind.ARRAYS)
     if isinstance(source, np.ndarray):
         return iter([Item(str(data), [Lazy.of(source)], is_whole_set=True)])
     if isinstance(source, Mapping):
@@ -118,7 +120,7 @@ def _from_iterable(source: Iterable[Any], data: Data, specs: Sequence[InputSpec]
         raise CalibrantError("Text needs a tokenizer. Pass calibrant.Data(texts, tokenizer=...).")
     else:
         if not isinstance(first, Item):  # an item has been read with the options already
-            warn_of_unused_options(data, Kind.ARRAYS)
+            _warn_of_unused_options(data, Kind.ARRAYS)
         yield from (_batch_item(f"batch {index}", value) for index, value in enumerate(values))
 
 
@@ -162,7 +164,7 @@ def _from_paths(paths: Iterable[Any], data: Data, specs: Sequence[InputSpec]) ->
     listing = _listing(paths, data, specs)
     _warn_about(listing, data)
     for kind, files in groupby(listing.files, lambda file: kind_of(file, data)):
-        warn_of_unused_options(data, kind)
+        _warn_of_unused_options(data, kind)
         yield from READERS[kind](list(files), data, specs)
 
 
@@ -190,3 +192,20 @@ def _warn_about(listing: Listing, data: Data) -> None:
     plain = [str(file) for file in listing.files if file.suffix.lower() in text.PLAIN_SUFFIXES]
     if data.is_path and plain and any(file.suffix.lower() in RECORD_SUFFIXES for file in listing.files):
         warn(f"Beside the tables in {data}, each line of {some_names(plain, 3)} is read as a text. Move notes away.")
+
+
+def _warn_of_unused_options(data: Data, kind: Kind) -> None:
+    """Warn of options for another kind of data. The user may believe that they scale or resample this one."""
+    if kind is not Kind.AUDIO and data.sample_rate is not None:
+        warn(f"sample_rate has no effect on {data}, which is not audio files. Leave it out, or give audio files.")
+    if kind is Kind.AUDIO and (unused := _given(data, _PIXEL_OPTIONS)):
+        warn(f"The options for image files ({unused}) have no effect on {data}, which is audio. Leave them out.")
+    if kind in (Kind.ARRAYS, Kind.TEXT) and (unused := _given(data, ("preprocessor", *_PIXEL_OPTIONS))):
+        warn(
+            f"The options for image files ({unused}) have no effect on {data}: arrays go to the model as "
+            "they are. Give image files, or arrays that are already scaled and normalized."
+        )
+
+
+def _given(data: Data, options: tuple[str, ...]) -> str:
+    return ", ".join(name for name in options if getattr(data, name) is not None and getattr(data, name) is not False)

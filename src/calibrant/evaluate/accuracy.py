@@ -40,7 +40,7 @@ class Accuracy:
 
     @property
     def sqnr_db(self) -> float | None:
-        """That of the worst part of the worst output; None if it could not be measured."""
+        """The SQNR of the worst part of the worst output; None if it could not be measured."""
         sqnr = worst_sqnr(self.outputs)
         return sqnr.value if sqnr else None
 

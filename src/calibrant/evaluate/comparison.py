@@ -91,7 +91,7 @@ class Comparison:
 
     @property
     def sqnr_db(self) -> float | None:
-        """That of the worst part of the worst output; None if it could not be measured."""
+        """The SQNR of the worst part of the worst output; None if it could not be measured."""
         sqnr = worst_sqnr(self.outputs)
         return sqnr.value if sqnr else None
 

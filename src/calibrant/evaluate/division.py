@@ -41,7 +41,7 @@ class Division:
 
     @property
     def parts(self) -> int:
-        """They are numbered by their group of rows, and then by their columns."""
+        """The number of parts. They are numbered by their group of rows, and then by their columns."""
         return self.row_groups * self.layout.parts
 
     def group_of_rows(self, shape: tuple[int, ...]) -> np.ndarray:

@@ -45,7 +45,7 @@ class OutputComparison:
 
 
 def worst_sqnr(outputs: Sequence[OutputComparison]) -> Estimate | None:
-    """That of the worst output. None if no output has one, or if one had nothing but NaN to be compared with."""
+    """The worst output's SQNR. None if no output has one, or if the float model gave only NaN for an output."""
     if any(output.undefined_share == 1 for output in outputs):
         return None
     figures = [Estimate(output.sqnr_db, output.sqnr_interval) for output in outputs if output.sqnr_db is not None]

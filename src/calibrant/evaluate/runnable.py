@@ -32,7 +32,7 @@ class Runnable(Protocol):
 
     @property
     def network(self) -> Network:
-        """Its operators and constants."""
+        """The model's operators and constants."""
 
     @property
     def metadata(self) -> Mapping[str, str]:

@@ -82,7 +82,7 @@ def latency_rows(comparison: Comparison) -> list[Row]:
 
 
 def describe_verdict(comparison: Comparison) -> str:
-    """It begins with the verdict's own word."""
+    """The verdict with its cause, beginning with the verdict's own word."""
     verdict = Verdict(comparison.verdict)
     if verdict is not Verdict.CLOSE:
         return f"{verdict}: {comparison.findings[0].cause}"

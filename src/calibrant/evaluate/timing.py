@@ -53,7 +53,7 @@ def latency_of(work: TimedCall, float_seconds: Sequence[float], quantized_second
 
 
 def time_in_turns(work: TimedCall, run_float: Callable[[], object], run_quantized: Callable[[], object]) -> Latency:
-    """Both models must have run once before."""
+    """Time the two models alternately. Both must have run once before."""
     float_seconds: list[float] = []
     quantized_seconds: list[float] = []
     end = time.perf_counter() + _SECONDS

@@ -12,10 +12,10 @@ One section's weights and one group's Gram matrices are in memory. Activations b
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from calibrant.core.network.layers import Layer
 from calibrant.core.stats import GramStats
 from calibrant.data import Batch
 from calibrant.flow.gram import Pair, input_gram
-from calibrant.flow.section import Section
 from calibrant.flow.spill import Activations, Store
 from calibrant.support.parallel import one_blas_thread, parallel_map
 
@@ -36,6 +35,39 @@ _FEWEST_ROWS = 8192
 
 
 _ROWS_PER_COLUMN = 3
+
+
+Live = Mapping[str, Any]
+"""One batch's values at a cut through the model, by name. Looking an array up may read it from disk."""
+
+
+class SectionRunner(Protocol):
+    """A section that is loaded. Both methods give the values that the section adds, and may run on several threads."""
+
+    def run_float(self, live: Live, batch: Batch) -> Live:
+        """Run the section with the model's own weights."""
+
+    def run_rounded(self, live: Live, batch: Batch) -> Live:
+        """Run the section with the rounded weights of all layers solved so far."""
+
+
+class Section(Protocol):
+    """The part of a model between two cuts. It ends just before a group of layers that read one tensor."""
+
+    @property
+    def next_layers(self) -> Sequence[Layer]:
+        """The group that follows. Its input is then live under the first layer's `input`, if the batch reaches it."""
+
+    @property
+    def kept(self) -> Collection[str]:
+        """The names that stay live after the section. All other values are freed."""
+
+    def load(self, rounded: Mapping[str, np.ndarray]) -> AbstractContextManager[SectionRunner]:
+        """Hold the section's weights for as long as the context lasts.
+
+        `rounded` has the matrices of the layers that were solved since the last section, by layer name. The backend
+        keeps those that later sections still need.
+        """
 
 
 class Stream(NamedTuple):

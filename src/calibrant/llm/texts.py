@@ -90,7 +90,7 @@ def _windows(stream: Iterable[Batch], model: CheckpointModel) -> Iterator[Batch]
 
 
 def given_texts(model: CheckpointModel, data: Data | None, hold_out: bool) -> Texts:
-    """Both parts are drawn from all of the data. With `max_batches`, all that is not held out calibrates."""
+    """Split the user's text, drawing from all of it. With `max_batches`, all that is not held out calibrates."""
     if data is None:
         return Texts(())
     needed = math.inf if data.max_batches else _tokens_to_walk(model)
@@ -112,7 +112,7 @@ def check_text_can_be_had(model: CheckpointModel, data: Data | None) -> None:
 
 
 def tokens_to_generate(model: CheckpointModel, given: Texts) -> int:
-    """Those that calibrate beside the user's text, or in its place."""
+    """How many tokens to generate, beside the user's text or in its place."""
     if is_too_short(given):
         return _tokens_to_walk(model) - token_count(given.calibration)
     return int(_GENERATED_SHARE * token_count(given.calibration))

@@ -24,7 +24,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 class WorkFolder:
-    """Each file is renamed into place, so it is whole or absent."""
+    """What a run has finished. Each file is renamed into place, so it is whole or absent."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

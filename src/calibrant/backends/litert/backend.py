@@ -1,4 +1,4 @@
-"""`LITERT`: the backend of .tflite and .circle files, behind the interface that the pipeline uses."""
+"""`LITERT`: the backend of .tflite and .circle files, behind the interface that the jobs use."""
 
 from __future__ import annotations
 

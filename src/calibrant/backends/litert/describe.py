@@ -109,7 +109,7 @@ class _Describer:
         self.constants: dict[str, Constant] = {}
 
     def ops_of(self, number: int) -> Iterator[Op]:
-        """Those of a subgraph and of the ones that it calls, unless they were given before."""
+        """The operators of a subgraph and of the subgraphs that it calls, unless they were given before."""
         if number in self._described:
             return
         self._described.add(number)

@@ -84,7 +84,7 @@ class Tensor:
 
     @property
     def grid(self) -> Grid | None:
-        """Its grid, if it has one scale and a number format that Calibrant knows."""
+        """The tensor's grid, if it has one scale and a number format that Calibrant knows."""
         quantization = self.quantization
         if quantization is None or quantization.scale.size != 1 or self.type not in FORMATS:
             return None
@@ -195,7 +195,7 @@ class Graph:
 
     @property
     def operators(self) -> Iterator[Operator]:
-        """Those of all subgraphs."""
+        """The operators of all subgraphs."""
         for subgraph in self.subgraphs:
             yield from subgraph.operators
 

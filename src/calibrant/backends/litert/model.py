@@ -1,4 +1,4 @@
-"""`LiteRtModel`: a prepared model, behind the interface that the pipeline uses."""
+"""`LiteRtModel`: a prepared model, behind the interface that the jobs use."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from calibrant.backends.litert.write.model import write_plan
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
 from calibrant.data import Batch, InputSpec
-from calibrant.flow.section import Section
+from calibrant.flow.walk import Section
 from calibrant.graph.planning.needs import Needs
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.target import Target

@@ -26,7 +26,7 @@ _Calls = dict[str, list[np.ndarray]]  # each tensor's values, one for each time 
 
 
 class LiteRtObserver:
-    """Its methods may run on several threads, and it can be pickled."""
+    """Runs a LiteRT model and counts its tensors. It may run on several threads, and can be pickled."""
 
     def __init__(self, graph: Graph, name: str, needs: Needs) -> None:
         self._graph = graph

@@ -22,7 +22,7 @@ def runtime_name() -> str:
 
 
 class LiteRtSession:
-    """It runs the main subgraph, on one thread at a time. Every run starts from the model's initial state.
+    """A model in LiteRT's interpreter, for one thread at a time. Every run starts from the initial state.
 
     Floats that it is given for an integer input are rounded to that input's grid.
     """
@@ -60,7 +60,7 @@ class LiteRtSession:
         }
 
     def fetch(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """Those of these tensors that hold numbers, as the last run left them."""
+        """The values of these tensors, where they are numbers, as the last run left them."""
         numbers = self._graph.main.tensor_numbers
         return {name: self._value(name, numbers[name]) for name in names if self._graph.tensors[name].type in DTYPES}
 

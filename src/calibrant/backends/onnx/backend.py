@@ -1,4 +1,4 @@
-"""`ONNX`: the backend of .onnx files, behind the interface that the pipeline uses."""
+"""`ONNX`: the backend of .onnx files, behind the interface that the jobs use."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ class Rewriter:
         return self.constant(values, dtype.numpy())
 
     def attributes(self, *names: str) -> dict[str, ir.Attr]:
-        """Those of the old node's attributes that it has."""
+        """The old node's attributes of these names, where it has them."""
         return {name: self.node.attributes[name] for name in names if name in self.node.attributes}
 
 

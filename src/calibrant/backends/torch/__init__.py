@@ -1,4 +1,4 @@
-"""PyTorch modules as a backend. `model` holds the interface that the pipeline uses.
+"""PyTorch modules as a backend. `model` holds the interface that the jobs use.
 
 - Calling a module as its owner does: `binding`, `probing`, `calling`, `evaluation`.
 - Observing it: `observe`, `counting`.

@@ -1,6 +1,6 @@
 """`Caller`: turns a module's batches into feeds of named arrays, and those back into calls of the module.
 
-The pipeline knows only feeds. A caller notes where in the lists and dicts of the arguments each array lay, and whether
+The jobs know only feeds. A caller notes where in the lists and dicts of the arguments each array lay, and whether
 it was a tensor or a plain Python value.
 """
 

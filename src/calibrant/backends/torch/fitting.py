@@ -20,7 +20,7 @@ _REMEDY = "Check that config.json belongs to these weights."
 
 
 def check_layer_counts(folder: ModelFolder) -> None:
-    """It comes before transformers reads the config, which may list something for each layer."""
+    """Refuse more layers than there are tensors. Call it first: transformers may list something for each layer."""
     tensors = sum(1 for _ in _stored_sizes(folder))
     for key, count in _counts(folder.config):
         if count > max(tensors, _MOST_SHARED):

@@ -35,7 +35,7 @@ class LazyWeight(torch.Tensor):
 
     @classmethod
     def of(cls, compute: Callable[[], torch.Tensor], like: torch.Tensor, shape: tuple[int, int]) -> LazyWeight:
-        """It has the type and device of `like`."""
+        """A lazy weight with the type and device of `like`."""
         weight = like.new_empty(()).expand(shape).as_subclass(cls)
         weight.compute = compute
         return weight

@@ -81,7 +81,7 @@ class LayerCall:
 
 @dataclass(frozen=True, eq=False)
 class Tape:
-    """Only the steps that lead to a call of one of the layers, or to the output."""
+    """The recorded steps of one call that lead to one of the layers, or to the output."""
 
     position: int  # of the batch that it was recorded on
     steps: Sequence[OperatorCall | LayerCall]

@@ -42,7 +42,7 @@ class Op:
 
     @property
     def channel_axis(self) -> int:
-        """That of a convolution's or a pool's activations."""
+        """The channel axis of a convolution's or a pool's activations."""
         return -1 if self.channels_last else 1
 
 

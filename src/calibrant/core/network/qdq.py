@@ -26,14 +26,14 @@ class QdqTensor:
 
     @property
     def grid(self) -> Grid | None:
-        """Its grid, if it has one scale and a format that Calibrant knows."""
+        """The tensor's grid, if it has one scale and a format that Calibrant knows."""
         if self.scale.size != 1 or self.dtype not in FORMATS:
             return None
         return Grid(Scheme(self.dtype), self.scale.reshape(()), self.zero_point.reshape(()))
 
 
 def find_qdq_tensors(network: Network) -> list[QdqTensor]:
-    """Those whose scale and zero point are constants."""
+    """The quantized tensors whose scale and zero point are constants."""
     found = (_foldable(network, op) if op.kind == "Cast" else _qdq_tensor(network, op) for op in network.ops)
     return [tensor for tensor in found if tensor]
 

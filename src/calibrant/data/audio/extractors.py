@@ -37,7 +37,7 @@ class Framing:
         return self.first + steps * self.hop - 1
 
     def shape(self, steps: int) -> tuple[int, ...]:
-        """That of one clip's features."""
+        """The shape of one clip's features."""
         return (*self.bins, steps) if self.time_axis else (steps, *self.bins)
 
 

@@ -37,7 +37,7 @@ class Feeder(Protocol):
         """The clips in each call, if the model fixes that."""
 
     def shapes(self, lengths: Sequence[int]) -> Shapes:
-        """Those of the inputs for one batch of clips with so many samples."""
+        """The shapes of the inputs for one batch of clips with so many samples."""
 
     def feed(self, clips: Sequence[np.ndarray]) -> Feed:
         """The inputs for one batch of clips, each of the shape (samples, channels)."""
@@ -129,7 +129,7 @@ class FittingFeeder:
 
 @dataclass(frozen=True)
 class ByNameFeeder:
-    """Each output of the extractor feeds the input of its name. Only the installed library's code runs."""
+    """Feeds each output of an extractor to the input of its name. Only the installed library's code runs."""
 
     extractor: Any
     specs: Sequence[InputSpec]

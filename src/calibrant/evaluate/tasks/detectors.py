@@ -26,7 +26,7 @@ Arrays = Mapping[str, Any]
 class Detector(Protocol):
     @property
     def outputs(self) -> tuple[str, ...]:
-        """Those that it decodes."""
+        """The names of the outputs that it decodes."""
 
     @property
     def has_boxes(self) -> bool:

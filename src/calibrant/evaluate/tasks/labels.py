@@ -72,7 +72,7 @@ def class_indices(samples: Sequence[Sample], count: int | None, names: Sequence[
 
 
 def indices_by_name(texts: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """Those of the texts that name one of the model's classes. "tench, Tinca tinca" answers to both its names."""
+    """The class number of each text that names a class. "tench, Tinca tinca" answers to both its names."""
     known: dict[str, int] = {}
     for index, name in enumerate(names):
         for synonym in name.split(","):

@@ -50,7 +50,7 @@ class Output:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the example, without the trailing axes of size 1 that a convolutional head leaves."""
+        """The example's shape, without the trailing axes of size 1 that a convolutional head leaves."""
         shape = self.example.shape
         return shape[:2] if set(shape[2:]) == {1} else shape
 

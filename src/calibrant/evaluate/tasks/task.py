@@ -87,7 +87,7 @@ class Task(ABC):
 
     @property
     def listed_outputs(self) -> tuple[str, ...]:
-        """Those of its outputs whose items may come in any order and number."""
+        """The outputs whose items may come in any order and number."""
         return ()
 
     @abstractmethod

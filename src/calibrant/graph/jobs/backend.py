@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from calibrant.backends.litert.backend import LITERT
-from calibrant.backends.model import Backend, Stored
+from calibrant.backends.model import Backend, FileBackend, Stored
 from calibrant.backends.onnx.backend import ONNX
 from calibrant.backends.onnx.seq2seq.backend import SEQ2SEQ
 from calibrant.errors import CalibrantError
@@ -19,11 +19,18 @@ BACKENDS: tuple[Backend[Any], ...] = (ONNX, SEQ2SEQ, LITERT)
 
 
 def backend_of(model: Any) -> Backend[Any]:
-    """That of a stored model, or of a file by its suffix. Anything else is taken for ONNX."""
+    """The backend of a stored model, or of a file by its suffix. Anything else is taken for ONNX."""
     for backend in BACKENDS:
         if backend.holds(model) or suffix_of(model) in backend.suffixes:
             return backend
     return ONNX
+
+
+def file_backend_of(stored: Stored) -> FileBackend[Any]:
+    """The backend of a model that is known to be one graph."""
+    backend = backend_of(stored)
+    assert isinstance(backend, FileBackend)
+    return backend
 
 
 def load_model(model: Any) -> Stored:
@@ -59,7 +66,7 @@ class OneFile:
     stored: Stored
 
     def in_memory(self) -> Any:
-        return backend_of(self.stored).in_memory(self.stored)
+        return file_backend_of(self.stored).in_memory(self.stored)
 
     def save(self, path: PathLike) -> None:
-        backend_of(self.stored).save(self.stored, path)
+        file_backend_of(self.stored).save(self.stored, path)

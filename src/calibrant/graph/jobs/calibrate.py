@@ -1,12 +1,13 @@
-"""`calibrate`: a model and data in, statistics out."""
+"""`calibrate`: a model and data in, statistics out. `merge` joins the statistics of shards."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from calibrant.backends.model import Providers
 from calibrant.core.recipes.rules import RuleSet
-from calibrant.core.stats import Statistics
+from calibrant.core.stats import Collector, Statistics
 from calibrant.core.stats.channels import DEFAULT_ROWS
 from calibrant.data import Data
 from calibrant.errors import CalibrantError
@@ -22,6 +23,7 @@ from calibrant.graph.planning.place import place
 from calibrant.graph.targets import as_target
 from calibrant.support.archive import check_archive_path
 from calibrant.support.files import PathLike, check_outputs
+from calibrant.support.progress import track
 
 
 def calibrate(
@@ -76,3 +78,15 @@ def calibrate(
         stats.save(output)
     progress.finish(is_saved=output is not None)
     return stats
+
+
+def merge_files(paths: Sequence[PathLike]) -> Statistics:
+    if not paths:
+        raise CalibrantError("There is nothing to merge. Name the .calib files.")
+    first = Statistics.load(paths[0])
+    merged = Collector(first.fingerprint, first.rows)
+    merged.absorb(first)
+    del first  # the collector has its own copy
+    for path in track(paths[1:], "Merging", len(paths) - 1):
+        merged.absorb(Statistics.load(path), f"the statistics in {path}")
+    return merged.statistics()

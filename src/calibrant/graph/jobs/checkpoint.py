@@ -29,7 +29,7 @@ class Checkpoint:
         self._next_save = time.monotonic() + _SHORTEST_INTERVAL
 
     def fingerprint(self) -> str | None:
-        """That of the model which the run to resume was made for."""
+        """The fingerprint of the model which the run to resume was made for."""
         if self._holds_progress:
             assert self._path
             return Statistics.load(self._path).fingerprint

@@ -31,7 +31,7 @@ from calibrant.evaluate.tasks.language import LanguageModelling
 from calibrant.evaluate.tasks.task import Outputs, second_run_of
 from calibrant.evaluate.verdict import Finding, Verdict
 from calibrant.flow.spill import Activations, Store
-from calibrant.graph.jobs.backend import backend_of
+from calibrant.graph.jobs.backend import backend_of, file_backend_of
 from calibrant.graph.planning.target import Target
 from calibrant.support.progress import track
 
@@ -60,10 +60,10 @@ class Verifier:
             task_name(self.task)
 
     def session(self, quantized: Stored) -> Any:
-        return self._backend.session(quantized, self.target, self.providers)
+        return file_backend_of(self.source).session(quantized, self.target, self.providers)
 
     def float_session(self) -> Any:
-        return self._backend.session(self.source, None, self.providers)
+        return file_backend_of(self.source).session(self.source, None, self.providers)
 
     def check_labels(self, first: Batch) -> None:
         """Refuse before the work labels that the user named, if one batch shows that they do not fit."""

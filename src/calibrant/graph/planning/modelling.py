@@ -93,7 +93,7 @@ class Modeller:
         return useful_range(self.placement.network, quantizer.tensor)
 
     def follows_another(self, quantizer: ActivationQuantizer) -> bool:
-        """Its tensor only holds values that are on the grid already, so it rounds nothing."""
+        """Whether the quantizer's tensor is on the grid already, so that it rounds nothing."""
         return self.placement.quantizers.leader_of(quantizer) is not quantizer
 
     def weight_error(self, placed: PlacedLayer, scheme: Scheme, transform: ChannelTransform | None = None) -> float:

@@ -33,7 +33,7 @@ _PLAIN_INT8 = {"weights": "int8", "granularity": None, "block_size": None, "symm
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """It decides in three steps, each once: the price of time, the gates, and then the layers' precisions."""
+    """Makes plans. It decides the price of time, then the gates, and then the layers' precisions, each once."""
 
     network: Network
     rules: RuleSet

@@ -48,7 +48,7 @@ class Subject(Protocol):
         """The float model that ONE records ranges on."""
 
     def rounded(self, plan: Plan, ranges: Ranges) -> Outcome:
-        """That model, with the range that was recorded for each of these activations."""
+        """The model with rounded weights, and the range that was recorded for each of these activations."""
 
     def quantized(self, plan: Plan, target: Target) -> Outcome:
         """The model with the plan's codes and grids."""

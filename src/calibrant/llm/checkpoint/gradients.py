@@ -18,7 +18,7 @@ _seen: ContextVar[dict[str, tuple[torch.Tensor, torch.Tensor]]] = ContextVar("th
 
 
 class LayerTrace(NamedTuple):
-    """Both have a row for each token."""
+    """A linear layer's inputs and its output's gradients, with a row for each token."""
 
     inputs: np.ndarray
     gradients: np.ndarray  # of the loss, by the layer's output

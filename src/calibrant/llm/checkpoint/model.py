@@ -91,7 +91,7 @@ def one_torch_thread() -> Iterator[None]:
 
 
 class CheckpointModel:
-    """Making one reads no weights. Running it begins with `check`."""
+    """A causal language model whose weights stay on disk until a decoder layer is loaded."""
 
     def __init__(self, files: CheckpointFiles) -> None:
         self.files = files
@@ -133,7 +133,7 @@ class CheckpointModel:
 
     @cached_property
     def reached_weights(self) -> Sequence[str]:
-        """Those of the layers that text goes through, once each, in running order."""
+        """The weights of the layers that text goes through exactly once, in running order."""
         layers = [name for anatomy in self.anatomies for group in anatomy.groups for name in group]
         return [self.weight_name(name) or "" for name in layers]
 

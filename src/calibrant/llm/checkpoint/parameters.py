@@ -61,7 +61,7 @@ class Parameters:
         return next((self._stored_names[alias] for alias in aliases if alias in self._stored_names), None)
 
     def names_in(self, part: str) -> set[str]:
-        """Those of the parameters within a part of the module. The empty name stands for all of it."""
+        """The names of the parameters within a part of the module. The empty name stands for all of it."""
         parameters = self.module.get_submodule(part).named_parameters(prefix=part, remove_duplicate=False)
         return {self._first_name[name] for name, _ in parameters}
 

@@ -10,8 +10,7 @@ import torch
 from calibrant.backends.torch.sections import HIDDEN, cut_into_sections
 from calibrant.backends.torch.tape import Tape, record
 from calibrant.core.network.layers import Layer
-from calibrant.flow.section import Section
-from calibrant.flow.walk import Stream
+from calibrant.flow.walk import Section, Stream
 from calibrant.llm.checkpoint.model import BatchContext, DecoderLayer
 
 

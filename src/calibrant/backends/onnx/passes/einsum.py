@@ -11,7 +11,7 @@ _Axes = list[str]  # a label for each axis: its letter, or a number for one that
 
 
 def einsum_as_matmul(new: Rewriter, constants: Collection[ir.Value]) -> list[ir.Value] | None:
-    """It is a MatMul if each axis either is summed over in both operands, or goes from just one to the result."""
+    """Rewrite an Einsum as MatMul, if each axis is summed over in both operands or goes from one to the result."""
     operands = [value for value in new.node.inputs if value is not None]
     if len(operands) != 2 or sum(value in constants for value in operands) != 1:
         return None

@@ -21,7 +21,7 @@ class TensorRtRunnable(VendorRunnable):
     module = "tensorrt_rtx_bindings"
 
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
-        """They are predicted, since TensorRT-RTX chooses its kernels only on the GPU."""
+        """The kernels as predicted, since TensorRT-RTX chooses its kernels only on the GPU."""
         try:
             execution = self._build(batch.feed if batch else None)
         except Refusal as refusal:

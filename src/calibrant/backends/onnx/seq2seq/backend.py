@@ -1,4 +1,4 @@
-"""`SEQ2SEQ`: the backend of an encoder with its decoder, behind the interface that the pipeline uses."""
+"""`SEQ2SEQ`: the backend of an encoder with its decoder, behind the interface that the jobs use."""
 
 from __future__ import annotations
 
@@ -12,11 +12,9 @@ from calibrant.backends.onnx.seq2seq.model import Seq2SeqModel, completer
 from calibrant.backends.onnx.seq2seq.runnable import Seq2SeqRunnable, joined_as_stored
 from calibrant.backends.onnx.seq2seq.stored import Seq2Seq
 from calibrant.data import Batch
-from calibrant.errors import CalibrantError
 from calibrant.evaluate.analysis import Analysis
 from calibrant.graph.planning.target import Target
 from calibrant.hub import GraphRole
-from calibrant.support.files import PathLike
 
 
 class Seq2SeqBackend:
@@ -40,9 +38,6 @@ class Seq2SeqBackend:
     def runnable(self, stored: Seq2Seq, target: Target | None, providers: Providers) -> Seq2SeqRunnable:
         return Seq2SeqRunnable(stored, target, providers)
 
-    def session(self, stored: Seq2Seq, target: Target | None, providers: Providers) -> Any:
-        raise _no_single("session")
-
     def analyse(self, reference: Seq2Seq, quantized: Seq2Seq, batches: Sequence[Batch]) -> Analysis:
         complete = completer(reference, None, {})
         with_texts = [replace(batch, feed=complete(batch.feed, batch.record.origin)) for batch in batches]
@@ -54,16 +49,6 @@ class Seq2SeqBackend:
 
     def versions(self, stored: Seq2Seq) -> Mapping[str, Any]:
         return ONNX.versions(stored.graphs[GraphRole.ENCODER])
-
-    def in_memory(self, stored: Seq2Seq) -> Any:
-        raise _no_single("graph")
-
-    def save(self, stored: Seq2Seq, path: PathLike) -> None:
-        raise _no_single("file")
-
-
-def _no_single(thing: str) -> CalibrantError:
-    return CalibrantError(f"An encoder with its decoder has no single {thing}. Save the result as a folder.")
 
 
 SEQ2SEQ = Seq2SeqBackend()

@@ -1,4 +1,4 @@
-"""`Seq2SeqModel`: the joined graph as the pipeline sees it. It takes the encoder's batches, and adds the decoder's."""
+"""`Seq2SeqModel`: the joined graph as the jobs see it. It takes the encoder's batches, and adds the decoder's."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from calibrant.core.network.layers import Layer
 from calibrant.core.stats import Collector
 from calibrant.data import Batch, Feed, InputSpec
 from calibrant.errors import CalibrantError
-from calibrant.flow.section import Live, Section, SectionRunner
+from calibrant.flow.walk import Live, Section, SectionRunner
 from calibrant.graph.planning.needs import Needs
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.target import Target

@@ -44,7 +44,7 @@ def joined_as_stored(seq2seq: Seq2Seq) -> LoadedModel:
 
 @dataclass(frozen=True, eq=False)
 class Seq2SeqRunnable:
-    """`measure.runnable.Runnable` describes its methods, and `tasks.texts` its outputs."""
+    """`evaluate.runnable.Runnable` describes its methods, and `tasks.texts` its outputs."""
 
     seq2seq: Seq2Seq
     target: Target | None

@@ -20,7 +20,7 @@ class BackwardStep:
 
     @property
     def gradient(self) -> np.ndarray:
-        """That of the first output."""
+        """The gradient of the first output."""
         gradient = self.output_gradients[0]
         return np.zeros(self.output.shape, np.float32) if gradient is None else gradient
 

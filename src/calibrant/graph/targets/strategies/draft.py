@@ -15,7 +15,7 @@ from calibrant.graph.planning.target import Target
 
 
 class Draft(Quantizers):
-    """It never leaves the strategy that fills it: `finished` gives the result."""
+    """The quantizers that a strategy has placed so far. `finished` gives the result."""
 
     def __init__(self) -> None:
         super().__init__()
