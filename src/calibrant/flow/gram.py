@@ -12,7 +12,7 @@ import numpy as np
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
 from calibrant.core.stats import GramStats
-from calibrant.flow.walk import Live
+from calibrant.flow.spill import Live
 from calibrant.support.parallel import parallel_map
 
 _PARTS = 2  # summed side by side; fixed, so that the result does not depend on the number of cores

@@ -13,6 +13,9 @@ import numpy as np
 
 from calibrant.errors import CalibrantError
 
+Live = Mapping[str, Any]
+"""One batch's values at a cut through the model, by name. Looking an array up may read it from disk."""
+
 
 @dataclass(frozen=True)
 class _OnDisk:

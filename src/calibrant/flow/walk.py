@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from calibrant.core.network.layers import Layer
 from calibrant.core.stats import GramStats
 from calibrant.data import Batch
 from calibrant.flow.gram import Pair, input_gram
-from calibrant.flow.spill import Activations, Store
+from calibrant.flow.spill import Activations, Live, Store
 from calibrant.support.parallel import one_blas_thread, parallel_map
 
 MEMORY_BUDGET = 2 << 30  # bytes of activations
@@ -35,10 +35,6 @@ _FEWEST_ROWS = 8192
 
 
 _ROWS_PER_COLUMN = 3
-
-
-Live = Mapping[str, Any]
-"""One batch's values at a cut through the model, by name. Looking an array up may read it from disk."""
 
 
 class SectionRunner(Protocol):

@@ -26,7 +26,7 @@ from calibrant.backends.onnx.taps import Tap, tap_subgraphs
 from calibrant.backends.onnx.unrolling import Condition, are_met, nodes_within, unrolled
 from calibrant.core.network.layers import Layer
 from calibrant.data import Batch
-from calibrant.flow.walk import Live
+from calibrant.flow.spill import Live
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from calibrant.backends.torch.dispatch import tensors_in
 from calibrant.backends.torch.nested import map_leaves
 from calibrant.backends.torch.tape import LayerCall, OperatorCall, Ref, Storage, Tape, is_ref
-from calibrant.flow.walk import Live
+from calibrant.flow.spill import Live
 
 
 class Replay:

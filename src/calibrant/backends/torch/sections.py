@@ -28,7 +28,7 @@ from calibrant.core.network.layers import Layer
 from calibrant.core.stats import as_float32
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
-from calibrant.flow.walk import Live
+from calibrant.flow.spill import Live
 from calibrant.support.progress import track
 
 HIDDEN = "hidden states"  # what is live between two pieces of a model that is walked piece by piece

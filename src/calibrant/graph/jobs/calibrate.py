@@ -1,4 +1,4 @@
-"""`calibrate`: a model and data in, statistics out. `merge` joins the statistics of shards."""
+"""`calibrate`: a model and data in, statistics out. `merge_files` joins the statistics of shards."""
 
 from __future__ import annotations
 

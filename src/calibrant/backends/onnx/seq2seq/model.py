@@ -27,7 +27,8 @@ from calibrant.core.network.layers import Layer
 from calibrant.core.stats import Collector
 from calibrant.data import Batch, Feed, InputSpec
 from calibrant.errors import CalibrantError
-from calibrant.flow.walk import Live, Section, SectionRunner
+from calibrant.flow.spill import Live
+from calibrant.flow.walk import Section, SectionRunner
 from calibrant.graph.planning.needs import Needs
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.target import Target
