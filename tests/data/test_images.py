@@ -230,6 +230,31 @@ def test_options_change_the_values_and_keep_the_processors_own_steps(tmp_path, p
     assert_same_pixels(greys, unscaled, [photo.convert("L").convert("RGB") for photo in photos])
 
 
+@pytest.mark.parametrize("name", ["MobileViT", "Swin2SR", "EfficientNet"])
+def test_mean_and_std_hold_for_processors_that_ignore_theirs_or_apply_them_twice(tmp_path, transformers, name):
+    save(tmp_path / "a.png", np.full((16, 16, 3), 51, np.uint8))
+    getattr(transformers, f"{name}ImageProcessorPil")().save_pretrained(tmp_path)
+    (image,) = pixels(tmp_path, ANY_SIZE, mean=[0.5], std=[0.5])
+    np.testing.assert_allclose(image[:, image.shape[1] // 2, image.shape[2] // 2], -0.6, atol=1e-6)
+
+
+def test_padding_stays_zero_under_another_mean(tmp_path, photos, transformers):
+    settings = {"size": {"longest_edge": 32}, "pad_size": 32}
+    transformers.SamImageProcessorPil(**settings).save_pretrained(tmp_path)
+    expected = transformers.SamImageProcessorPil(**settings, image_mean=[0.2] * 3, image_std=[0.5] * 3)
+    assert_same_pixels(pixels(tmp_path, ANY_SIZE, mean=[0.2], std=[0.5]), expected, photos)
+
+
+def test_a_processor_that_lacks_a_package_is_refused(tmp_path, photos, transformers, monkeypatch):
+    def needs_scipy(*_, **__):
+        raise ImportError("scipy is not installed")
+
+    transformers.ViTImageProcessorPil().save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers.ViTImageProcessorPil, "resize", needs_scipy)
+    with pytest.raises(CalibrantError, match="scipy is not installed"):
+        load(tmp_path, ANY_SIZE)
+
+
 def test_the_crop_is_measured_on_the_processor(tmp_path, transformers):
     save(tmp_path / "a.png", flat(60, 120))
     transformers.CLIPImageProcessorPil(size=40, crop_size=32).save_pretrained(tmp_path)

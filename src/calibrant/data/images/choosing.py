@@ -10,7 +10,12 @@ import numpy as np
 
 from calibrant.data.images.config_file import ConfigFile, find_config
 from calibrant.data.images.geometry import MAX_SIDE, Size, largest_centre
-from calibrant.data.images.hugging_face import Banded, TransformersProcessor, load_processor, plain_processor, scaled_as
+from calibrant.data.images.hugging_face import (
+    Rescaled,
+    TransformersProcessor,
+    load_processor,
+    plain_processor,
+)
 from calibrant.data.images.hugging_face_config import common_keys
 from calibrant.data.images.layout import ImageInput
 from calibrant.data.images.processor import Processor
@@ -100,12 +105,7 @@ def _with_pixel_options(processor: TransformersProcessor, data: Data, layout: Im
     if keeps_scaling and layout.channels == 3 and (config.do_flip_channel_order or not data.bgr):
         return processor
     scaling = _scaling_with_options(config.scaling, data, layout)
-    bgr = data.bgr or config.do_flip_channel_order
-    if layout.channels == 3 and not bgr:
-        return processor.changed(scaled_as(scaling))
-    means, stds = (np.broadcast_to(values, layout.channels) for values in (scaling.mean, scaling.std))
-    scalings = [Scaling(scaling.factor, [mean], [std]) for mean, std in zip(means, stds, strict=True)]
-    return Banded([processor.changed(scaled_as(each)) for each in scalings], bgr)
+    return Rescaled(processor, scaling, layout.channels, swaps_colours=data.bgr and not config.do_flip_channel_order)
 
 
 def _always_gives(processor: Processor, size: Size) -> bool:
@@ -170,7 +170,8 @@ def _scaling_with_options(scaling: Scaling, data: Data, layout: ImageInput) -> S
         warn("The mean and std are too large for pixels of 0 to 1, so they were applied to pixels of 0 to 255.")
     if {len(scaling.mean), len(scaling.std)} - {1, layout.channels} or not np.all(scaling.std):
         raise CalibrantError(
-            f"mean and std need 1 or {layout.channels} values each, and no std of 0. Check the settings."
+            f"Input {layout.spec.name!r} has {layout.channels} channel(s), so mean and std need one value or one for "
+            "each, and no std of 0. Give such --mean and --std."
         )
     return scaling
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,7 +14,7 @@ from calibrant.data.images.config_file import ConfigFile
 from calibrant.data.images.geometry import WHOLE, Size
 from calibrant.data.images.hugging_face_config import Edges, ProcessorConfig, common_keys, processor_name
 from calibrant.data.images.processor import PIXELS, Frame
-from calibrant.data.images.steps import Scaling
+from calibrant.data.images.steps import Scaling, blue_first
 from calibrant.errors import CalibrantError, some_names, warn
 
 _TRIAL = Size(64, 64)
@@ -61,6 +60,15 @@ class TransformersProcessor:
             raise CalibrantError(f"{type(self._processor).__name__} gives no image for it ({error}).") from error
         return arrays
 
+    def unscaled(self, pixels: np.ndarray) -> np.ndarray:
+        """Its output as values of 0 to 255, with the channels last."""
+        return np.rint((pixels.transpose(1, 2, 0) - self._black) / (self._white - self._black) * _WHITE)
+
+    def padding(self, pixels: np.ndarray) -> np.ndarray:
+        """Where its output was filled with zeros after it was scaled."""
+        is_zero: np.ndarray = np.logical_and(~pixels.any(axis=0), self._black.any())
+        return is_zero.all(axis=0) | is_zero.all(axis=1, keepdims=True)
+
     def _black_and_white(self) -> tuple[np.ndarray, np.ndarray]:
         """What the two become in each channel, taken from a pixel that is not padding."""
         black = self.process(Image.new("RGB", _TRIAL, "black"))[PIXELS].reshape(3, -1).astype(float)
@@ -92,22 +100,30 @@ class TransformersProcessor:
 
 
 @dataclass(frozen=True)
-class Banded:
-    """Takes an image that is not red, green and blue through a processor, which knows no other."""
+class Rescaled:
+    """A processor's resizing, cropping and padding, with other channels or another scaling of the pixels.
 
-    bands: Sequence[TransformersProcessor]  # one for each channel, with its mean and std
-    bgr: bool
+    Its own scaling is undone afterwards, since some processors ignore their mean and std, or apply them twice.
+    """
+
+    processor: TransformersProcessor
+    scaling: Scaling
+    channels: int
+    swaps_colours: bool
 
     def frame(self, image: Size) -> Frame:
-        frame = self.bands[0].frame(image)
-        return Frame({**frame.shapes, PIXELS: (len(self.bands), *frame.size)}, frame.crop)
+        frame = self.processor.frame(image)
+        return Frame({**frame.shapes, PIXELS: (self.channels, *frame.size)}, frame.crop)
 
     def process(self, image: Image.Image) -> dict[str, np.ndarray]:
-        greys = list(image.split())
-        if self.bgr:
-            greys[:3] = greys[:3][::-1]
-        outputs = [band.process(grey.convert("RGB")) for band, grey in zip(self.bands, greys, strict=True)]
-        return outputs[0] | {PIXELS: np.stack([each[PIXELS][0] for each in outputs])}
+        arrays = self.processor.process(image.convert("RGB"))
+        pixels = self.processor.unscaled(arrays[PIXELS])[..., : self.channels]
+        if image.mode == "RGBA":
+            alpha = self.processor.process(image.getchannel("A").convert("RGB"))[PIXELS]
+            pixels = np.dstack([pixels, self.processor.unscaled(alpha)[..., 0]])
+        scaled = self.scaling.apply(blue_first(pixels) if self.swaps_colours else pixels)
+        scaled[self.processor.padding(arrays[PIXELS])] = 0
+        return arrays | {PIXELS: scaled.transpose(2, 0, 1)}
 
 
 def load_processor(file: ConfigFile) -> TransformersProcessor:
@@ -119,12 +135,16 @@ def load_processor(file: ConfigFile) -> TransformersProcessor:
             return TransformersProcessor(processor, file)
     except Exception as error:  # from a missing dependency to a setting that it refuses
         cause = " ".join(str(error).split())[:200]
+        if isinstance(error, ImportError) or isinstance(error.__cause__, ImportError):
+            raise CalibrantError(
+                f"The processor of {file.path} needs a package that is missing ({cause}). Install that, or give arrays."
+            ) from error
         warn(f"{file.path} is followed without its own processor, which transformers does not load ({cause}).")
     else:
         if name:
             warn(f"transformers has no processor {name!r}, so only the common keys of {file.path} are followed.")
     if left := _keys_beyond_the_common(file):
-        warn(f"These keys of {file.path} are not followed: {some_names(left)}. Name its image_processor_type.")
+        warn(f"These keys of {file.path} are not followed: {some_names(left)}. To use them, give arrays.")
     return plain_processor(common_keys(file, file.settings), file)
 
 
@@ -145,12 +165,12 @@ def plain_processor(config: ProcessorConfig, file: ConfigFile) -> TransformersPr
         "do_resize": config.do_resize and size != Edges(),
         "do_center_crop": config.window is not None,
         "do_pad": config.canvas is not None,
-        **scaled_as(config.scaling),
+        **_scaled_as(config.scaling),
     }
     return TransformersProcessor(getattr(import_transformers(), f"{name}ImageProcessorPil").from_dict(settings), file)
 
 
-def scaled_as(scaling: Scaling) -> dict[str, Any]:
+def _scaled_as(scaling: Scaling) -> dict[str, Any]:
     """The settings with which a processor scales so."""
     mean, std = (values if len(values) > 1 else [values[0]] * 3 for values in (scaling.mean, scaling.std))
     return {
