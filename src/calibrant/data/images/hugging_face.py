@@ -66,8 +66,8 @@ class TransformersProcessor:
 
     def padding(self, pixels: np.ndarray) -> np.ndarray:
         """Where its output was filled with zeros after it was scaled."""
-        is_zero: np.ndarray = np.logical_and(~pixels.any(axis=0), self._black.any())
-        return is_zero.all(axis=0) | is_zero.all(axis=1, keepdims=True)
+        is_zero = np.logical_and(~pixels.any(axis=0), self._black.any())
+        return np.logical_or(is_zero.all(axis=0), is_zero.all(axis=1, keepdims=True))
 
     def _black_and_white(self) -> tuple[np.ndarray, np.ndarray]:
         """What the two become in each channel, taken from a pixel that is not padding."""
