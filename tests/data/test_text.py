@@ -119,7 +119,7 @@ def test_what_cannot_be_read_is_refused(tmp_path, name, content, message):
         texts(tmp_path / name)
 
 
-@pytest.mark.parametrize("content", ['{"text": "a"}\n', "text\tlabel\na\t1\n"])
+@pytest.mark.parametrize("content", ['[\n"a"]\n', '{"note": "a"}\n'])
 def test_a_structured_file_under_the_wrong_name_gets_a_warning(write, content):
     with pytest.warns(CalibrantWarning, match=r"t\.txt is read as one text a line"):
         texts(write("t.txt", content))
