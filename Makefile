@@ -5,13 +5,20 @@ RUNTIMES = litert circle openvino qnn tensorrt genai
 export HF_HUB_DISABLE_TELEMETRY = 1
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test outside runtimes lint benchmark
+.PHONY: demo test gpu outside runtimes lint benchmark
 
 demo: .venv-demo/installed
 	.venv-demo/bin/calibrant demo
 
 test: lint
 	.venv/bin/pytest -n 2 --dist worksteal
+
+# It runs in the environment of $(PYTHON), which has a PyTorch for the GPU, the llm extra and pytest, so that nothing
+# replaces that build.
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no CUDA GPU.')"
+	PYTHONPATH=src $(PYTHON) -m pytest tests/gpu
+	PYTHONPATH=src $(PYTHON) -m benchmarks gpu
 
 # Checks that are kept outside the repository, in a folder that nothing is written to.
 outside: .venv/installed

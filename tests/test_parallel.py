@@ -44,3 +44,14 @@ def test_blas_uses_one_thread_meanwhile():
 def test_threads_follow_the_cores_that_the_process_may_use(cores, threads, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(cores), raising=False)
     assert parallel.default_threads() == threads
+
+
+def test_a_pool_has_as_many_threads_as_asked_for_and_its_tasks_start_no_more():
+    everyone = threading.Barrier(12, timeout=60)
+
+    def work(_):
+        everyone.wait()
+        return set(parallel.parallel_map(lambda _: threading.get_ident(), [0, 1, 2])) == {threading.get_ident()}
+
+    with parallel.thread_pool(12):
+        assert all(parallel.parallel_map(work, range(12)))

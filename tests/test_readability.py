@@ -9,7 +9,7 @@ import calibrant
 from tests.test_promises import NAMES, named
 
 SOURCE = Path(calibrant.__file__).parent
-NAMES_OF_LIBRARIES = {"_repr_html_", "_replace", "_cache"}  # Jupyter's, NamedTuple's and Numba's
+NAMES_OF_LIBRARIES = {"_repr_html_", "_replace", "_cache", "_apply_gate"}  # of Jupyter, Python, Numba and transformers
 
 
 def help_text(path):

@@ -21,6 +21,17 @@ TEXT = (
 )
 TEMPLATE = "{% for message in messages %}<s>{{ message['role'] }}: {{ message['content'] }}</s>{% endfor %}"
 VOCABULARY = 512
+# Its last two decoder layers read the keys and values of the first two, and each gets an embedding of its own.
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 6,
+    "head_dim": 16,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 
 # As in the tokenizer.json of Llama 3, Qwen2 and Mistral NeMo.
 LLAMA3 = (
@@ -142,6 +153,7 @@ class Checkpoint:
     def __init__(self, path):
         self.folder = find_folder(path, checkpoint=True)
         self.config = transformers.AutoConfig.from_pretrained(path)
+        self.config_json = self.folder.config
         self.tensors = load_file(Path(path) / "model.safetensors")
         self.shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         self.dtypes = {name: tensor.dtype for name, tensor in self.tensors.items()}

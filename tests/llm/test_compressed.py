@@ -133,7 +133,7 @@ def test_experts_take_a_type_of_their_own(activations, experts, tmp_path):
     check_written(container, source, types, tmp_path / "out", least_decibels=90 if activations == "none" else 20)
 
 
-def test_experts_that_are_stored_stacked_stay_float(tmp_path):
+def test_experts_that_are_left_stacked_are_ignored_under_vllms_names(tmp_path):
     source = Checkpoint(save_checkpoint(tmp_path / "model", "granitemoe", num_local_experts=4, **SMALL))
     container = COMPRESSED_TENSORS.container_for(source)
     check_written(container, source, "int4", tmp_path / "out")

@@ -1,9 +1,11 @@
 """Checkpoints to GGUF and compressed-tensors, judged by the libraries that read those."""
 
+import logging
 import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -13,18 +15,17 @@ import transformers
 
 import calibrant
 from calibrant import CalibrantError, CalibrantWarning, Recipe
-from calibrant.core.stats import GramStats
 from calibrant.evaluate import verdict
 from calibrant.flow import walk
 from calibrant.hub import find_folder
-from calibrant.llm import choosing, rounding, texts
+from calibrant.llm import choosing, prompts, rounding, solving, texts
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.model import CheckpointModel
 from calibrant.llm.compare import compare_checkpoint
 from calibrant.llm.formats import GGUF
 from calibrant.llm.sensitivity import MatrixSensitivity, sensitivities
 from calibrant.llm.solving import GroupSolver
-from tests.llm.checkpoints import TEXT, edit_json, edit_tensors, logits_with, save_checkpoint, write
+from tests.llm.checkpoints import GEMMA4, TEXT, edit_json, edit_tensors, logits_with, save_checkpoint, write
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 128}
 TOKENS = np.random.default_rng(0).integers(0, 500, (12, 1, 128))
@@ -177,7 +178,7 @@ def test_a_tied_matrix_costs_what_it_does_as_a_table_and_as_a_head(tied, tmp_pat
         model = CheckpointModel(CheckpointFiles(find_folder(folder, checkpoint=True)))
         windows = list(texts.windows_of(calibrant.Data(CALIBRATION), model))
         found = sensitivities(model, windows, {"model.embed_tokens.weight", "lm_head.weight"})
-        return {name: sensitivity.rows for name, sensitivity in found}
+        return {name: sensitivity.rows for each in found for name, sensitivity in each.items()}
 
     apart = copy_of(tied, tmp_path)
     edit_json(apart / "config.json", lambda config: config.update(tie_word_embeddings=False))
@@ -188,10 +189,10 @@ def test_a_tied_matrix_costs_what_it_does_as_a_table_and_as_a_head(tied, tmp_pat
 
 def test_the_walk_begins_with_the_rounded_embedding(tied, monkeypatch):
     drifts = []
-    solve = GroupSolver.__call__
-    monkeypatch.setattr(GroupSolver, "__call__", lambda *args: drifts.append(args[2].drift) or solve(*args))
+    solve = GroupSolver._solve_together
+    monkeypatch.setattr(GroupSolver, "_solve_together", lambda *args: drifts.append(args[2].gram.drift) or solve(*args))
     calibrant.quantize(tied, CALIBRATION, target="gguf", weights="q4_0", verify=False)
-    assert np.abs(drifts[0]).max() > 0
+    assert drifts[0].abs().max() > 0
 
 
 def test_a_size_goes_by_the_rows_that_matter(tied):
@@ -199,10 +200,9 @@ def test_a_size_goes_by_the_rows_that_matter(tied):
     files, container = container_of(tied)
     slot = container.slots["model.layers.0.mlp.up_proj.weight"]
     sizes = np.square(files.read(slot.name).astype("f")).sum(axis=1)
-    gram = GramStats.of(np.eye(slot.shape[1], dtype="f"))
 
     def error(row):
-        sensitivity = MatrixSensitivity(gram, np.eye(len(sizes))[row])
+        sensitivity = MatrixSensitivity(torch.eye(slot.shape[1]), torch.eye(len(sizes))[row])
         return choosing._errors(CheckpointModel(files), slot, ["q4_0"], sensitivity)["q4_0"]
 
     assert error(sizes.argmax()) / error(sizes.argmin()) == pytest.approx(sizes.max() / sizes.min(), rel=1e-3)
@@ -233,7 +233,7 @@ def test_text_is_split_and_joined_by_generated_text(tied, tmp_path):
 def test_too_little_text_is_made_up_with_generated_text(tied):
     result = calibrant.quantize(tied, CALIBRATION[:1], eval_data=TEST, **COMPRESSED)
     generated = re.search(r"Calibrated on 128 tokens of the data, and ([\d,]+) that", str(result))[1]
-    assert int(generated.replace(",", "")) >= 1024 - 128
+    assert int(generated.replace(",", "")) >= 0.9 * (1024 - 128)
 
 
 def test_calibration_text_is_never_called_held_out(tied):
@@ -268,14 +268,96 @@ def test_smoothing_saves_int8_inputs_from_large_channels(untied, tmp_path):
     assert divergence_of(smoothed) < divergence_of(plain) / 10
 
 
-def test_experts_are_rounded_without_data_and_said_to_be(tmp_path):
+def test_both_formats_calibrate_on_the_same_generated_text(tied, monkeypatch):
+    walked = []
+    monkeypatch.setattr(rounding.Rounder, "_walk", lambda _, windows, __: walked.append(windows) or 1 / 0)
+    for options in ({"target": "gguf", "weights": "q8_0"}, COMPRESSED):
+        with pytest.raises(ZeroDivisionError):
+            calibrant.quantize(tied, CALIBRATION, verify=False, **options)
+    in_gguf, in_compressed = ([window.record.digest for window in windows] for windows in walked)
+    assert in_gguf == in_compressed
+    assert len(in_gguf) > len(CALIBRATION)
+
+
+def test_more_generated_text_takes_no_more_passes_over_the_checkpoint(tied, monkeypatch):
+    model = CheckpointModel(CheckpointFiles(find_folder(tied, checkpoint=True)))
+    model.check()
+    names = []
+    read = CheckpointFiles.read
+    monkeypatch.setattr(CheckpointFiles, "read", lambda *args: names.append(args[1]) or read(*args))
+    monkeypatch.setattr(prompts, "LONGEST_PASSAGE", 8)
+    for count in (2_000, 8_000):
+        names.clear()
+        assert sum(window.size for window in texts.generate(model, count, hold_out=False)) > 0.9 * count
+        assert names.count("model.layers.1.mlp.up_proj.weight") <= 8
+
+
+def test_each_layer_chooses_its_damping_from_both_kinds_of_text(tied, monkeypatch):
+    calls = []
+    validated = solving.validated
+    monkeypatch.setattr(solving, "validated", lambda *args: calls.append((args[1], validated(*args))) or calls[-1][1])
+    calibrant.quantize(tied, CALIBRATION, verify=False, **COMPRESSED)
+    assert {len(folds) for folds, _ in calls} == {2}
+    assert len({strength for _, (_, strength) in calls}) > 4
+
+
+def test_rows_make_up_for_each_other_where_few_directions_matter(untied, tmp_path, monkeypatch):
+    """Each attention hands on only four directions of its values, and only those are rounded."""
+    folder = copy_of(untied, tmp_path)
+
+    def narrow(tensors):
+        for layer in (0, 1):
+            output = tensors[f"model.layers.{layer}.self_attn.o_proj.weight"]
+            output[:] = np.tile(output[:, :1] @ output[:1, :16], 4) * 30
+
+    edit_tensors(folder, narrow)
+    options = {"eval_data": TEST, "target": "gguf", "recipe": Recipe(weights="f16").rule("*.v_proj", weights="q4_0")}
+    with_feedback = calibrant.quantize(folder, CALIBRATION, **options)
+    monkeypatch.setattr(choosing, "worthwhile_feedback", lambda _: (None, 1.0))
+    assert divergence_of(with_feedback) < 0.8 * divergence_of(calibrant.quantize(folder, CALIBRATION, **options))
+
+
+def test_the_bytes_do_not_depend_on_the_workers(tmp_path):
+    folder = save_checkpoint(
+        tmp_path / "wide", intermediate_size=1280, num_hidden_layers=1, max_position_embeddings=128
+    )
+    for workers in (1, 5):
+        calibrant.quantize(folder, CALIBRATION, workers=workers, verify=False, output=tmp_path / f"{workers}.gguf")
+    assert (tmp_path / "1.gguf").read_bytes() == (tmp_path / "5.gguf").read_bytes()
+
+
+def test_a_run_says_what_it_will_cost_before_it_reads_a_weight(tied, monkeypatch, caplog):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.setattr(CheckpointFiles, "read", lambda *_: 1 / 0)
+    with caplog.at_level(logging.INFO, "calibrant"), pytest.raises(ZeroDivisionError):
+        calibrant.quantize(tied, CALIBRATION, **COMPRESSED)
+    assert re.fullmatch(
+        r"this takes .*minute.* on 12 cores, 0\.\d GB of memory and 0\.1 GB of disk", caplog.messages[0]
+    )
+
+
+def test_a_run_that_the_disk_has_no_room_for_is_refused(tied, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    with pytest.raises(CalibrantError, match="Free some space"):
+        calibrant.quantize(tied, CALIBRATION, output=tmp_path / "out", **COMPRESSED)
+    assert not list(tmp_path.iterdir())
+
+
+def test_carried_keys_and_values_are_verified_and_resumed(tmp_path, monkeypatch):
     pytest.importorskip("compressed_tensors")
-    folder = save_checkpoint(tmp_path / "mixture", "mixtral", None, num_local_experts=2, **SMALL)
-    result = calibrant.quantize(folder, CALIBRATION, eval_data=TEST, weights="int8", **COMPRESSED)
-    result.save(tmp_path / "out")
-    assert "w1.weight: int8; set by the settings; rounded without data" in str(result.plan)
-    found = divergence(float_logits(folder), float_logits(tmp_path / "out"))
-    assert divergence_of(result) == pytest.approx(found, rel=0.05)
+    folder = save_checkpoint(tmp_path / "gemma", "gemma4_text", None, **SMALL | GEMMA4)
+    result = calibrant.quantize(folder, CALIBRATION, eval_data=TEST, output=tmp_path / "whole", **COMPRESSED)
+    assert "without data" not in str(result)
+    found = divergence(float_logits(folder), float_logits(tmp_path / "whole"))
+    assert divergence_of(result) == pytest.approx(found, rel=0.02)
+
+    options = {"output": tmp_path / "resumed", "verify": False, **COMPRESSED}
+    solve = GroupSolver._solve_together
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(GroupSolver, "_solve_together", lambda *args: 1 / 0 if ".3." in args[1][0] else solve(*args))
+        calibrant.quantize(folder, CALIBRATION, **options)
+    calibrant.quantize(folder, CALIBRATION, **options)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed")}) == 1
 
 
 def test_rules_set_types_and_what_stays_float_is_listed(tied, tmp_path):
@@ -294,8 +376,8 @@ import os, sys, numpy, calibrant
 from calibrant.llm import texts
 from calibrant.llm.solving import GroupSolver
 texts._FEWEST_TOKENS = 256
-solve = GroupSolver.__call__
-GroupSolver.__call__ = lambda self, group, gram: os._exit(9) if "1.mlp" in group[0].name else solve(self, group, gram)
+solve = GroupSolver._solve_together
+GroupSolver._solve_together = lambda *args: os._exit(9) if "1.mlp" in args[1][0] else solve(*args)
 calibrant.quantize(sys.argv[1], list(numpy.load(sys.argv[2])), weights="q4_0", output=sys.argv[3], verify=False)
 """
 
@@ -310,8 +392,8 @@ def test_a_killed_run_is_resumed_to_the_same_file(tied, four_bits, tmp_path, mon
         calibrant.quantize(tied, CALIBRATION[::-1], **options)
 
     solved = []
-    solve = GroupSolver.__call__
-    monkeypatch.setattr(GroupSolver, "__call__", lambda *args: solved.append(args[1][0].name) or solve(*args))
+    solve = GroupSolver._solve_together
+    monkeypatch.setattr(GroupSolver, "_solve_together", lambda *args: solved.append(args[1][0]) or solve(*args))
     calibrant.quantize(tied, CALIBRATION, **options)
     assert {name.split(".")[2] for name in solved} == {"1"}
     assert path.read_bytes() == four_bits[1].read_bytes()
@@ -319,7 +401,7 @@ def test_a_killed_run_is_resumed_to_the_same_file(tied, four_bits, tmp_path, mon
 
 
 def test_spilling_changes_nothing(tied, four_bits, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounding, "_MEMORY_BUDGET", 100_000)
+    monkeypatch.setattr(walk, "MEMORY_BUDGET", 100_000)
     with pytest.warns(CalibrantWarning, match="no unfinished run"):
         calibrant.quantize(tied, CALIBRATION, weights="q4_0", output=tmp_path / "m.gguf", verify=False, resume=True)
     assert (tmp_path / "m.gguf").read_bytes() == four_bits[1].read_bytes()

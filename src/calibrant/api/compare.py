@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from calibrant.api.routing import require_llm_extra, target_named
+from calibrant.api.routing import refuse_device, require_llm_extra, target_named
 from calibrant.backends.model import Providers
 from calibrant.data import Data
 from calibrant.errors import CalibrantError, warn
@@ -24,6 +24,7 @@ def compare(
     providers: Providers = None,
     task: str | None = None,
     labels: Any = None,
+    device: str | None = None,
 ) -> Comparison:
     """Run both models on all of `data`, and measure accuracy, size, latency and kernels.
 
@@ -38,6 +39,7 @@ def compare(
             "embedding", "ranking", "regression", "language-modelling", "transcription", "generation", "speech" or
             "generic". By default it is recognised.
         labels: The right answers, for the task's metric, in any form that `Data` takes.
+        device: For a language model: where both are run: "cpu" (the default), "cuda", "cuda:N" or "mps".
     """
     chosen = target_named(target)
     given = Data.of(data, batch_size)
@@ -50,10 +52,11 @@ def compare(
         from calibrant.llm.compare import compare_checkpoint
 
         path = find_folder(quantized_model).path if names_folder(quantized_model) else quantized_model
-        comparison = compare_checkpoint(float_model, path, given)
+        comparison = compare_checkpoint(float_model, path, given, device)
     elif isinstance(chosen, CheckpointFormat):
         raise CalibrantError(f"The quantized model is not in the format {chosen.name}. Leave out the target.")
     else:
+        refuse_device(device)
         comparison = compare_graphs(float_model, quantized_model, given, chosen, providers, task)
     comparison = replace(comparison, was_given=True)
     for message in comparison.warnings:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from calibrant.api.routing import choose_target, require_llm_extra, target_named
+from calibrant.api.routing import choose_target, refuse_device, require_llm_extra, target_named
 from calibrant.backends.model import Providers
 from calibrant.core.calibrators import Calibrator
 from calibrant.core.recipes.recipe import Recipe
@@ -61,6 +61,7 @@ def quantize(
     resume: bool = False,
     input_type: str | Sequence[str] | None = None,
     output_type: str | Sequence[str] | None = None,
+    device: str | None = None,
 ) -> Result:
     """Quantize a model, and measure the result against it.
 
@@ -92,7 +93,8 @@ def quantize(
             the task's metric if there are labels, and otherwise of the agreement with the float model.
         verify: Measure accuracy, latency and kernels.
         providers: ONNX Runtime's execution providers. By default the CPU's.
-        workers: Batches observed at once. By default one for each core, up to 8.
+        workers: Batches observed at once. By default one for each core, up to 8. For GGUF and compressed-tensors,
+            the threads; by default one for every core.
         executor: A `concurrent.futures.Executor`, a Dask client or a Dask scheduler's address, to observe on.
         task: What the outputs mean, such as "classification" or "detection". By default it is recognised.
         labels: The labels of `eval_data`, or else of `data`, in any form that `Data` takes.
@@ -101,6 +103,8 @@ def quantize(
         resume: For GGUF and compressed-tensors: warn if no killed run for this `output` is there to go on with.
         input_type: For LiteRT and Circle: "float32", "int8", "uint8" or "int16", or one of them for each input.
         output_type: Likewise, for the outputs.
+        device: For GGUF and compressed-tensors: where the model is run and solved: "cpu" (the default), "cuda",
+            "cuda:N" or "mps".
     """
     given = {
         "method": method,
@@ -140,17 +144,17 @@ def quantize(
             "min_sqnr": min_sqnr,
             "max_drop": max_drop,
             "providers": providers,
-            "workers": workers,
             "executor": executor,
             "task": None if task == "language-modelling" else task,
         }
-        checkpoint_job = CheckpointJob(chosen, rules, budget.max_bytes, verify, protected)
+        checkpoint_job = CheckpointJob(chosen, rules, budget.max_bytes, verify, protected, device, workers)
         refuse_what_does_not_apply(checkpoint_job, [name for name, value in for_graphs.items() if value is not None])
         require_llm_extra()
         from calibrant.llm.job import quantize_checkpoint
 
         return quantize_checkpoint(checkpoint_job, model, calibration, evaluation, output, resume)
 
+    refuse_device(device)
     if resume:
         raise CalibrantError(
             f"A run for {chosen.name} cannot be resumed. Use calibrate, which can, and then quantize from its "

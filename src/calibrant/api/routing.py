@@ -32,3 +32,11 @@ def choose_target(named: str | None, model: Any, output: PathLike | None) -> Tar
 def require_llm_extra() -> None:
     """Say what to install before the flow for language models is imported."""
     import_extra("torch", "llm")
+
+
+def refuse_device(device: str | None) -> None:
+    """A graph runs where its runtime's providers say."""
+    if device not in (None, "cpu"):
+        raise CalibrantError(
+            "--device is for GGUF and compressed-tensors. To run an ONNX model on a GPU, give --provider."
+        )

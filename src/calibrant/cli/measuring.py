@@ -24,6 +24,7 @@ def compare(
     report: Path | None = None,
     report_samples: bool = True,
     provider: Annotated[list[str] | None, Parameter(negative=())] = None,
+    device: str | None = None,
     json: Switch = False,
     reading: Reading = Reading(),
 ) -> int:
@@ -48,6 +49,8 @@ def compare(
         Show the samples that changed most in that page. They are pieces of your data.
     provider
         An ONNX Runtime execution provider; may be repeated.
+    device
+        For a language model: cpu (the default), cuda, cuda:N or mps.
     json
         Print the result as JSON.
     """
@@ -58,7 +61,9 @@ def compare(
     if report:
         check_outputs([report], [*input_files_of(float_model), *input_files_of(quantized_model)])
     protect_inputs([report], [samples])
-    comparison = calibrant.compare(float_model, quantized_model, samples, target=target, providers=provider, task=task)
+    comparison = calibrant.compare(
+        float_model, quantized_model, samples, target=target, providers=provider, task=task, device=device
+    )
     if report:
         comparison.report(report, samples=report_samples)
     if json:

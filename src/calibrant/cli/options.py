@@ -76,7 +76,8 @@ class Running:
     Parameters
     ----------
     workers
-        Batches observed at once. By default one for each core, up to 8.
+        Batches observed at once. By default one for each core, up to 8. For GGUF and compressed-tensors, the threads;
+        by default one for every core.
     scheduler
         Observe on the Dask cluster at this address.
     provider

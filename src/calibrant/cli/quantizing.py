@@ -38,6 +38,7 @@ def quantize(
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     max_size: str | None = None,
+    device: str | None = None,
     resume: Switch = False,
     verify: bool = True,
     report: Path | None = None,
@@ -99,6 +100,8 @@ def quantize(
         exit 1 unless the samples show it.
     max_size
         The most that the model may weigh, as in 92MB; exit 1 if that cannot be met.
+    device
+        For GGUF and compressed-tensors: cpu (the default), cuda, cuda:N or mps.
     resume
         For GGUF and compressed-tensors: warn if no killed run is there. One that is goes on without this flag too.
     verify
@@ -150,6 +153,7 @@ def quantize(
         max_size=max_size,
         verify=verify,
         output=output,
+        device=device,
         resume=resume,
         input_type=input_type,
         output_type=output_type,

@@ -1,6 +1,7 @@
 """Results go to standard output; progress and messages go to standard error."""
 
 import json
+import logging
 import math
 import sys
 import threading
@@ -10,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from calibrant.errors import CalibrantWarning, printable
-from calibrant.support.progress import listening
+from calibrant.support.progress import LOGGER, listening
 
 _BOLD = "\x1b[1m"
 _RESET = "\x1b[0m"
@@ -28,7 +29,7 @@ def say(kind: str, message: str) -> None:
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Prints each warning once, and shows progress bars on a terminal."""
+    """Prints each warning once and each announcement, and shows progress bars on a terminal."""
     said: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -38,11 +39,20 @@ def reporting() -> Iterator[None]:
 
     with warnings.catch_warnings(action="always", category=CalibrantWarning), ExitStack() as stack:
         warnings.showwarning = show
+        stack.callback(LOGGER.setLevel, LOGGER.level)
+        LOGGER.setLevel(logging.INFO)
+        LOGGER.addHandler(announcer := _Announcer())
+        stack.callback(LOGGER.removeHandler, announcer)
         if sys.stderr.isatty():
             bar = _Bar()
             stack.callback(bar.close)
             stack.enter_context(listening(bar.update))
         yield
+
+
+class _Announcer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("note", record.getMessage())
 
 
 class _Bar:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from calibrant.hub import GraphRole, Layout, ModelFolder
 
-# For a file of each target. Python takes {text}, and a shell {word}.
+# For a file of each target, and for the loaders that some need. Python takes {text}, and a shell {word}.
 _BY_TARGET = {
     "onnxruntime": "onnxruntime.InferenceSession({text})",
     "openvino": "openvino.compile_model({text})",
@@ -16,6 +16,7 @@ _BY_TARGET = {
     "litert": "ai_edge_litert.interpreter.Interpreter({text})",
     "gguf": "llama-cli -m {word}",
     "compressed-tensors": "transformers.AutoModelForCausalLM.from_pretrained({text})",
+    "load_compressed": "calibrant.torch.load_compressed({text})",
 }
 # optimum's class for each ending of an architecture's name. Those that it names alike are not listed.
 _OPTIMUM_CLASSES = {"LMHeadModel": "CausalLM", "Model": "FeatureExtraction"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,14 +49,15 @@ class Store:
 
     def free(self, held: Any) -> None:
         if isinstance(held, _OnDisk):
-            held.path.unlink()
+            with suppress(PermissionError):  # Windows keeps a file that is still mapped; it goes with the folder
+                held.path.unlink()
             return
         with self._lock:
             self._free_bytes += _size(held)
 
 
 class Activations(Mapping[str, Any]):
-    """One batch's live values, by name. One that was spilled is read each time that it is looked up."""
+    """One batch's live values, by name. One that was spilled is mapped each time that it is looked up."""
 
     def __init__(self, store: Store, feed: Mapping[str, Any]) -> None:
         self._store = store
@@ -66,7 +68,7 @@ class Activations(Mapping[str, Any]):
         if name not in self._held:
             return self._feed[name]
         held = self._held[name]
-        return np.load(held.path) if isinstance(held, _OnDisk) else held
+        return np.asarray(np.load(held.path, mmap_mode="c")) if isinstance(held, _OnDisk) else held
 
     def __contains__(self, name: object) -> bool:
         return name in self._held or name in self._feed

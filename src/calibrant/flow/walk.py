@@ -15,25 +15,17 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
-from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
-from calibrant.core.stats import GramStats
 from calibrant.data import Batch
-from calibrant.flow.gram import Pair, input_gram
+from calibrant.flow.gram import Pair
 from calibrant.flow.spill import Activations, Live, Store
 from calibrant.support.parallel import one_blas_thread, parallel_map
 
 MEMORY_BUDGET = 2 << 30  # bytes of activations
-
-
 # The rows of input to walk with. Time grows with them, and the benchmark's perplexities barely improve beyond.
 _FEWEST_ROWS = 8192
-
-
 _ROWS_PER_COLUMN = 3
 
 
@@ -58,7 +50,7 @@ class Section(Protocol):
     def kept(self) -> Collection[str]:
         """The names that stay live after the section. All other values are freed."""
 
-    def load(self, rounded: Mapping[str, np.ndarray]) -> AbstractContextManager[SectionRunner]:
+    def load(self, rounded: Mapping[str, Any]) -> AbstractContextManager[SectionRunner]:
         """Hold the section's weights for as long as the context lasts.
 
         `rounded` has the matrices of the layers that were solved since the last section, by layer name. The backend
@@ -74,26 +66,32 @@ class Stream(NamedTuple):
     rounded: Activations
 
 
-Solve = Callable[[Sequence[Layer], GramStats | None], Mapping[str, np.ndarray]]
-"""Solves a group of layers from the Gram matrix of its input, if the data reached it. Gives each layer's new matrix."""
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 @contextmanager
 def temporary_store(memory_budget: int | None = None) -> Iterator[Store]:
     """Room for activations, for as long as the context lasts."""
-    with tempfile.TemporaryDirectory(prefix="calibrant-") as folder:
+    with tempfile.TemporaryDirectory(prefix="calibrant-", ignore_cleanup_errors=True) as folder:
         yield Store(Path(folder), memory_budget or MEMORY_BUDGET)
 
 
-def walk_through(network: Network, sections: Iterable[Section], streams: Sequence[Stream], solve: Solve) -> None:
-    """Advance the streams through some sections, and solve the layers that follow each. A later call may go on."""
-    newly_rounded: Mapping[str, np.ndarray] = {}
+def walk_through(
+    sections: Iterable[AnySection],
+    streams: Sequence[Stream],
+    solve: Callable[[AnySection, Sequence[Pair]], Mapping[str, Any]],
+) -> None:
+    """Advance the streams through some sections, and solve what follows each. A later call may go on.
+
+    `solve` gets a section that has run, and each batch's live values. It gives the new weights of the layers that
+    follow, by their names.
+    """
+    pairs = [Pair(stream.exact, stream.rounded) for stream in streams]
+    newly_rounded: Mapping[str, Any] = {}
     with one_blas_thread():
         for section in sections:
             _run_section(section, newly_rounded, streams)
-            if section.next_layers:
-                pairs = [Pair(stream.exact, stream.rounded) for stream in streams]
-                newly_rounded = solve(section.next_layers, input_gram(network, section.next_layers, pairs))
+            newly_rounded = solve(section, pairs)
 
 
 def rows_to_walk(columns: int) -> int:
@@ -101,11 +99,12 @@ def rows_to_walk(columns: int) -> int:
     return max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns)
 
 
-def _run_section(section: Section, newly_rounded: Mapping[str, np.ndarray], streams: Sequence[Stream]) -> None:
+def _run_section(section: Section, newly_rounded: Mapping[str, Any], streams: Sequence[Stream]) -> None:
     with section.load(newly_rounded) as runner:
 
-        def advance(stream: Stream) -> None:
-            stream.exact.advance(runner.run_float(stream.exact, stream.batch), section.kept)
-            stream.rounded.advance(runner.run_rounded(stream.rounded, stream.batch), section.kept)
+        def advance(task: tuple[Callable[[Live, Batch], Live], Activations, Batch]) -> None:
+            run, live, batch = task
+            live.advance(run(live, batch), section.kept)
 
-        parallel_map(advance, streams)
+        in_float = [(runner.run_float, stream.exact, stream.batch) for stream in streams]
+        parallel_map(advance, [*in_float, *((runner.run_rounded, each.rounded, each.batch) for each in streams)])

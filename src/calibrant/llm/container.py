@@ -31,6 +31,10 @@ class FloatCheckpoint(Protocol):
         """Its config as transformers reads it, with the defaults filled in."""
 
     @property
+    def config_json(self) -> Mapping[str, Any]:
+        """The same config as it is written."""
+
+    @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
         """The shape of every tensor in its files."""
 
@@ -120,6 +124,10 @@ class Container(Protocol):
     @property
     def float_type(self) -> str:
         """The name of the option that leaves a slot in float."""
+
+    @property
+    def loader(self) -> str | None:
+        """What loads the finished model, if that is not what usually does for the format."""
 
     def size(self, types: Mapping[str, str]) -> int:
         """The exact bytes of the weights' file, with this type for each slot."""

@@ -26,7 +26,7 @@ class CheckpointFormat:
         block_sizes: What `--block-size` may be.
         types: Types that `--weights` may name even where no matrix divides into their blocks.
         mixes_by_default: Each matrix gets a type of its own, also where no size is given.
-        adds_generated_text: The model generates text beside the user's. That adds about half to the walk's time.
+        packs_experts: It holds each expert's matrices apart, also where the checkpoint has them stacked.
     """
 
     name: str
@@ -36,7 +36,7 @@ class CheckpointFormat:
     block_sizes: tuple[int, ...] = ()
     types: Mapping[str, BlockFormat] = field(default_factory=dict)
     mixes_by_default: bool = False
-    adds_generated_text: bool = False
+    packs_experts: bool = False
 
     def container_for(
         self, source: FloatCheckpoint, activations: str = NONE, block_size: int | None = None
@@ -66,15 +66,14 @@ def _compressed_container(source: FloatCheckpoint, rounds_inputs: bool, block_si
 
 
 # llama.cpp rounds activations as its kernels need, and the file has no say in that.
-GGUF = CheckpointFormat(
-    "gguf", _gguf_container, is_folder=False, types=GGUF_TYPES, mixes_by_default=True, adds_generated_text=True
-)
+GGUF = CheckpointFormat("gguf", _gguf_container, is_folder=False, types=GGUF_TYPES, mixes_by_default=True)
 COMPRESSED_TENSORS = CheckpointFormat(
     "compressed-tensors",
     _compressed_container,
     is_folder=True,
     activations=(NONE, "int8", "dynamic"),  # the last two are one: int8, with a scale for each token
     block_sizes=GROUP_SIZES,
+    packs_experts=True,
 )
 CHECKPOINT_FORMATS = {each.name: each for each in (GGUF, COMPRESSED_TENSORS)}
 

@@ -26,15 +26,20 @@ from calibrant.flow.result import Result, place_for
 from calibrant.hub import ModelFolder, check_output_folder, find_folder
 from calibrant.hub.companions import check_links
 from calibrant.llm import texts
+from calibrant.llm.checkpoint.device import Device
 from calibrant.llm.checkpoint.files import CheckpointFiles
-from calibrant.llm.checkpoint.model import CheckpointModel, one_torch_thread
-from calibrant.llm.choosing import Mix, choose_mix, size_limit
+from calibrant.llm.checkpoint.model import CheckpointModel
+from calibrant.llm.checkpoint.stacks import stored_stacks
+from calibrant.llm.choosing import Mix, choose_mix, needs_sensitivities, size_limit
+from calibrant.llm.compressed.stacked import with_packable_experts
 from calibrant.llm.container import Container, MatrixRole
+from calibrant.llm.forecast import Workload, announce_cost
 from calibrant.llm.outcome import CheckpointPlan, WrittenOutput, matrix_plans, unmeasured
-from calibrant.llm.request import CheckpointJob, TypeRequest, requests_for
+from calibrant.llm.prompts import can_generate
+from calibrant.llm.request import CheckpointJob, TypeRequest, are_excluded, check_experts_are_packed, requests_for
 from calibrant.llm.rounding import Rounder
 from calibrant.llm.verification import with_accuracy
-from calibrant.llm.work import WorkFolder, working_on
+from calibrant.llm.work import FORMAT_VERSION, WorkFolder, working_on
 from calibrant.support.files import PathLike, atomic_write, check_outputs
 from calibrant.version import __version__
 
@@ -59,6 +64,7 @@ def quantize_checkpoint(
             f"The target {job.target.name} is written from a checkpoint's files, not from a {type(model).__name__}. "
             "Give the checkpoint's folder or Hub name; `save_pretrained` writes such a folder."
         )
+    device = Device.named(job.device, job.workers)
     files = CheckpointFiles(find_folder(model, checkpoint=True))
     check_links(files.folder)
     inputs = [*files.folder.files, *job.protected]
@@ -66,8 +72,8 @@ def quantize_checkpoint(
     path = Path(temporary.name, "model") if temporary else Path(output or "").absolute()
     _check_output(job, path, inputs)
 
-    run = _CheckedJob.of(job, files, data, evaluation)
-    with working_on(path, run.digest, resume) as work:
+    run = _CheckedJob.of(job, files, device, data, evaluation)
+    with device.working(), working_on(path, run.digest, resume) as work:
         plan, comparison = run.solve(work)
         path = place_for(path, comparison)
         protect_inputs([path], inputs)
@@ -76,8 +82,9 @@ def quantize_checkpoint(
         warn(message)
     summaries = [describe_reading(each, texts.SPECS) for each in (run.data, run.evaluation) if each]
     read = [summary for summary in summaries if summary is not None]
+    budget_met = True if job.max_bytes else None
     result = Result(
-        plan, None, comparison, True if job.max_bytes else None, WrittenOutput(path, temporary), inputs, read
+        plan, None, comparison, budget_met, WrittenOutput(path, temporary), inputs, read, loader=run.container.loader
     )
     return replace(result, saved_path=Path(output).with_name(path.name)) if output else result
 
@@ -96,11 +103,16 @@ class _CheckedJob:
     given: texts.Texts
 
     @classmethod
-    def of(cls, job: CheckpointJob, files: CheckpointFiles, data: Data | None, evaluation: Data | None) -> _CheckedJob:
+    def of(
+        cls, job: CheckpointJob, files: CheckpointFiles, device: Device, data: Data | None, evaluation: Data | None
+    ) -> _CheckedJob:
         settings = job.rules.defaults
+        if job.target.packs_experts and not are_excluded(job.rules, stacks := stored_stacks(files)):
+            files = with_packable_experts(files, stacks)
         container = job.target.container_for(files, settings.activations, settings.block_size)
-        model = CheckpointModel(files)
+        model = CheckpointModel(files, device)
         requests = requests_for(job, container)
+        check_experts_are_packed(job, container, files.shapes)
         limit = size_limit(container, requests, job.max_bytes)
         data = texts.completed(data, model)
         evaluation = texts.completed(evaluation, model)
@@ -117,20 +129,20 @@ class _CheckedJob:
         """Of all that the written weights depend on."""
         windows = [window.record.digest for window in self.given.calibration]
         settings = [self.job.target.name, self.job.rules.to_document(), self.limit, self._holds_out_generated]
-        described = json.dumps([__version__, self.model.files.fingerprint, settings, windows])
+        described = json.dumps([__version__, FORMAT_VERSION, self.model.files.fingerprint, settings, windows])
         return xxhash.xxh3_128_hexdigest(described.encode())
 
     def solve(self, work: WorkFolder) -> tuple[CheckpointPlan, Comparison]:
         """The model is written into the work folder and verified there, before it may replace anything."""
+        announce_cost(self.model, self._workload, work)
         generated = work.once("generated", self._generate)
         all_texts = texts.with_generated(self.given, list(generated.values()), self._holds_out_generated)
-        with one_torch_thread():
-            mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts))))
-            smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
-            Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
-            if self.job.verify:
-                self.container.finish(work.shards, mix.types, work.draft)
-            comparison = self._measure(mix.types, all_texts, work.draft)
+        mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts, work))))
+        smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
+        Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
+        if self.job.verify:
+            self.container.finish(work.shards, mix.types, work.draft)
+        comparison = self._measure(mix.types, all_texts, work.draft)
 
         matrices = matrix_plans(self.container, mix.types, self._reasons(mix.types), self._rounds_inputs)
         recipe = self.job.rules.to_document()
@@ -157,25 +169,42 @@ class _CheckedJob:
     def _holds_out_generated(self) -> bool:
         return self.job.verify and self.data is None and self.evaluation is None
 
+    @property
+    def _tokens_to_generate(self) -> int:
+        return texts.tokens_to_generate(self.model, self.given) if self._rounds_weights else 0
+
+    @property
+    def _workload(self) -> Workload:
+        rounded = [each for each in self.requests if each.types[0] != self.container.float_type]
+        widest = {slot.name: request.types[-1] for request in self.requests for slot in request.slots}
+        generated = self._tokens_to_generate if can_generate(self.model) else 0
+        return Workload(
+            slots=[slot for request in rounded for slot in request.slots],
+            walked_tokens=texts.token_count(self.given.calibration) + generated,
+            generated_tokens=generated,
+            verified_tokens=texts.tokens_to_verify(self.given) if self.job.verify else 0,
+            weighs=needs_sensitivities(self.requests),
+            output_bytes=min(self.limit, self.container.size(widest)),
+        )
+
     def _reasons(self, types: Mapping[str, str]) -> dict[str, str]:
         reasons = {slot.name: request.reason for request in self.requests for slot in request.slots}
         return reasons | {name: f"{reasons[name]}; rounded without data" for name in self._unreached(types)}
 
     def _unreached(self, types: Mapping[str, str]) -> list[str]:
-        """The rounded matrices that the walk does not come to, such as those of experts."""
+        """The rounded matrices that the walk does not come to."""
         slots = self.container.slots.values()
         rounded = [slot for slot in slots if types[slot.name] != self.container.float_type]
         reached = set(self.model.reached_weights) if rounded else set()
         return [slot.name for slot in rounded if slot.role is not MatrixRole.EMBEDDING and slot.name not in reached]
 
     def _generate(self) -> dict[str, np.ndarray]:
-        needs_text = self._rounds_weights and (texts.is_too_short(self.given) or self.job.target.adds_generated_text)
-        count = texts.tokens_to_generate(self.model, self.given) if needs_text else 0
-        windows = texts.generate(self.model, count, self._holds_out_generated)
+        windows = texts.generate(self.model, self._tokens_to_generate, self._holds_out_generated)
         return {str(index): tokens for index, tokens in enumerate(windows)}
 
-    def _choose(self, all_texts: texts.Texts) -> Mix:
-        return choose_mix(self.model, self.container, self.requests, all_texts.calibration, self.limit)
+    def _choose(self, all_texts: texts.Texts, work: WorkFolder) -> Mix:
+        windows = all_texts.calibration
+        return choose_mix(self.model, self.container, self.requests, windows, self.limit, work.keep_row_feedback)
 
     def _measure(self, types: Mapping[str, str], all_texts: texts.Texts, path: Path) -> Comparison:
         job = self.job

@@ -17,7 +17,8 @@ from calibrant.data.tokenizer import Tokenizer, holds_tokenizer
 from calibrant.llm.checkpoint.generation import continue_prompts
 from calibrant.llm.checkpoint.model import CheckpointModel
 
-_LONGEST_PASSAGE = 128  # new tokens; the time grows with them, while more passages are drawn side by side
+# New tokens. Each takes a pass over the checkpoint, so more text means more passages, and never longer ones.
+LONGEST_PASSAGE = 32
 
 # Written by a language model for this purpose.
 _OPENINGS = (
@@ -63,15 +64,17 @@ def can_generate(model: CheckpointModel) -> bool:
 
 
 def generated_windows(model: CheckpointModel, tokens: int, length: int) -> list[np.ndarray]:
-    """About this many tokens, as windows of shape (1, up to `length`) that hold whole passages of mixed kinds."""
+    """About this many tokens, as windows of shape (1, up to `length`) that hold passages of mixed kinds."""
     tokenizer = Tokenizer(model.files.folder.path)
     prompts = [prompt[: length // 2] for prompt in _prompts(tokenizer)]
-    longest = min(_LONGEST_PASSAGE, length // 2)
-    count = max(len(prompts), math.ceil(tokens / longest))
+    longest = min(LONGEST_PASSAGE, length // 2)
+    ending = tokenizer.bare_ids(tokenizer.config.special_tokens.get("eos_token", ""))
+    typical_prompt = sum(map(len, prompts)) / len(prompts)
+    count = max(len(prompts), math.ceil(tokens / (typical_prompt + longest)))
     chosen = list(islice(cycle(prompts), count))
     missing = tokens - sum(map(len, chosen))
-    passages = continue_prompts(model, chosen, new_tokens=max(math.ceil(missing / count), 1))
-    return _packed(passages, length, ending=tokenizer.bare_ids(tokenizer.config.special_tokens.get("eos_token", "")))
+    passages = continue_prompts(model, chosen, new_tokens=min(max(math.ceil(missing / count), 1), longest))
+    return _packed(passages, length, ending)
 
 
 def _prompts(tokenizer: Tokenizer) -> list[list[int]]:
@@ -86,9 +89,10 @@ def _prompts(tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def _packed(passages: Sequence[list[int]], length: int, ending: list[int]) -> list[np.ndarray]:
+    """Each window begins with a passage. Windows are filled up, since those of one length share a tape."""
     windows: list[list[int]] = [[]]
     for passage in passages:
-        if len(windows[-1]) + len(passage) > length:
+        if len(windows[-1]) >= length:
             windows.append([])
         windows[-1].extend(chain(passage, ending))
     return [np.array([window[:length]], np.int64) for window in windows]

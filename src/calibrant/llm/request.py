@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class CheckpointJob:
     max_bytes: int | None
     verify: bool
     protected: Sequence[Path]  # the files that the result must never overwrite, besides the model's
+    device: str | None = None
+    workers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str
     if refused:
         raise CalibrantError(
             f"The target {job.target.name} has no use for {', '.join(refused)}. Leave that out; it takes --weights, "
-            "--max-size, --exclude and --recipe, and compressed-tensors also --activations and --block-size."
+            "--max-size, --exclude, --recipe, --device and --workers, and compressed-tensors also --activations and "
+            "--block-size."
         )
     for rule in job.rules.rules:
         if extra := sorted(set(rule.changes) - _RULE_SETTINGS):
@@ -82,6 +86,29 @@ def requests_for(job: CheckpointJob, container: Container) -> list[TypeRequest]:
     return requests
 
 
+def are_excluded(rules: RuleSet, tensors: Collection[str]) -> bool:
+    """Whether the rules leave all of these stacks of experts in float."""
+
+    def is_excluded(name: str) -> bool:
+        matching = rules.matching("Linear", [name, name.removesuffix(".weight")])
+        return replace(rules.defaults, **(matching[-1].changes if matching else {})).exclude
+
+    return all(map(is_excluded, tensors))
+
+
+def check_experts_are_packed(job: CheckpointJob, container: Container, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuse a model that is mostly stacks of experts which the format cannot hold, unless they are excluded."""
+    stacks = [name for name in container.left_in_float if len(shapes[name]) == 3]
+    in_stacks = sum(math.prod(shapes[name]) for name in stacks)
+    in_slots = sum(math.prod(slot.shape) for slot in container.slots.values())
+    if in_stacks > in_slots and not are_excluded(job.rules, stacks):
+        patterns = sorted({f"--exclude '*.{name.removesuffix('.weight').rpartition('.')[2]}'" for name in stacks})
+        raise CalibrantError(
+            f"Most of this model's weights are experts, such as {stacks[0]}, of a kind that neither vLLM nor "
+            f"transformers loads from {job.target.name}. To quantize only the other layers, give {' '.join(patterns)}."
+        )
+
+
 def _request(job: CheckpointJob, container: Container, slot: Slot) -> tuple[TypeRequest, str | None]:
     """The request for one slot, and the type that the user named for it, if any."""
     matching = job.rules.matching(_kind(slot), _aliases(slot))
@@ -99,7 +126,7 @@ def _request(job: CheckpointJob, container: Container, slot: Slot) -> tuple[Type
 
     asked = settings.weights
     has_size = job.max_bytes is not None
-    if asked is None and not job.target.mixes_by_default and (slot.role is MatrixRole.EXPERT or not has_size):
+    if asked is None and not job.target.mixes_by_default and not has_size:
         return TypeRequest([slot], [next(iter(slot.options))], "the target's default"), None
     if asked is None or (is_table and has_size and "weights" not in changes):
         return TypeRequest([slot], list(slot.options), "chosen by its effect on the output"), None

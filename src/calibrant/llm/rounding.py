@@ -7,26 +7,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant.backends.torch.sections import HIDDEN
 from calibrant.core.algorithms.hessian import Hessian
-from calibrant.core.network.layers import Layer
+from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
-from calibrant.core.stats import GramStats, as_float32
+from calibrant.core.stats import GramStats
 from calibrant.data import Batch
 from calibrant.flow.spill import Activations, Store
 from calibrant.flow.walk import Stream, temporary_store, walk_through
+from calibrant.llm.checkpoint.calls import HIDDEN
 from calibrant.llm.checkpoint.model import BatchContext, CheckpointModel
 from calibrant.llm.checkpoint.recording import sections_of
 from calibrant.llm.choosing import Mix
 from calibrant.llm.container import Container
-from calibrant.llm.solving import GroupSolver, rounded_tensor
-from calibrant.llm.texts import tokens_of
+from calibrant.llm.solving import GroupSolver, naming
+from calibrant.llm.texts import kinds_of, tokens_of
 from calibrant.llm.work import WorkFolder
 from calibrant.support.progress import track
 
-_MEMORY_BUDGET = 1 << 30  # bytes of activations; the rest wait on disk
 _VALUES_AT_ONCE = 1 << 24  # of a matrix that is rounded outside the walk
-_CUT = "cut"  # names the saved hidden states between two decoder layers
+_CUT = "cut"  # names the saved states between two decoder layers
 
 
 @dataclass(frozen=True)
@@ -44,36 +43,39 @@ class Rounder:
         walked = self._walked(formats)
         finished = self.work.shards.types()
         others = [name for name in formats if name not in walked and name not in finished]
-        for name in track(others, "Rounding tables and experts", len(others)):
+        for name in track(others, "Rounding tables", len(others)):
             gram = self.mix.embedding_hessian if name == embedding else None
             self.container.store(self.work.shards, name, self._in_pieces(name, formats[name], gram))
         if walked:
-            self._walk(windows, {layer.name: layer for layer in walked.values()})
+            self._walk(windows, walked)
 
     def _formats(self) -> dict[str, BlockFormat]:
         options = {name: self.container.slots[name].options[chosen] for name, chosen in self.mix.types.items()}
         return {name: option.format for name, option in options.items() if option.format}
 
-    def _walked(self, formats: Mapping[str, BlockFormat]) -> dict[str, Layer]:
-        """By the name of the weight. A tied head is rounded as the embedding, which the walk begins with."""
+    def _walked(self, formats: Mapping[str, BlockFormat]) -> set[str]:
+        """A tied head is rounded as the embedding, which the walk begins with."""
         names = set(formats) - {self.model.weight_name(self.model.embedding)}
-        reached = self.model.reached_weights if names else ()
-        return {name: self.model.layer_of[name] for name in reached if name in names}
+        return names.intersection(self.model.reached_weights) if names else set()
 
     def _in_pieces(self, name: str, block_format: BlockFormat, gram: GramStats | None) -> Iterator[BlockMatrix]:
-        hessian = Hessian(gram) if gram else None
+        device = self.model.device
+        hessian = Hessian(GramStats(gram.count, device.tensor(gram.gram))) if gram else None
         rows, columns = self.container.slots[name].shape
         step = max(_VALUES_AT_ONCE // columns, 1)
         for start in range(0, rows, step):
-            piece = as_float32(self.model.files.read(name, slice(start, start + step)))
-            yield rounded_tensor(name, piece, block_format, hessian)
+            piece = device.copy(self.model.files.read(name, slice(start, start + step)))
+            with naming(name):
+                rounded = round_blocks(piece, block_format, hessian)
+            yield rounded.in_numpy()
 
-    def _walk(self, windows: Sequence[Batch], layers: Mapping[str, Layer]) -> None:
+    def _walk(self, windows: Sequence[Batch], weights: set[str]) -> None:
         model = self.model
         formats = self._formats()
-        holds_layers = [any(name in layers for group in each.groups for name in group) for each in model.anatomies]
+        kinds = kinds_of(windows)
+        holds_layers = [not weights.isdisjoint(model.weights_in(anatomy)) for anatomy in model.anatomies]
         depth = max(index for index, holds in enumerate(holds_layers) if holds) + 1
-        with temporary_store(_MEMORY_BUDGET) as store:
+        with temporary_store() as store:
             streams, contexts = self._enter(windows, store)
             first = self._restore(streams)
             for index in track(range(depth), "Rounding decoder layers", depth):
@@ -81,9 +83,9 @@ class Rounder:
                     continue
                 is_last = index == depth - 1
                 with model.loaded(index, model.files.read) as decoder_layer:
-                    sections = sections_of(decoder_layer, layers, streams, contexts, to_the_end=not is_last)
-                    solver = GroupSolver(model, decoder_layer, self.container, self.work.shards, formats, self.smooths)
-                    walk_through(model.network, sections, streams, solver)
+                    sections = sections_of(decoder_layer, weights, streams, contexts, to_the_end=not is_last)
+                    solver = GroupSolver(decoder_layer, self.container, self.work, formats, kinds, self.smooths)
+                    walk_through(sections, streams, solver)
                 self._save(index + 1, [] if is_last else streams)
 
     def _enter(self, windows: Sequence[Batch], store: Store) -> tuple[list[Stream], dict[int, BatchContext]]:
@@ -98,26 +100,28 @@ class Rounder:
         tokens = [tokens_of(window) for window in windows]
         streams = [Stream(window, Activations(store, {}), Activations(store, {})) for window in windows]
         contexts = {}
-        for (hidden, context), stream in zip(self.model.enter(tokens, self.model.files.read), streams, strict=True):
-            stream.exact.add(HIDDEN, hidden)
+        for (state, context), stream in zip(self.model.enter(tokens, self.model.files.read), streams, strict=True):
+            stream.exact.add(HIDDEN, state[HIDDEN])
             contexts[stream.batch.record.position] = context
-        for (hidden, _), stream in zip(self.model.enter(tokens, read_rounded), streams, strict=True):
-            stream.rounded.add(HIDDEN, hidden)
+        for (state, _), stream in zip(self.model.enter(tokens, read_rounded), streams, strict=True):
+            stream.rounded.add(HIDDEN, state[HIDDEN])
         return streams, contexts
 
     def _save(self, next_layer: int, streams: Sequence[Stream]) -> None:
-        hidden = {name: live[HIDDEN] for name, live in _by_name(streams).items()}
-        self.work.save(_CUT, {"next stage": np.array(next_layer), **hidden})
+        states = {f"{stream}/{name}": live[name] for stream, live in _by_name(streams).items() for name in live}
+        self.work.save(_CUT, {"next layer": np.array(next_layer), **states})
 
     def _restore(self, streams: Sequence[Stream]) -> int:
         """Moves the streams to where the run that is resumed had got, and gives the decoder layer that follows."""
         with self.work.opened(_CUT) as saved:
             if saved is None:
                 return 0
-            for name, live in _by_name(streams).items():
-                if name in saved:
-                    live.add(HIDDEN, saved[name])
-            return int(saved["next stage"])
+            by_name = _by_name(streams)
+            for key in saved:
+                stream, _, name = key.partition("/")
+                if stream in by_name:
+                    by_name[stream].add(name, saved[key])
+            return int(saved["next layer"])
 
 
 def _by_name(streams: Sequence[Stream]) -> dict[str, Activations]:

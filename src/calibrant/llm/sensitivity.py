@@ -1,149 +1,141 @@
 """What an error in each matrix costs at the model's output, from one backward pass that goes layer by layer.
 
 If a layer reads x, and g is the gradient by its output of -log p(y) for a token y drawn from the model, an error E in
-its matrix adds about (g' E x)^2 / 2 to the KL divergence of each token. That is the Fisher approximation, as in
-SqueezeLLM (Kim et al. 2023). Rows are rounded independently, so the cross terms cancel, and what is left is taken as
+its matrix adds about (g' E x)^2 / 2 to that token's KL divergence. That is the Fisher approximation, as in
+SqueezeLLM (Kim et al. 2023). The errors of two rows are independent but for `row_feedback`,
+and the cost is taken as
 
     sum over rows i of  s_i E_i H E_i' / 2
 
-where H is the mean of |g|^2 x x' over tokens, and s_i is row i's share of g^2 |x|^2. The embedding is the same with
+where H is the sum of |g|^2 x x' over tokens, and s_i is row i's share of g^2 |x|^2. The embedding is the same with
 the roles swapped: a token picks a row, and the gradient by the hidden states stands for x.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from operator import add
+from functools import partial
 
 import numpy as np
+import torch
 
-from calibrant.core.stats import GramStats
 from calibrant.data import Batch
 from calibrant.flow.spill import Activations
 from calibrant.flow.walk import temporary_store
+from calibrant.llm.checkpoint.calls import HIDDEN, State
 from calibrant.llm.checkpoint.gradients import LayerTrace, backward, tracing
 from calibrant.llm.checkpoint.model import BatchContext, CheckpointModel, DecoderLayer
-from calibrant.llm.texts import first_tokens, token_count, tokens_of
+from calibrant.llm.texts import tokens_of
 from calibrant.support.parallel import parallel_map
 from calibrant.support.progress import track
 
-# Each takes about as long as two in the walk. More give a steadier estimate.
-_TOKENS = 2560
+# Each takes about as long as one and a half in the walk. More give a steadier estimate.
+TOKENS = 2048
+# They are the openings of many windows, which are more varied than a few whole ones and keep more cores busy.
+_SHORTEST_PIECE = 128
 _MEMORY_BUDGET = 256 << 20  # bytes of the decoder layers' inputs, which the way back needs
 
 
 @dataclass(frozen=True, eq=False)
 class MatrixSensitivity:
-    """Sums over tokens. Adding two merges them."""
+    """What some tokens tell of one matrix."""
 
-    hessian: GramStats  # of |g| x
-    rows: np.ndarray  # of g^2 |x|^2, for each row of the matrix
-
-    @classmethod
-    def of_layer(cls, trace: LayerTrace) -> MatrixSensitivity:
-        gradient_norms = np.sqrt(np.einsum("ti,ti->t", trace.gradients, trace.gradients))
-        input_energy = np.einsum("tj,tj->t", trace.inputs, trace.inputs)
-        rows = np.einsum("t,ti,ti->i", input_energy, trace.gradients, trace.gradients)
-        return cls(GramStats.of(trace.inputs * gradient_norms[:, None]), rows)
+    inputs: torch.Tensor  # |g| x, with a row for each token
+    rows: torch.Tensor  # the sum of g^2 |x|^2, for each row of the matrix
+    gradients: torch.Tensor | None = None  # g, where the rows may make up for each other
 
     @classmethod
-    def of_embedding(cls, tokens: np.ndarray, gradient: np.ndarray, vocabulary_size: int) -> MatrixSensitivity:
-        gradients = gradient.reshape(tokens.size, -1)
-        rows = np.bincount(tokens.ravel(), np.square(gradients).sum(axis=1), vocabulary_size)
-        return cls(GramStats.of(gradients), rows)
+    def of_layer(cls, trace: LayerTrace, keeps_gradients: bool) -> MatrixSensitivity:
+        squares = trace.gradients**2
+        input_energy = (trace.inputs**2).sum(dim=1)
+        inputs = trace.inputs * squares.sum(dim=1, keepdim=True).sqrt()
+        return cls(inputs, input_energy @ squares, trace.gradients if keeps_gradients else None)
 
-    def __add__(self, other: MatrixSensitivity) -> MatrixSensitivity:
-        return MatrixSensitivity(self.hessian + other.hessian, self.rows + other.rows)
+    @classmethod
+    def of_embedding(cls, tokens: torch.Tensor, gradient: torch.Tensor, vocabulary_size: int) -> MatrixSensitivity:
+        gradients = gradient.reshape(tokens.numel(), -1)
+        rows = gradients.new_zeros(vocabulary_size).index_put_((tokens.flatten(),), (gradients**2).sum(dim=1), True)
+        return cls(gradients, rows)
 
-    def plus_other_use(self, other: MatrixSensitivity) -> MatrixSensitivity:
-        """For a tied matrix, which the same tokens use twice."""
-        both = self + other
-        return MatrixSensitivity(GramStats(self.hessian.count, both.hessian.gram), both.rows)
+    @classmethod
+    def joined(cls, parts: Sequence[MatrixSensitivity]) -> MatrixSensitivity:
+        rows = torch.stack([part.rows for part in parts]).sum(dim=0)
+        gradients = [part.gradients for part in parts if part.gradients is not None]
+        return cls(torch.cat([part.inputs for part in parts]), rows, torch.cat(gradients) if gradients else None)
 
 
 @dataclass
 class _WindowPass:
     """One window on its way through the model and back."""
 
-    window: Batch
+    seed: int
     context: BatchContext
-    inputs: Activations  # of each decoder layer, by its index
-    gradient: np.ndarray | None = None  # by the output of the decoder layer that comes next on the way back
+    states: list[Activations]  # that each decoder layer got
+    gradients: State | None = None  # by the state after the decoder layer that comes next on the way back
 
 
 def sensitivities(
     model: CheckpointModel, windows: Sequence[Batch], names: Collection[str]
-) -> Iterator[tuple[str, MatrixSensitivity]]:
-    """For those of these matrices that text reaches, from the output back. The embedding comes last."""
-    embedding = model.weight_name(model.embedding)
-    as_head = None
+) -> Iterator[dict[str, MatrixSensitivity]]:
+    """Of those of these matrices that text reaches: each decoder layer's, from the output back, then the embedding."""
+    embedding = model.weight_name(model.embedding) or ""
+    as_head = []
     with temporary_store(_MEMORY_BUDGET) as store:
-        chosen = _spread(windows)
-        entered = model.enter([tokens_of(window) for window in chosen], model.files.read)
-        passes = []
-        for (hidden, context), window in zip(entered, chosen, strict=True):
-            passes.append(_WindowPass(window, context, Activations(store, {})))
-            passes[-1].inputs.add("0", hidden)
 
+        def keep(window_pass: _WindowPass, state: State) -> None:
+            window_pass.states.append(Activations(store, {}))
+            window_pass.states[-1].advance(state, kept=state)
+
+        def forward(decoder_layer: DecoderLayer, window_pass: _WindowPass) -> None:
+            keep(window_pass, decoder_layer.run(window_pass.states[-1], window_pass.context))
+
+        passes = []
+        for seed, (state, context) in enumerate(model.enter(_pieces(windows), model.files.read)):
+            passes.append(_WindowPass(seed, context, []))
+            keep(passes[-1], state)
         for index in track(range(len(model.decoder_layers)), "Running the float model", len(model.decoder_layers)):
             with model.loaded(index, model.files.read) as decoder_layer:
-                parallel_map(partial(_forward, decoder_layer, index), passes)
+                parallel_map(partial(forward, decoder_layer), passes)
         for index in track(reversed(range(model.depth)), "Weighing the layers", model.depth):
-            for name, sensitivity in _backward(model, index, passes, names):
-                if name == embedding:
-                    as_head = sensitivity
-                else:
-                    yield name, sensitivity
+            found = _backward(model, index, passes, names)
+            as_head += [found.pop(embedding)] if embedding in found else []
+            yield found
 
-    if embedding is not None and embedding in names:
-        each = (
-            MatrixSensitivity.of_embedding(tokens_of(t.window), _gradient(t), model.vocabulary_size) for t in passes
-        )
-        as_table = reduce(add, each)
-        yield embedding, as_head.plus_other_use(as_table) if as_head else as_table
-
-
-def _spread(windows: Sequence[Batch]) -> list[Batch]:
-    """Evenly spaced windows, the last among them, so that the user's text and the generated text both count."""
-    step = max(token_count(windows) // _TOKENS, 1)
-    return first_tokens(windows[::-step], _TOKENS)
+    if embedding in names:
+        as_table = [
+            MatrixSensitivity.of_embedding(
+                each.context.tokens, model.device.tensor(each.gradients[HIDDEN]), model.vocabulary_size
+            )
+            for each in passes
+            if each.gradients
+        ]
+        yield {embedding: MatrixSensitivity.joined([*as_head, *as_table])}
 
 
-def _forward(decoder_layer: DecoderLayer, index: int, window_pass: _WindowPass) -> None:
-    window_pass.inputs.add(str(index + 1), decoder_layer.run(window_pass.inputs[str(index)], window_pass.context))
-
-
-def _gradient(window_pass: _WindowPass) -> np.ndarray:
-    assert window_pass.gradient is not None
-    return window_pass.gradient
+def _pieces(windows: Sequence[Batch]) -> list[np.ndarray]:
+    """The openings of evenly spaced windows, so that the user's text and the generated text both count."""
+    length = max(_SHORTEST_PIECE, TOKENS // len(windows))
+    openings = [tokens_of(window)[:, :length] for window in windows]
+    count = min(math.ceil(len(openings) * TOKENS / sum(each.size for each in openings)), len(openings))
+    return [openings[index] for index in np.linspace(len(openings) - 1, 0, count).round().astype(int)[::-1]]
 
 
 def _backward(
     model: CheckpointModel, index: int, passes: Sequence[_WindowPass], names: Collection[str]
-) -> Iterator[tuple[str, MatrixSensitivity]]:
-    def go_back(window_pass: _WindowPass) -> dict[str, LayerTrace]:
-        result = backward(
-            decoder_layer,
-            window_pass.inputs[str(index)],
-            window_pass.context,
-            window_pass.gradient,
-            seed=window_pass.window.record.position,
-        )
-        window_pass.gradient = result.gradient
-        by_weight = {model.weight_name(layer) or "": trace for layer, trace in result.layers.items()}
-        return {name: trace for name, trace in by_weight.items() if name in names}
+) -> dict[str, MatrixSensitivity]:
+    # An expert gets too few of the tokens for feedback between its rows, and the head's gradients are too large.
+    linear = model.layer_of if index < len(model.decoder_layers) else {}
+
+    def go_back(window_pass: _WindowPass) -> dict[str, MatrixSensitivity]:
+        state = window_pass.states[index]
+        result = backward(decoder_layer, state, window_pass.context, window_pass.gradients, window_pass.seed)
+        window_pass.gradients = result.gradients
+        traces = {name: trace for name, trace in result.matrices.items() if name in names}
+        return {name: MatrixSensitivity.of_layer(trace, name in linear) for name, trace in traces.items()}
 
     with model.loaded(index, model.files.read) as decoder_layer, tracing(decoder_layer):
-        if index == len(model.decoder_layers):  # logits are large, so only one window's are held
-            totals: dict[str, MatrixSensitivity] = {}
-            for window_pass in passes:
-                for name, trace in go_back(window_pass).items():
-                    one = MatrixSensitivity.of_layer(trace)
-                    totals[name] = totals[name] + one if name in totals else one
-            yield from totals.items()
-            return
-        traces = parallel_map(go_back, passes)
-    for name in traces[0]:
-        yield name, reduce(add, (MatrixSensitivity.of_layer(each[name]) for each in traces))
+        by_window = parallel_map(go_back, passes)
+    reached = dict.fromkeys(name for each in by_window for name in each)
+    return {name: MatrixSensitivity.joined([each[name] for each in by_window if name in each]) for name in reached}

@@ -30,6 +30,7 @@ _WINDOW = 512  # tokens, of text that does not come from the user
 _GENERATED_SHARE = 0.25
 _HELD_OUT_TOKENS = 4096  # of generated text
 _CODE_TOKENS = 2048
+_GENERATED = "generated text"  # begins the origin of such a window
 _FEWEST_TOKENS = 2048  # of calibration text; with fewer, the model generates the rest
 
 
@@ -113,12 +114,12 @@ def check_text_can_be_had(model: CheckpointModel, data: Data | None) -> None:
 
 def tokens_to_generate(model: CheckpointModel, given: Texts) -> int:
     """How many tokens to generate, beside the user's text or in its place."""
-    if is_too_short(given):
+    if _is_too_short(given):
         return _tokens_to_walk(model) - token_count(given.calibration)
     return int(_GENERATED_SHARE * token_count(given.calibration))
 
 
-def is_too_short(given: Texts) -> bool:
+def _is_too_short(given: Texts) -> bool:
     """Rounding that is fitted to so little text does worse on all other."""
     return token_count(given.calibration) < _FEWEST_TOKENS
 
@@ -133,11 +134,24 @@ def generate(model: CheckpointModel, count: int, hold_out: bool) -> list[np.ndar
 
 def with_generated(given: Texts, generated: Sequence[np.ndarray], hold_out: bool) -> Texts:
     first = max((window.record.position + 1 for window in given.calibration), default=0)
-    windows = [_window(first + index, tokens, f"generated text {index + 1}") for index, tokens in enumerate(generated)]
+    windows = [_window(first + index, tokens, f"{_GENERATED} {index + 1}") for index, tokens in enumerate(generated)]
     if not hold_out:
         return replace(given, calibration=[*given.calibration, *windows])
     held_out = first_tokens(reversed(windows), _HELD_OUT_TOKENS)
     return Texts(windows[: -len(held_out)], held_out)
+
+
+def tokens_to_verify(given: Texts) -> int:
+    """About how many tokens are reported on, the code included."""
+    text = token_count(given.held_out) or _HELD_OUT_TOKENS
+    return text + min(_CODE_TOKENS, text)
+
+
+def kinds_of(windows: Sequence[Batch]) -> list[list[int]]:
+    """The numbers of the user's windows, and those of the generated ones, where there are any."""
+    is_generated = [window.record.origin.startswith(_GENERATED) for window in windows]
+    kinds = [[index for index, each in enumerate(is_generated) if each == wanted] for wanted in (False, True)]
+    return [kind for kind in kinds if kind]
 
 
 def describe(given: Texts, texts: Texts) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
+import torch
 
 from calibrant.core.stats import as_float32
 from calibrant.data import Batch
@@ -17,6 +18,7 @@ from calibrant.evaluate.outputs import rule_for_logits
 from calibrant.evaluate.tasks.language import LanguageModelling
 from calibrant.evaluate.verdict import Finding, SampleRole, Verdict, findings_on_unlike_text
 from calibrant.llm.checkpoint.activations import rounding_inputs
+from calibrant.llm.checkpoint.calls import HIDDEN, State
 from calibrant.llm.checkpoint.model import BatchContext, CheckpointModel, DecoderLayer
 from calibrant.llm.checkpoint.parameters import Read
 from calibrant.llm.container import Container, WrittenModel
@@ -39,20 +41,24 @@ class _Version:
     read: Read
     rounded_inputs: Sequence[str] = ()  # the weights whose layers read their inputs in int8
 
-    def final_hidden(self, windows: Sequence[Batch], step: str) -> list[tuple[np.ndarray, BatchContext]]:
+    def final_hidden(self, windows: Sequence[Batch], step: str) -> list[tuple[State, BatchContext]]:
         states = list(self.model.enter([tokens_of(window) for window in windows], self.read))
         for index in track(range(len(self.model.decoder_layers)), step, len(self.model.decoder_layers)):
             with self._loaded(index, self.read) as decoder_layer:
                 states = parallel_map(partial(_advance, decoder_layer), states)
         return states
 
-    def head(self) -> Callable[[np.ndarray, BatchContext], np.ndarray]:
+    def head(self) -> Callable[[State, BatchContext], np.ndarray]:
         """Gives logits. It holds its weights, so that the two versions can take turns."""
+        model = self.model
         read = cache(lambda name: as_float32(self.read(name)))
 
-        def logits(hidden: np.ndarray, context: BatchContext) -> np.ndarray:
-            with self._loaded(len(self.model.decoder_layers), read) as decoder_layer:
-                return decoder_layer.run(hidden, context)
+        def on_all_cores(name: str, rows: torch.Tensor) -> torch.Tensor:
+            return model.device.linear(rows, model.loaded_matrix(name))
+
+        def logits(state: State, context: BatchContext) -> np.ndarray:
+            with model.multiplying(model.anatomies[-1:], on_all_cores), self._loaded(model.depth - 1, read) as head:
+                return head.run(state, context)[HIDDEN]
 
         return logits
 
@@ -115,9 +121,9 @@ def _logits(exact: _Version, rounded: _Version, windows: Sequence[Batch]) -> Ite
         yield float_head(*want), rounded_head(*got)
 
 
-def _advance(decoder_layer: DecoderLayer, state: tuple[np.ndarray, BatchContext]) -> tuple[np.ndarray, BatchContext]:
-    hidden, context = state
-    return decoder_layer.run(hidden, context), context
+def _advance(decoder_layer: DecoderLayer, batch: tuple[State, BatchContext]) -> tuple[State, BatchContext]:
+    state, context = batch
+    return decoder_layer.run(state, context), context
 
 
 def _meter(name: str, vocabulary: int) -> AccuracyMeter:

@@ -7,15 +7,18 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 import filelock
 import numpy as np
 
+from calibrant.core.algorithms.row_feedback import RowFeedback
+from calibrant.core.numerics.arrays import Array
 from calibrant.errors import CalibrantError, warn
 from calibrant.llm.shards import Shards
 from calibrant.support.files import atomic_write, check_version, read_json, remove, remove_leftovers, write_text
 
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SUFFIX = ".unfinished"
 _JOB = "job.json"
 _LOCK = "lock"
@@ -53,8 +56,23 @@ class WorkFolder:
         self.save(name, arrays)
         return arrays
 
+    def keep_row_feedback(self, tensor: str, feedback: RowFeedback) -> None:
+        """Those of all matrices would not fit in memory."""
+        self.save(_row_feedback_name(tensor), feedback.to_arrays())
+
+    def row_feedback(self, tensor: str, place: Callable[[np.ndarray], Array]) -> RowFeedback | None:
+        """What was kept for a matrix, if anything, with its arrays put in this place."""
+        with self.opened(_row_feedback_name(tensor)) as saved:
+            if saved is None:
+                return None
+            return RowFeedback(saved["order"], place(saved["directions"]), place(saved["shares"]))
+
     def _file(self, name: str) -> Path:
         return self._folder / f"{name}.npz"
+
+
+def _row_feedback_name(tensor: str) -> str:
+    return f"rows of {quote(tensor, safe='')}"
 
 
 @contextmanager
@@ -86,7 +104,7 @@ def _begin(folder: Path, job_digest: str, resume: bool) -> None:
     work = WorkFolder(folder)
     earlier = read_json(folder / _JOB) if (folder / _JOB).exists() else None
     if earlier is not None:
-        check_version(earlier.get("format_version"), _FORMAT_VERSION, folder / _JOB)
+        check_version(earlier.get("format_version"), FORMAT_VERSION, folder / _JOB)
         if earlier.get("job") == job_digest:
             for leftover in [work.draft, *folder.rglob(".*.partial")]:
                 remove(leftover)
@@ -102,4 +120,4 @@ def _begin(folder: Path, job_digest: str, resume: bool) -> None:
     for entry in folder.iterdir():
         if entry.name != _LOCK:
             remove(entry)
-    write_text(folder / _JOB, json.dumps({"format_version": _FORMAT_VERSION, "job": job_digest}))
+    write_text(folder / _JOB, json.dumps({"format_version": FORMAT_VERSION, "job": job_digest}))

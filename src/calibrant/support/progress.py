@@ -1,5 +1,6 @@
 """Progress reports from long steps. They go nowhere unless a display is listening."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,8 @@ from typing import TypeVar
 T = TypeVar("T")
 Listener = Callable[[str, int, int | None], None]
 """Called with a step's name, the items done, and their total if it is known. A step ends when the two are equal."""
+
+LOGGER = logging.getLogger("calibrant")
 
 _listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
 _all_listeners: list[Listener] = []
@@ -45,6 +48,11 @@ def track(items: Iterable[T], step: str, total: int | None = None) -> Iterator[T
         listener(step, done, total)
     if done != total:
         listener(step, done, done)
+
+
+def announce(message: str) -> None:
+    """Tell the user what lies ahead. The command line prints it; in Python it is logged at the level INFO."""
+    LOGGER.info(message)
 
 
 def broadcast(step: str, done: int, total: int | None) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from calibrant.errors import import_extra
+from calibrant.support.files import PathLike
 
 import_extra("torch", "torch")
 
@@ -11,7 +12,27 @@ from calibrant.torch.observer import observe  # noqa: E402
 from calibrant.torch.provider import CalibrationDataProvider  # noqa: E402
 from calibrant.torch.quantizer import Quantizer  # noqa: E402
 
-__all__ = ["CalibrationDataProvider", "Int8Linear", "Quantizer", "observe", "pt2e_observer", "quantize_linear"]
+__all__ = [
+    "CalibrationDataProvider",
+    "Int8Linear",
+    "Quantizer",
+    "load_compressed",
+    "observe",
+    "pt2e_observer",
+    "quantize_linear",
+]
+
+
+def load_compressed(folder: PathLike, **options: Any) -> Any:
+    """A compressed-tensors folder as transformers' model, also where transformers alone cannot load its experts.
+
+    Args:
+        folder: The folder, or its name on the Hub.
+        options: Further arguments for `AutoModelForCausalLM.from_pretrained`, such as `dtype`.
+    """
+    from calibrant.llm.compressed import stacked
+
+    return stacked.load_compressed(folder, **options)
 
 
 def pt2e_observer(method: Any = "percentile", **options: Any) -> Any:

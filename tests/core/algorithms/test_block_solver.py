@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from calibrant import CalibrantError, Scheme
 from calibrant.core.algorithms.block_gptq import block_gptq
+from calibrant.core.algorithms.damping import STRONG
 from calibrant.core.algorithms.descent import Descent
 from calibrant.core.algorithms.gptq import Span
 from calibrant.core.algorithms.hessian import Hessian
@@ -55,10 +56,8 @@ def test_before_the_descent_the_codes_are_gptqs_for_the_scales_found(monkeypatch
     hessian = Hessian(HESSIAN.gram)
     grid, codes = round_low_bit(MATRIX, hessian, Scheme("int4", granularity="block", block_size=block_size))
 
-    gram = HESSIAN.gram.gram.astype(float)
-    _, scaling = hessian.correlations()
-    shrunk = gram * np.outer(scaling, scaling)
-    np.fill_diagonal(shrunk, hessian.importance)
+    shrunk = HESSIAN.gram.gram.astype(float)
+    np.fill_diagonal(shrunk, STRONG.diagonal(np.diag(shrunk), len(CALIBRATION)))
     order = np.concatenate(hessian.blocks(block_size))[::-1]
     upper = np.linalg.cholesky(np.linalg.inv(shrunk[np.ix_(order, order)])).T
     weights = MATRIX.astype(float)
@@ -90,7 +89,7 @@ def block_with_feedback():
     cholesky = np.linalg.cholesky(hessian)
     roots = np.diag(cholesky)
     weights = np.ascontiguousarray(MATRIX[:, :32].T)
-    return hessian, Span(weights, weights, (roots**2).astype("f"), (cholesky / roots).astype("f"))
+    return hessian, Span(weights, weights, (roots[:, None] ** 2).astype("f"), (cholesky / roots).astype("f"))
 
 
 @pytest.mark.parametrize("name", ["q4_1", "iq4_nl"])
@@ -122,11 +121,12 @@ def test_descent_improves_on_nearest_rounding_and_the_solver_leaves_it_little_to
     assert np.mean(descended(solved, MATRIX, HESSIAN).codes != solved.codes) < 0.015
 
 
-def test_chunks_of_rows_give_the_same_bytes_as_the_whole():
+def test_chunks_of_rows_give_the_same_bytes_as_the_whole(monkeypatch):
     hessian = Hessian(GramStats.of(CALIBRATION, None, CALIBRATION @ normal(256, 96, scale=0.3)))
-    chunks = [round_blocks(MATRIX[rows], Q4_0, hessian, rows).pack() for rows in (slice(0, 32), slice(32, None))]
+    whole = round_blocks(MATRIX, Q4_0, hessian).pack()
+    monkeypatch.setattr("calibrant.core.algorithms.low_bit._ROWS_AT_ONCE", 32)
     # BLAS sums in another order for another shape, which may flip a code and so change the rest of its row.
-    assert np.all(np.vstack(chunks) == round_blocks(MATRIX, Q4_0, hessian).pack(), axis=1).mean() > 0.9
+    assert np.all(whole == round_blocks(MATRIX, Q4_0, hessian).pack(), axis=1).mean() > 0.9
 
 
 def test_a_gain_on_the_input_leaves_the_correction_as_it_was():

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from calibrant import Scheme
 from calibrant.core.algorithms.damping import LIGHT
-from calibrant.core.algorithms.gptq import HessianFactor, factors_of_sample, round_with_feedback
+from calibrant.core.algorithms.factor import HessianFactor
+from calibrant.core.algorithms.gptq import factors_of_sample, round_with_feedback
 from calibrant.core.algorithms.pairing import largest_pair, partners
 from tests.support import correlated_rows, decibels, normal
 

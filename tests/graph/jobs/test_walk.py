@@ -6,6 +6,7 @@ import pytest
 import calibrant
 from calibrant import CalibrantWarning, Recipe
 from calibrant.flow import walk
+from calibrant.flow.gram import Pair
 from calibrant.flow.spill import Activations, Store
 from calibrant.graph.jobs import gather
 from tests.support import build, correlated_rows, feeds, normal, sqnr
@@ -51,12 +52,7 @@ def test_what_is_no_longer_live_gives_its_room_back(tmp_path):
 def test_later_layers_make_up_for_earlier_ones(residual, monkeypatch):
     model = deep(residual)
     compensated = sqnr(model, int4(model, DATA), TEST, optimize=False)
-    gram_of = walk.input_gram
-    monkeypatch.setattr(
-        walk,
-        "input_gram",
-        lambda network, layers, pairs: gram_of(network, layers, [p._replace(exact=p.rounded) for p in pairs]),
-    )
+    monkeypatch.setattr(walk, "Pair", lambda exact, rounded: Pair(rounded, rounded))
     assert compensated > sqnr(model, int4(model, DATA), TEST, optimize=False) + 1
 
 

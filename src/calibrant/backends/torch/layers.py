@@ -11,6 +11,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from calibrant.core.numerics.arrays import product
 from calibrant.core.stats import as_float32
 from calibrant.errors import CalibrantError, some_names, warn
 
@@ -68,6 +69,15 @@ def output_axis(layer: nn.Module) -> int:
 def matrix_of(layer: nn.Module) -> np.ndarray:
     """A linear layer's weight as (outputs, inputs)."""
     return np.moveaxis(as_float32(layer.weight), output_axis(layer), 0)
+
+
+def linear(given: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """What a linear layer computes, without gradients, by the fastest product."""
+    if not (matrix.is_cpu and matrix.dtype == torch.float32 and given.numel()):
+        return nn.functional.linear(given, matrix, bias)
+    rows = product(given.detach().reshape(-1, given.shape[-1]), matrix.detach().T)
+    outputs = rows.reshape(*given.shape[:-1], len(matrix))
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def is_weight_hook(hook: object) -> bool:

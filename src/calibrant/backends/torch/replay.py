@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,24 +27,16 @@ class Replay:
         return ref.over(self._storage(ref.value))
 
     def as_bytes(self, value: str) -> np.ndarray:
-        storage = self._storage(value)
-        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy()
+        return self._bytes(value).cpu().numpy()
 
     def free(self, value: str) -> None:
         self._values.pop(value, None)
 
-    def run_layer(self, call: LayerCall, matrix: torch.Tensor, bias: torch.Tensor | None) -> None:
-        given = self.tensor(call.input).to(matrix)
-        if not (matrix.is_cpu and matrix.dtype == torch.float32 and given.numel()):
-            self._store(call.result, torch.nn.functional.linear(given, matrix, bias))
-            return
-        # These products are most of the walk's time, and NumPy's BLAS is faster than PyTorch's on AMD's processors.
-        rows = given.detach().reshape(-1, given.shape[-1]).numpy() @ matrix.detach().numpy().T
-        outputs = torch.from_numpy(rows).reshape(*given.shape[:-1], len(matrix))
-        self._store(call.result, outputs if bias is None else outputs.add_(bias))
+    def run_layer(self, call: LayerCall, layer: Callable[..., torch.Tensor]) -> None:
+        self._store(call.result, layer(*map(self.tensor, (call.input, *call.routing))))
 
     def run_operator(self, step: OperatorCall) -> None:
-        copies: Mapping[str, Storage] = {old: self._storage(old).clone() for old in step.overwrites}
+        copies: Mapping[str, Storage] = {old: self._bytes(old).clone().untyped_storage() for old in step.overwrites}
 
         def actual(name: str, argument: Any) -> Any:
             if not is_ref(argument):
@@ -61,8 +53,12 @@ class Replay:
     def _store(self, ref: Ref, tensor: torch.Tensor) -> None:
         """Later steps read the storage by the recorded strides, so it must be laid out as it was."""
         if (tensor.dtype, tensor.stride(), tensor.storage_offset()) != (ref.dtype, ref.strides, ref.offset):
-            tensor = ref.over(Storage(device=tensor.device)).copy_(tensor)
+            tensor = ref.over(tensor.new_empty(0).untyped_storage()).copy_(tensor)
         self._values[ref.value] = tensor.untyped_storage()
+
+    def _bytes(self, value: str) -> torch.Tensor:
+        storage = self._storage(value)
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
     def _storage(self, value: str) -> Storage:
         if value in self._constants:

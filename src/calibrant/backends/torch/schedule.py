@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from calibrant.backends.torch.tape import LayerCall, OperatorCall, Ref, Tape
+from calibrant.backends.torch.tape import LayerCall, OperatorCall, Ref, Residual, Tape
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class SectionSteps:
 
     steps: Sequence[OperatorCall | LayerCall]
     calls: Sequence[LayerCall]  # of the first layer of the group that follows
-    residual: Ref | None
+    residual: Residual | None
     added: frozenset[str]  # the values that it makes and that stay live
-    output: Ref | None = None  # of the tape, if the section ends with it
+    outputs: Mapping[str, Ref] = field(default_factory=dict)  # of the tape, if the section ends with them
 
 
 class Schedule:
@@ -32,8 +32,7 @@ class Schedule:
         self._producer = {value: step for step in tape.steps for value in step.writes if value not in tape.constants}
         self._position = {step: position for position, step in enumerate(tape.steps)}
         self._waiting_consumers = Counter(value for step in tape.steps for value in step.reads)
-        if tape.output:
-            self._waiting_consumers[tape.output.value] += 1
+        self._waiting_consumers.update(output.value for output in tape.outputs.values())
         self._waiting_calls = Counter(call.layer for call in tape.calls())
         self._settled: set[OperatorCall | LayerCall] = set()
         self.live: set[str] = set()
@@ -44,12 +43,12 @@ class Schedule:
     def advance_to(self, layer: str, solved: Collection[str]) -> SectionSteps:
         """The steps up to the input of each call of a layer, when these other layers are solved."""
         calls = [call for call in self.tape.calls() if call.layer == layer]
-        wanted = [call.input.value for call in calls]
+        wanted = [value for call in calls for value in call.reads]
         residual = self.tape.residuals.get(layer) if len(calls) == 1 else None
-        if residual and self._is_gone(residual.value):
+        if residual and self._is_gone(residual.tensor.value):
             residual = None
         if residual:
-            wanted.append(residual.value)
+            wanted.append(residual.tensor.value)
 
         steps = self._steps_for(wanted)
         made: set[str] = set()
@@ -62,9 +61,9 @@ class Schedule:
         return SectionSteps(steps, calls, residual, frozenset(made & self.live))
 
     def finish(self) -> SectionSteps:
-        """The steps that are left up to the tape's output, once all layers are solved."""
-        assert self.tape.output
-        return SectionSteps(self._steps_for([self.tape.output.value]), (), None, frozenset(), self.tape.output)
+        """The steps that are left up to the tape's outputs, once all layers are solved."""
+        steps = self._steps_for(output.value for output in self.tape.outputs.values())
+        return SectionSteps(steps, (), None, frozenset(), self.tape.outputs)
 
     def _steps_for(self, values: Iterable[str]) -> list[OperatorCall | LayerCall]:
         steps = set()
@@ -98,7 +97,7 @@ def groups_in_order(tapes: Sequence[Tape]) -> list[list[str]]:
         for call in tape.calls():
             if call.layer not in inputs:  # a layer that earlier batches never reached goes where this one reached it
                 order.insert(0 if previous is None else order.index(previous) + 1, call.layer)
-            inputs.setdefault(call.layer, []).append(call.input)
+            inputs.setdefault(call.layer, []).extend([call.input, *call.routing])
             previous = call.layer
     groups: dict[tuple[Ref, ...], list[str]] = {}
     for layer in order:
@@ -109,8 +108,9 @@ def groups_in_order(tapes: Sequence[Tape]) -> list[list[str]]:
 def last_uses(planned: SectionSteps) -> Mapping[OperatorCall | LayerCall, list[str]]:
     """For each step of a section, the values that can be freed after it."""
     last_step = {value: step for step in planned.steps for value in (*step.reads, *step.writes)}
-    still_needed = planned.added | {call.input.value for call in planned.calls}
-    still_needed |= {ref.value for ref in (planned.residual, planned.output) if ref}
+    still_needed = planned.added | {value for call in planned.calls for value in call.reads}
+    still_needed |= {output.value for output in planned.outputs.values()}
+    still_needed |= {planned.residual.tensor.value} if planned.residual else set()
     freed: dict[OperatorCall | LayerCall, list[str]] = {step: [] for step in planned.steps}
     for value, step in last_step.items():
         if value not in still_needed:

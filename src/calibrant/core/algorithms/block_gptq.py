@@ -12,66 +12,88 @@ import numpy as np
 
 from calibrant.core.algorithms.gptq import Span
 from calibrant.core.algorithms.hessian import Hessian
-from calibrant.core.algorithms.scale_search import RoundedSpan, best_rounding, round_span, spanning_scales
+from calibrant.core.algorithms.scale_search import RoundedSpan, best_rounding, extremes, round_span, spanning_scales
+from calibrant.core.numerics.arrays import Array, beside, cast, contiguous, library_of, zeros_beside
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat, Scales
 
 # Trying a scale with feedback takes time in proportion to the block's width. Wider blocks get theirs without it.
 _WIDEST_SPAN = 128
+_PANEL = 256  # columns that get their feedback from all later panels in one product
 
 
-def block_gptq(weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
+def block_gptq(weights: Array, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
     """A `WeightMethod`. Without correlations in the Hessian, only the search for scales is left."""
-    block_size = number.block_size or weights.shape[1]
-    starts = np.arange(0, weights.shape[1], block_size)
-    low = np.minimum.reduceat(weights, starts, axis=1).clip(max=0)
-    high = np.maximum.reduceat(weights, starts, axis=1).clip(min=0)
-    units = number.units(spanning_scales(number, low, high))
+    block_size = min(number.block_size or weights.shape[1], weights.shape[1])
+    blocks = _in_blocks(weights, block_size)
+    units = number.units(spanning_scales(number, *extremes(blocks, axis=2)))
+    if hessian.gram is None:
+        return _all_blocks_at_once(blocks, number, hessian, units)
 
-    code_of_level = np.searchsorted(number.levels, range(number.levels[0], number.levels[-1] + 1)).astype(np.uint8)
-    codes = np.empty(weights.shape[::-1], np.uint8)
-    scale = np.empty_like(low)
-    offset = np.empty_like(low)
-    for columns, rounding in _roundings(weights, number, hessian, units):
-        codes[columns] = code_of_level.take((rounding.levels - number.levels[0]).astype(np.intp))
+    codes = cast(zeros_beside(weights, *weights.shape[::-1]), np.uint8)
+    scale = library_of(weights).zeros_like(units.scale)
+    offset = library_of(weights).zeros_like(units.scale)
+    for columns, rounding in _roundings(weights, number, hessian, units, block_size):
+        codes[beside(weights, columns)] = number.codes_of(rounding.levels)
         block = columns[0] // block_size
         scale[:, block] = rounding.scales.scale
         offset[:, block] = rounding.scales.offset
-    return BlockMatrix(number, np.ascontiguousarray(codes.T), scale, offset, units)
+    return BlockMatrix(number, contiguous(codes.T), scale, offset, units)
+
+
+def _in_blocks(matrix: Array, block_size: int) -> Array:
+    """As (rows, blocks, block_size). Zeros fill a last block that is shorter."""
+    if missing := -matrix.shape[1] % block_size:
+        matrix = library_of(matrix).hstack([matrix, zeros_beside(matrix, len(matrix), missing)])
+    return matrix.reshape(len(matrix), -1, block_size)
+
+
+def _all_blocks_at_once(blocks: Array, number: ScaledFormat, hessian: Hessian, units: Scales) -> BlockMatrix:
+    """Without feedback the blocks are independent, so each is rounded as a row of its own."""
+    rows, count, block_size = blocks.shape
+    importance = _in_blocks(beside(blocks, hessian.importance[None]), block_size)
+    importance = library_of(blocks).broadcast_to(importance, blocks.shape).reshape(-1, block_size).T
+    weights = contiguous(blocks.reshape(-1, block_size).T)
+    flat_units = Scales(units.scale.reshape(-1), units.offset.reshape(-1))
+    rounding = best_rounding(number, Span(weights, weights, contiguous(importance)), flat_units)
+    codes = number.codes_of(rounding.levels).T.reshape(rows, -1)[:, : len(hessian.importance)]
+    scale, offset = (each.reshape(rows, count) for each in rounding.scales)
+    return BlockMatrix(number, contiguous(codes), scale, offset, units)
 
 
 def _roundings(
-    weights: np.ndarray, number: ScaledFormat, hessian: Hessian, units: Scales
+    weights: Array, number: ScaledFormat, hessian: Hessian, units: Scales, block_size: int
 ) -> Iterator[tuple[np.ndarray, RoundedSpan]]:
     """Each block, or each part of a wide one, as it is rounded: the numbers of its columns, and the result."""
-    block_size = number.block_size or weights.shape[1]
-    blocks = hessian.blocks(block_size)
-    order = np.concatenate(blocks)
-    factor = hessian.factor(block_size) if hessian.gram else None
-    errors = np.ascontiguousarray(weights.T[order])  # each column holds its weights until it is rounded
+    factor = hessian.factor(block_size)
+    order = factor.columns
+    errors = contiguous(weights.T)[beside(weights, order)][None]  # a column holds its weights until it is rounded
+    from_later_panels = library_of(weights).zeros_like(errors)
+    panel = slice(len(order), len(order))
 
-    def plain_span(start: int, stop: int) -> Span:
-        return Span(errors[start:stop], errors[start:stop], hessian.importance[order[start:stop]])
-
-    def span(start: int, stop: int) -> Span:
-        if factor is None:
-            return plain_span(start, stop)
-        wanted = factor.with_feedback(errors[None], start, stop)[0]
-        lower = np.ascontiguousarray(factor.lower[0, start:stop, start:stop])
-        return Span(errors[start:stop], wanted, factor.diagonal[0, start:stop], lower)
+    def span(own: slice) -> Span:
+        nonlocal panel
+        if own.start < panel.start:
+            panel = slice(max(own.stop - _PANEL, 0), own.stop)
+            from_later_panels[:, panel] = factor.feedback(errors, panel, slice(panel.stop, None))
+        wanted = errors[:, own] + from_later_panels[:, own] + factor.feedback(errors, own, slice(own.stop, panel.stop))
+        return Span(errors[0, own], wanted[0], factor.diagonal[0, own, None], factor.lower[0, own, own])
 
     block_stop = len(order)
-    for columns in reversed(blocks):
+    for columns in reversed(hessian.blocks(block_size)):
         block_start = block_stop - len(columns)
         block = columns[0] // block_size
         block_units = Scales(units.scale[:, block], units.offset[:, block])
-        is_wide = len(columns) > _WIDEST_SPAN
-        frozen = best_rounding(number, plain_span(block_start, block_stop), block_units).scales if is_wide else None
+        frozen = None
+        if len(columns) > _WIDEST_SPAN:
+            whole = errors[0, block_start:block_stop]
+            plain = Span(whole, whole, beside(weights, hessian.importance[columns, None]))
+            frozen = best_rounding(number, plain, block_units).scales
         for stop in range(block_stop, block_start, -_WIDEST_SPAN):
-            start = max(stop - _WIDEST_SPAN, block_start)
+            own = slice(max(stop - _WIDEST_SPAN, block_start), stop)
             if frozen is None:
-                rounding = best_rounding(number, span(start, stop), block_units)
+                rounding = best_rounding(number, span(own), block_units)
             else:
-                rounding = round_span(number, span(start, stop), frozen)
-            errors[start:stop] -= rounding.values()
-            yield order[start:stop], rounding
+                rounding = round_span(number, span(own), frozen)
+            errors[0, own] -= rounding.values()
+            yield order[own], rounding
         block_stop = block_start

@@ -12,11 +12,14 @@ import numpy as np
 
 from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.weight_method import WeightMethod
+from calibrant.core.numerics.arrays import Array, beside, cast, contiguous, is_on_cpu, library_of, product, to_numpy
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat
 from calibrant.core.stats.compiling import kernel
+from calibrant.support.parallel import even_slices
 
-# On SmolLM2-135M at 4 bits, the first pass lowers the error on held-out text by 3%, and the next three by 2% in all.
-_PASSES = 3
+# Columns whose g comes from one product. All of them are gone through once: on SmolLM2-135M at 4 bits, that lowers the
+# error on held-out text by 3%, and three more passes by only 2%.
+_SPAN = 256
 
 
 @dataclass(frozen=True)
@@ -25,22 +28,54 @@ class Descent:
 
     start: WeightMethod
 
-    def __call__(self, weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
+    def __call__(self, weights: Array, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
         rounded = self.start(weights, number, hessian)
         return _descended(rounded, weights, number, hessian) if hessian.gram else rounded
 
 
-def _descended(rounded: BlockMatrix, weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
-    gram, scaling = hessian.correlations()
+def _descended(rounded: BlockMatrix, weights: Array, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
+    width = weights.shape[1]
     errors = weights - rounded.dequantize()
-    missing_diagonal = hessian.importance - np.diag(gram) * scaling * scaling
-    slopes = (errors * scaling) @ gram * scaling + errors * missing_diagonal
+    table = beside(weights, np.array(number.levels, np.float32))
+    loop = _descend_compiled if is_on_cpu(weights) else _descend_column_by_column
+    codes = []
+    for span in even_slices(width, _SPAN):
+        own_rows = hessian.rows(np.arange(width)[span])
+        blocks = beside(weights, np.arange(width)[span] // (number.block_size or width))
+        slopes = product(errors, own_rows.T)
+        moved, changes = loop(rounded.codes[:, span], slopes, rounded.scale[:, blocks], table, own_rows[:, span])
+        errors[:, span] -= changes
+        codes.append(moved)
+    return replace(rounded, codes=library_of(weights).hstack(codes))
 
-    codes = rounded.codes.copy()
-    levels = np.array(number.levels, np.float32)
-    block_size = number.block_size or weights.shape[1]
-    _descend(codes, slopes, rounded.scale, block_size, levels, gram, scaling, hessian.importance)
-    return replace(rounded, codes=codes)
+
+def _descend_column_by_column(
+    codes: Array, slopes: Array, scales: Array, table: Array, hessian: Array
+) -> tuple[Array, Array]:
+    """The innermost loop for any device. Gives a span's new codes, and by how much each weight has changed.
+
+    `codes`, `slopes` (g, which is overwritten) and `scales` have the span's shape, and `hessian` is among its columns.
+    """
+    library = library_of(slopes)
+    codes = cast(codes, np.int64)
+    changes = library.zeros_like(slopes)
+    for k in range(codes.shape[1]):
+        code, slope, scale = codes[:, k], slopes[:, k], scales[:, k]
+        neighbour = library.where((slope > 0) == (scale > 0), code + 1, code - 1).clip(0, len(table) - 1)
+        change = scale * (table[neighbour] - table[code])
+        moves = (change != 0) & (abs(change) * hessian[k, k] < 2 * abs(slope))
+        changes[:, k] = change * moves
+        codes[:, k] = library.where(moves, neighbour, code)
+        slopes[:, k + 1 :] -= changes[:, k, None] * hessian[k, k + 1 :]
+    return cast(codes, np.uint8), changes
+
+
+def _descend_compiled(codes: Array, slopes: Array, scales: Array, table: Array, hessian: Array) -> tuple[Array, Array]:
+    """The same loop as a kernel for the CPU. Few codes move, so it updates g one change at a time."""
+    moved = to_numpy(codes).copy()
+    changes = np.zeros(moved.shape, np.float32)
+    _descend(moved, *(to_numpy(contiguous(array)) for array in (slopes, scales, table, hessian)), changes)
+    return beside(slopes, moved), beside(slopes, changes)
 
 
 @kernel
@@ -48,28 +83,22 @@ def _descend(
     codes: np.ndarray,
     slopes: np.ndarray,
     scales: np.ndarray,
-    block_size: int,
-    levels: np.ndarray,
-    gram: np.ndarray,
-    scaling: np.ndarray,
-    diagonal: np.ndarray,
+    table: np.ndarray,
+    hessian: np.ndarray,
+    changes: np.ndarray,
 ) -> None:
-    """Change `codes`, and keep `slopes` equal to g. Few codes move, so g is updated one change at a time."""
     rows, columns = codes.shape
     for row in range(rows):
         slope = slopes[row]
-        for _ in range(_PASSES):
-            for block in range(scales.shape[1]):
-                scale = scales[row, block]
-                for k in range(block * block_size, min((block + 1) * block_size, columns)):
-                    code = int(codes[row, k])
-                    direction = 1 if (slope[k] > 0) == (scale > 0) else -1
-                    neighbour = min(max(code + direction, 0), len(levels) - 1)
-                    change = scale * (levels[neighbour] - levels[code])
-                    if change != 0 and abs(change) * diagonal[k] < 2 * abs(slope[k]):
-                        codes[row, k] = neighbour
-                        own_slope = slope[k] - change * diagonal[k]
-                        share = change * scaling[k]
-                        for j in range(columns):
-                            slope[j] -= share * (gram[k, j] * scaling[j])
-                        slope[k] = own_slope
+        for k in range(columns):
+            scale = scales[row, k]
+            code = int(codes[row, k])
+            direction = 1 if (slope[k] > 0) == (scale > 0) else -1
+            neighbour = min(max(code + direction, 0), len(table) - 1)
+            change = scale * (table[neighbour] - table[code])
+            if change != 0 and abs(change) * hessian[k, k] < 2 * abs(slope[k]):
+                codes[row, k] = neighbour
+                changes[row, k] = change
+                shares = hessian[k]
+                for j in range(columns):
+                    slope[j] -= change * shares[j]

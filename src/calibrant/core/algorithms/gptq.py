@@ -12,98 +12,36 @@ are sorted so that the busiest is rounded first, while most others are still fre
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from calibrant.core.algorithms.damping import LIGHT
+from calibrant.core.algorithms.factor import HessianFactor
 from calibrant.core.algorithms.pairing import PAIR_LIMIT
 from calibrant.core.numerics import Grid
-from calibrant.core.numerics.blocks import Scales
+from calibrant.core.numerics.arrays import Array, beside, is_on_cpu, library_of, to_numpy, zeros_beside
+from calibrant.core.numerics.blocks import ScaledFormat, Scales
 from calibrant.core.stats.compiling import kernel
+from calibrant.support.parallel import even_slices
 
 # Columns rounded one by one between two matrix products. More mean fewer, larger products, but a longer scalar loop.
 _SPAN = 64
 # From a sample of rows, only this many neighbouring columns make up for each other. More would overfit 1,024 rows.
 _SAMPLE_COLUMNS = 384
-_PANEL = _SAMPLE_COLUMNS  # columns factored in one call of LAPACK
-
+_ROWS_IN_CACHE = 1024  # of a span, for one call of the kernel
 
 NO_PARTNER = -1
-NO_FEEDBACK = np.zeros((0, 0), np.float32)
+_NO_FEEDBACK = np.zeros((0, 0), np.float32)
 
 
 class Span(NamedTuple):
-    """Some columns of a weight, to be rounded from the last to the first. All arrays are float32 and contiguous."""
+    """Some columns of a weight, to be rounded from the last to the first. All arrays are float32."""
 
-    weights: np.ndarray  # (columns, rows)
-    wanted: np.ndarray  # the weights plus the feedback from columns outside the span
-    importance: np.ndarray  # (columns,)
-    lower: np.ndarray = NO_FEEDBACK  # (columns, columns): the share of each column's error that each earlier one takes
-
-
-@dataclass(frozen=True)
-class HessianFactor:
-    """The Hessian of some columns as L D L', for each group of a convolution."""
-
-    columns: np.ndarray  # their numbers, the last to be rounded first; L and D are in this order
-    lower: np.ndarray  # (groups, columns, columns)
-    diagonal: np.ndarray  # (groups, columns)
-
-    @classmethod
-    def of(cls, hessian: np.ndarray, first_column: int = 0) -> HessianFactor:
-        """Factor a Hessian of shape (groups, columns, columns)."""
-        order = np.argsort(np.einsum("gii->i", hessian), kind="stable")
-        return cls.of_sorted(hessian.take(order, 1).take(order, 2), order + first_column)
-
-    @classmethod
-    def of_sorted(cls, hessian: np.ndarray, columns: np.ndarray) -> HessianFactor:
-        """Factor the Hessian of these columns, in this order. The array is overwritten."""
-        _cholesky_in_place(hessian)
-        roots = np.einsum("gii->gi", hessian).copy()
-        hessian /= roots[:, None, :]
-        return cls(columns, hessian.astype(np.float32, copy=False), roots**2)
-
-    def with_feedback(self, errors: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """The columns from `start` to `stop`, with their shares of the errors of all later ones.
-
-        `errors` has the shape (groups, columns, outputs). Up to `stop` it still holds the weights.
-        """
-        return errors[:, start:stop] + self.lower[:, stop:, start:stop].transpose(0, 2, 1) @ errors[:, stop:]
-
-    def divide(self, matrix: np.ndarray) -> np.ndarray:
-        """The matrix times the inverse of the first group's Hessian. NumPy has no solver for triangular systems."""
-        lower = self.lower[0]
-        result = matrix.take(self.columns, 1)
-        for span, inverse in self._inverses_along_diagonal:
-            before = slice(span.start)
-            result[:, span] = (result[:, span] - result[:, before] @ lower[span, before].T) @ inverse.T
-        result /= self.diagonal[0]
-        for span, inverse in reversed(self._inverses_along_diagonal):
-            after = slice(span.stop, None)
-            result[:, span] = (result[:, span] - result[:, after] @ lower[after, span]) @ inverse
-        return result.take(np.argsort(self.columns), 1)
-
-    @cached_property
-    def _inverses_along_diagonal(self) -> list[tuple[slice, np.ndarray]]:
-        spans = [slice(start, start + _SPAN) for start in range(0, len(self.columns), _SPAN)]
-        return [(span, np.linalg.inv(self.lower[0, span, span])) for span in spans]
-
-
-def _cholesky_in_place(hessian: np.ndarray) -> None:
-    """One panel of columns at a time. NumPy's own makes two copies in float64: 3.3 GB for 14,336 columns."""
-    for start in range(0, hessian.shape[1], _PANEL):
-        stop = start + _PANEL
-        panel = hessian[:, start:, start:stop]
-        panel -= hessian[:, start:, :start] @ hessian[:, start:stop, :start].transpose(0, 2, 1)
-        corner = np.linalg.cholesky(panel[:, :_PANEL])
-        panel[:, :_PANEL] = corner
-        if stop < hessian.shape[1]:
-            panel[:, _PANEL:] = panel[:, _PANEL:] @ np.linalg.inv(corner).transpose(0, 2, 1)
-            hessian[:, start:stop, stop:] = 0
+    weights: Array  # (columns, rows)
+    wanted: Array  # the weights plus the feedback from columns outside the span
+    importance: Array  # (columns, rows), or (columns, 1) if all rows have the same
+    lower: Array | None = None  # (columns, columns): the share of each column's error that each earlier one takes
 
 
 def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | None = None) -> list[HessianFactor]:
@@ -164,7 +102,7 @@ def round_with_feedback(
             columns = factor.columns[start:stop]
             errors[:, start:stop] = _round_groups(
                 np.ascontiguousarray(errors[:, start:stop]),
-                factor.with_feedback(errors, start, stop),
+                errors[:, start:stop] + factor.feedback(errors, slice(start, stop), slice(stop, None)),
                 np.ascontiguousarray(factor.lower[:, start:stop, start:stop]),
                 scale,
                 offset,
@@ -175,14 +113,59 @@ def round_with_feedback(
     return codes.astype(grid.scheme.format.storage).transpose(0, 2, 1).reshape(outputs, width)
 
 
-def round_with_each(span: Span, candidates: Scales, table: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+def round_with_each(span: Span, candidates: Scales, number: ScaledFormat) -> tuple[Array, Array]:
     """Round a span with each of several scales for its rows. Gives the last one's levels, and the cost of each."""
-    count = len(span.weights)
-    places = np.stack([np.arange(count), np.zeros(count, np.int64), np.full(count, NO_PARTNER)])
-    levels = np.empty_like(span.wanted)
-    costs = np.zeros_like(candidates.scale)
-    _round_candidates(*span, *candidates, np.array(table, np.float32), places, levels, costs)
+    loop = _round_compiled if is_on_cpu(span.weights) else _round_column_by_column
+    return loop(span, candidates, number)
+
+
+def _round_column_by_column(span: Span, candidates: Scales, number: ScaledFormat) -> tuple[Array, Array]:
+    """The innermost loop for any device, on all rows and candidates at once."""
+    library = library_of(span.weights)
+    columns, rows = span.weights.shape
+    scale, offset = candidates
+    divisor = library.where(scale == 0, math.inf, scale)
+    table = beside(scale, np.array(number.levels, np.float32))
+    midpoints = (table[:-1] + table[1:]) / 2
+    levels = zeros_beside(scale, columns, rows)
+    costs = library.zeros_like(scale)
+    errors = None if span.lower is None else zeros_beside(scale, columns, len(scale) * rows)
+    for k in reversed(range(columns)):
+        value = span.wanted[k]
+        if span.lower is not None and errors is not None:
+            value = value + (span.lower[k + 1 :, k] @ errors[k + 1 :]).reshape(scale.shape)
+        steps = (value - offset) / divisor
+        if number.is_evenly_spaced:
+            level = steps.round().clip(number.levels[0], number.levels[-1])
+        else:
+            level = table[library.searchsorted(midpoints, steps)]
+        rounded = level * scale + offset
+        if errors is not None:
+            errors[k] = (span.weights[k] - rounded).reshape(-1)
+        costs += span.importance[k] * (value - rounded) ** 2
+        levels[k] = level[-1]
     return levels, costs
+
+
+def _round_compiled(span: Span, candidates: Scales, number: ScaledFormat) -> tuple[Array, Array]:
+    """The same loop as a kernel for the CPU."""
+    columns, rows = span.weights.shape
+    table = np.array(number.levels, np.float32)
+    places = np.stack([np.arange(columns), np.zeros(columns, np.int64), np.full(columns, NO_PARTNER)])
+    lower = _NO_FEEDBACK if span.lower is None else np.ascontiguousarray(to_numpy(span.lower))
+    by_row = [to_numpy(array) for array in (span.weights, span.wanted, span.importance, *candidates)]
+    levels = np.empty((columns, rows), np.float32)
+    costs = np.empty(candidates.scale.shape, np.float32)
+    for tile in even_slices(rows, _ROWS_IN_CACHE):
+        weights, wanted, importance, scales, offsets = (
+            np.ascontiguousarray(array if array.shape[1] == 1 else array[:, tile]) for array in by_row
+        )
+        tile_levels = np.empty_like(weights)
+        tile_costs = np.zeros_like(scales)
+        _round_candidates(weights, wanted, importance, lower, scales, offsets, table, places, tile_levels, tile_costs)
+        levels[:, tile] = tile_levels
+        costs[:, tile] = tile_costs
+    return beside(span.weights, levels), beside(span.weights, costs)
 
 
 @kernel
@@ -223,9 +206,13 @@ def _round_candidates(
         )
         cost = costs[c]
         for k in range(len(weights) - 1, -1, -1):
-            weight = importance[k]
-            for r in range(len(cost)):
-                cost[r] += weight * misses[k, r] * misses[k, r]
+            if importance.shape[1] == 1:
+                shared = importance[k, 0]
+                for r in range(len(cost)):
+                    cost[r] += shared * misses[k, r] * misses[k, r]
+            else:
+                for r in range(len(cost)):
+                    cost[r] += importance[k, r] * misses[k, r] * misses[k, r]
 
 
 @kernel

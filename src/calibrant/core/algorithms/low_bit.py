@@ -1,9 +1,9 @@
 """The weight solver for formats with blocks: GGUF's types, compressed-tensors' groups, and int4 in ONNX and PyTorch.
 
-1. The weight is moved so as to undo some of the error that earlier layers left (`InputMoments.correction`).
+1. The weight is moved so as to undo some of the error that earlier layers left (`Hessian.correction`).
 2. A `WeightMethod` rounds it. The default is `block_gptq`, followed by coordinate `descent`.
 
-Rows do not depend on each other, so they are solved in chunks.
+Rows are solved in chunks, side by side. With `row_feedback` they go in stages, each of which makes up for the earlier.
 """
 
 from __future__ import annotations
@@ -16,54 +16,82 @@ from calibrant.core.algorithms.block_gptq import block_gptq
 from calibrant.core.algorithms.descent import Descent
 from calibrant.core.algorithms.gptq import round_with_feedback
 from calibrant.core.algorithms.hessian import Hessian
+from calibrant.core.algorithms.row_feedback import RowFeedback, stages_of
 from calibrant.core.algorithms.sampling import evenly_spaced_rows
 from calibrant.core.algorithms.weight_method import WeightMethod
 from calibrant.core.numerics import Grid, Scheme
+from calibrant.core.numerics.arrays import Array, beside, cast, is_on_cpu, product, zeros_beside
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix, HalfPrecision, ScaledFormat
 from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.errors import CalibrantError
-from calibrant.support.parallel import parallel_map
+from calibrant.support.parallel import even_slices, parallel_map
 
 DEFAULT_METHOD: WeightMethod = Descent(block_gptq)
 
-# Of the correction. All of it fits the calibration text too closely: on SmolLM2-135M in int4, it leaves a tenth more
-# KL divergence on held-out text.
-_DRIFT_SHARE = 0.6
-_ROWS_AT_ONCE = 512  # of the weight, on one thread; more take more memory
+# Of the correction, where the data does not choose it. All of it fits the calibration text too closely: on SmolLM2-135M
+# in int4, it leaves a tenth more KL divergence on held-out text.
+USUAL_STRENGTH = 0.6
+# Of the weight, in one task. More take more memory and leave cores idle; fewer spend more time between the products.
+_ROWS_AT_ONCE = 768
+_WEIGHTS_AT_ONCE = 1 << 22
+_WEIGHTS_AT_ONCE_ON_A_GPU = 1 << 26
 _SAMPLED_ROWS = 64  # for an estimate; more are slower, and rank formats of nearly equal error more surely
 
 
 def round_blocks(
-    matrix: np.ndarray,
+    matrix: Array,
     number: BlockFormat,
     hessian: Hessian | None = None,
-    rows: slice = slice(None),
+    strength: float = USUAL_STRENGTH,
+    row_feedback: RowFeedback | None = None,
     method: WeightMethod = DEFAULT_METHOD,
 ) -> BlockMatrix:
-    """Round a weight so that the layer's output stays close to the float model's.
+    """Round a weight so that the layer's output stays close to the float model's. The result is on its device.
 
     Args:
         matrix: The weight, of shape (outputs, inputs).
         number: The format to round to.
         hessian: What is known of the layer's input. Without it, the weights themselves stay close.
-        rows: Which of the layer's outputs the matrix gives, if not all.
+        strength: The share of the correction that is applied.
+        row_feedback: How the rows make up for each other, if they do.
         method: How to round.
     """
     _check_width(matrix, number)
     known = hessian or Hessian.of_energy(np.ones(matrix.shape[1]))
-    first_row = rows.start or 0
+    if known.gram and isinstance(number, ScaledFormat):
+        known.factor(block_size_of(number, matrix))  # here, where all threads can help
 
-    def round_part(part: slice) -> BlockMatrix:
-        weights = _checked_weights(matrix[part], number)
-        if isinstance(number, ScaledFormat):
-            outputs = slice(first_row + part.start, first_row + part.stop)
-            weights = weights + _DRIFT_SHARE * known.correction(weights, outputs, _block_size(number, weights))
-        return _round_rows(weights, number, known, method)
+    def corrected(rows: slice | Array) -> Array:
+        weights = _checked_weights(matrix[rows], number)
+        if isinstance(number, ScaledFormat) and known.has_drift and strength:
+            return weights + strength * known.correction(weights, rows, block_size_of(number, weights))
+        return weights
 
-    return BlockMatrix.stacked(parallel_map(round_part, _even_parts(len(matrix))))
+    def round_part(rows: slice) -> BlockMatrix:
+        return _round_rows(corrected(rows), number, known, method)
+
+    if row_feedback is None:
+        return BlockMatrix.stacked(parallel_map(round_part, _row_parts(matrix, len(matrix))))
+
+    order, directions, shares = row_feedback.order, row_feedback.directions, row_feedback.shares
+    earlier_errors = zeros_beside(directions, directions.shape[1], matrix.shape[1])  # along the directions
+
+    def round_with_share(places: slice) -> tuple[BlockMatrix, Array]:
+        wanted = corrected(beside(matrix, order[places]))
+        rounded = _round_rows(wanted + product(shares[places], earlier_errors), number, known, method)
+        return rounded, product(directions[places].T, wanted - rounded.dequantize())
+
+    parts = []
+    for stage in stages_of(len(matrix)):
+        tasks = _row_parts(matrix, stage.stop - stage.start)
+        tasks = [slice(stage.start + task.start, stage.start + task.stop) for task in tasks]
+        for rounded, errors in parallel_map(round_with_share, tasks):
+            parts.append(rounded)
+            earlier_errors += errors
+    return BlockMatrix.stacked(parts).select(beside(matrix, np.argsort(order)))
 
 
-def estimated_error(matrix: np.ndarray, number: BlockFormat, hessian: Hessian | None = None) -> float:
+def estimated_error(matrix: Array, number: BlockFormat, hessian: Hessian | None = None) -> float:
     """The squared error that rounding adds to one row of the layer's output, from a sample of the weight's rows.
 
     Args:
@@ -94,7 +122,7 @@ def round_low_bit(
         return number.grid_and_codes(round_blocks(matrix, number, hessian))
 
     width = matrix.shape[1]
-    wanted = matrix + _DRIFT_SHARE * hessian.correction(matrix, slice(None), width)
+    wanted = matrix + USUAL_STRENGTH * hessian.correction(matrix, slice(None), width)
     grid = scheme.fit(wanted)
     if hessian.gram is None:
         return grid, grid.quantize(wanted)
@@ -113,23 +141,23 @@ def _has_scales_to_search(scheme: Scheme) -> bool:
     return scheme.granularity != "tensor" and not scheme.format.is_float
 
 
-def _round_rows(weights: np.ndarray, number: BlockFormat, hessian: Hessian, method: WeightMethod) -> BlockMatrix:
+def _round_rows(weights: Array, number: BlockFormat, hessian: Hessian, method: WeightMethod) -> BlockMatrix:
     if isinstance(number, HalfPrecision):
         return number.round(weights)
     assert isinstance(number, ScaledFormat)
     return method(weights, number, hessian)
 
 
-def _check_width(matrix: np.ndarray, number: BlockFormat) -> None:
+def _check_width(matrix: Array, number: BlockFormat) -> None:
     if not number.fits(matrix.shape[1]):
         raise CalibrantError(
             f"Rows of {matrix.shape[1]} weights do not divide into the blocks of {number.name}. Choose another format."
         )
 
 
-def _checked_weights(matrix: np.ndarray, number: BlockFormat) -> np.ndarray:
-    weights = np.asarray(matrix, np.float32)
-    peak = float(np.abs(weights).max())
+def _checked_weights(matrix: Array, number: BlockFormat) -> Array:
+    weights = cast(matrix, np.float32)
+    peak = float(abs(weights).max())
     if not math.isfinite(peak):
         raise CalibrantError("A weight holds NaN or infinity. Check the model that it came from.")
     if peak > number.largest_weight:
@@ -140,12 +168,14 @@ def _checked_weights(matrix: np.ndarray, number: BlockFormat) -> np.ndarray:
     return weights
 
 
-def _block_size(number: ScaledFormat, weights: np.ndarray) -> int:
-    return number.block_size or weights.shape[1]
+def block_size_of(number: BlockFormat, weights: Array) -> int:
+    """How many neighbouring weights share a scale."""
+    return (number.block_size if isinstance(number, ScaledFormat) else None) or weights.shape[1]
 
 
-def _even_parts(count: int) -> list[slice]:
-    """An even number of equal parts, so that two cores finish together."""
-    part_count = 2 * math.ceil(count / (2 * _ROWS_AT_ONCE))
-    size = math.ceil(count / part_count)
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+def _row_parts(matrix: Array, rows: int) -> list[slice]:
+    """The tasks into which this many of the matrix's rows are cut."""
+    columns = matrix.shape[1]
+    if not is_on_cpu(matrix):
+        return even_slices(rows, max(_WEIGHTS_AT_ONCE_ON_A_GPU // columns, 1))
+    return even_slices(rows, max(min(_WEIGHTS_AT_ONCE // columns, _ROWS_AT_ONCE), 1))

@@ -2,8 +2,8 @@
 
 import math
 
-import numpy as np
+from calibrant.core.numerics.arrays import Array
 
 
-def evenly_spaced_rows(matrix: np.ndarray, most: int) -> np.ndarray:
+def evenly_spaced_rows(matrix: Array, most: int) -> Array:
     return matrix[:: math.ceil(len(matrix) / most)]

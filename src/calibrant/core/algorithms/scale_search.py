@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calibrant.core.algorithms.gptq import Span, round_with_each
+from calibrant.core.numerics.arrays import Array, beside, contiguous, library_of, zeros_beside
 from calibrant.core.numerics.blocks import ScaledFormat, Scales
 
 # By how many levels the range of a candidate falls short of the block's. Each costs one rounding of the whole matrix;
@@ -31,82 +32,99 @@ class RoundedSpan(NamedTuple):
     """A span rounded with one scale for each row."""
 
     scales: Scales  # (rows,)
-    levels: np.ndarray  # (columns, rows)
-    cost: np.ndarray  # (rows,)
+    levels: Array  # (columns, rows)
+    cost: Array  # (rows,)
 
-    def values(self) -> np.ndarray:
+    def values(self) -> Array:
         """What the weights have become, of shape (columns, rows)."""
         return self.levels * self.scales.scale + self.scales.offset
 
 
-def spanning_scales(number: ScaledFormat, low: np.ndarray, high: np.ndarray) -> Scales:
+def spanning_scales(number: ScaledFormat, low: Array, high: Array) -> Scales:
     """The positive scales, and the offsets, with which the levels just reach from `low` <= 0 to `high` >= 0."""
     lowest = number.levels[0]
     highest = number.levels[-1]
     if number.has_offset:
         scale = (high - low) / (highest - lowest)
         return Scales(scale, low - scale * lowest)
-    return Scales(np.maximum(low / lowest, high / highest), np.zeros_like(low))
+    library = library_of(low)
+    return Scales(library.maximum(low / lowest, high / highest), library.zeros_like(low))
+
+
+def extremes(values: Array, axis: int) -> tuple[Array, Array]:
+    """The least and the greatest along an axis, with zero among the values."""
+    library = library_of(values)
+    return library.amin(values, axis=axis).clip(max=0), library.amax(values, axis=axis).clip(min=0)
 
 
 def best_rounding(number: ScaledFormat, span: Span, units: Scales) -> RoundedSpan:
     """Round a span that is one block, with the scale that costs each row least."""
+    library = library_of(span.weights)
     candidates = number.storable(_candidates(number, span.wanted), units)
-    _, costs = round_with_each(span, candidates, number.levels)
-    best = costs.argmin(axis=0)
-    rows = np.arange(len(best))
+    _, costs = round_with_each(span, candidates, number)
+    best = contiguous(costs.T).argmin(axis=1)  # PyTorch is slow along the first axis
+    rows = library.arange(len(best), device=best.device)
     searched = round_span(number, span, Scales(candidates.scale[best, rows], candidates.offset[best, rows]))
 
     refitted = round_span(number, span, number.storable(_least_squares(number, span, searched), units))
     is_better = refitted.cost < searched.cost
-    scales = Scales(*np.where(is_better, refitted.scales, searched.scales))
-    levels = np.where(is_better, refitted.levels, searched.levels)
-    return RoundedSpan(scales, levels, np.where(is_better, refitted.cost, searched.cost))
+    levels = library.where(is_better, refitted.levels, searched.levels)
+    cost = library.where(is_better, refitted.cost, searched.cost)
+    return RoundedSpan(_either(is_better, refitted.scales, searched.scales), levels, cost)
 
 
 def round_span(number: ScaledFormat, span: Span, scales: Scales) -> RoundedSpan:
     """Round a span with a given scale for each row."""
-    levels, costs = round_with_each(span, Scales(scales.scale[None], scales.offset[None]), number.levels)
+    levels, costs = round_with_each(span, Scales(scales.scale[None], scales.offset[None]), number)
     return RoundedSpan(scales, levels, costs[0])
 
 
-def _candidates(number: ScaledFormat, values: np.ndarray) -> Scales:
+def _candidates(number: ScaledFormat, values: Array) -> Scales:
     """Scales of shape (candidates, rows)."""
-    low = values.min(axis=0, initial=0)
-    high = values.max(axis=0, initial=0)
+    low, high = extremes(values, axis=0)
     count = len(number.levels)
     if number.has_offset:
         shares = count / (count + np.array(_CLIPPED_LEVELS_AT_EACH_END, np.float32))
-        low_shares, high_shares = np.meshgrid(shares, shares)
-        return spanning_scales(number, low * low_shares.reshape(-1, 1), high * high_shares.reshape(-1, 1))
+        low_shares, high_shares = (beside(values, each.reshape(-1, 1)) for each in np.meshgrid(shares, shares))
+        return spanning_scales(number, low * low_shares, high * high_shares)
 
     clipped = _CLIPPED_LEVELS if count <= 16 else _CLIPPED_LEVELS_ABOVE_4_BITS
-    shares = count / (count + np.array(clipped, np.float32)[:, None])
+    shares = beside(values, count / (count + np.array(clipped, np.float32)[:, None]))
     scale = spanning_scales(number, low, high).scale * shares
     if number.signed_scale:
         mirrored = -spanning_scales(number, -high, -low).scale * shares
-        scale = np.vstack([scale, mirrored])
-    return Scales(scale, np.zeros_like(scale))
+        scale = library_of(values).vstack([scale, mirrored])
+    return Scales(scale, library_of(values).zeros_like(scale))
 
 
 def _least_squares(number: ScaledFormat, span: Span, rounding: RoundedSpan) -> Scales:
     """The scale and offset that cost least if the codes stay as they are. Where none does, the rounding's own."""
+    library = library_of(span.weights)
     target = span.wanted
     levels = rounding.levels
-    ones = np.ones(len(levels), np.float32)
-    if len(span.lower):
+    ones = zeros_beside(levels, len(levels), 1) + 1
+    if span.lower is not None:
         # The cost is a weighted sum of squares of L'(w - q) plus the feedback from outside.
         target = span.wanted - span.weights + span.lower.T @ span.weights
         levels = span.lower.T @ levels
         ones = span.lower.T @ ones
 
+    def share_of(direction: Array, values: Array) -> Array:
+        """The multiple of a direction that is nearest to the values, in each row."""
+        weighted = span.importance * direction
+        return (weighted * values).sum(axis=0) / (weighted * direction).sum(axis=0)
+
     with np.errstate(all="ignore"):
-        mean_level = mean_target = np.zeros_like(rounding.cost)
+        mean_level = mean_target = library.zeros_like(rounding.cost)
         if number.has_offset:
-            weighted_ones = span.importance * ones / (span.importance @ ones**2)
-            mean_level = weighted_ones @ levels
-            mean_target = weighted_ones @ target
-            levels = levels - np.outer(ones, mean_level)
-        scale = (span.importance @ (levels * target)) / (span.importance @ levels**2)
+            mean_level = share_of(ones, levels)
+            mean_target = share_of(ones, target)
+            levels = levels - ones * mean_level
+        scale = share_of(levels, target)
         offset = mean_target - scale * mean_level
-    return Scales(*np.where(np.isfinite(scale) & np.isfinite(offset), (scale, offset), rounding.scales))
+    return _either(library.isfinite(scale) & library.isfinite(offset), Scales(scale, offset), rounding.scales)
+
+
+def _either(condition: Array, first: Scales, second: Scales) -> Scales:
+    where = library_of(condition).where
+    return Scales(where(condition, first.scale, second.scale), where(condition, first.offset, second.offset))

@@ -2,14 +2,13 @@
 
 from typing import Protocol
 
-import numpy as np
-
 from calibrant.core.algorithms.hessian import Hessian
+from calibrant.core.numerics.arrays import Array
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat
 
 
 class WeightMethod(Protocol):
-    def __call__(self, weights: np.ndarray, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
+    def __call__(self, weights: Array, number: ScaledFormat, hessian: Hessian) -> BlockMatrix:
         """Round some rows of a weight so as to lower tr((W - Q) H (W - Q)'). It may run on several threads.
 
         Args:

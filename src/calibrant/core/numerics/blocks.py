@@ -18,12 +18,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from calibrant.core.numerics.arrays import Array, beside, cast, library_of, looked_up, repeated, to_numpy, zeros_beside
+
 
 class Scales(NamedTuple):
     """A scale and an offset for each of some blocks, as float32 arrays of one shape. Unused offsets are zero."""
 
-    scale: np.ndarray
-    offset: np.ndarray
+    scale: Array
+    offset: Array
 
 
 class BlockFormat(ABC):
@@ -62,7 +64,7 @@ class BlockFormat(ABC):
         return rows * round(columns * self.bits_per_weight / 8)
 
     @abstractmethod
-    def dequantize(self, matrix: BlockMatrix) -> np.ndarray:
+    def dequantize(self, matrix: BlockMatrix) -> Array:
         """The float32 values that a runtime computes.
 
         Args:
@@ -74,7 +76,7 @@ class BlockFormat(ABC):
         """The bytes of each row, as uint8 of shape (rows, bytes).
 
         Args:
-            matrix: A matrix in this format.
+            matrix: A matrix in this format, held by NumPy.
         """
 
 
@@ -105,7 +107,7 @@ class ScaledFormat(BlockFormat):
         Args:
             spanning: Scales that span the blocks' weights, of shape (rows, blocks).
         """
-        zeros = np.zeros_like(spanning.scale)
+        zeros = library_of(spanning.scale).zeros_like(spanning.scale)
         return Scales(zeros, zeros)
 
     @abstractmethod
@@ -117,13 +119,40 @@ class ScaledFormat(BlockFormat):
             units: The blocks' `units`, which broadcast against them.
         """
 
-    def dequantize(self, matrix: BlockMatrix) -> np.ndarray:
+    @property
+    def is_evenly_spaced(self) -> bool:
+        """Whether the levels are consecutive integers."""
+        return self.levels[-1] - self.levels[0] + 1 == len(self.levels)
+
+    def levels_of(self, codes: Array) -> Array:
+        """The level of each code, as float32.
+
+        Args:
+            codes: Indices into `levels`.
+        """
+        if self.is_evenly_spaced:
+            return cast(codes, np.float32) + self.levels[0]
+        return looked_up(beside(codes, np.array(self.levels, np.float32)), codes)
+
+    def codes_of(self, levels: Array) -> Array:
+        """The code of each level, as uint8.
+
+        Args:
+            levels: Values from `levels`, as floats.
+        """
+        above_lowest = levels - self.levels[0]
+        if self.is_evenly_spaced:
+            return cast(above_lowest, np.uint8)
+        table = np.searchsorted(self.levels, range(self.levels[0], self.levels[-1] + 1)).astype(np.uint8)
+        return looked_up(beside(levels, table), above_lowest)
+
+    def dequantize(self, matrix: BlockMatrix) -> Array:
         columns = matrix.shape[1]
         block_size = min(self.block_size or columns, columns)
-        values = np.array(self.levels, np.float32)[matrix.codes]
-        values *= matrix.scale.repeat(block_size, axis=1)[:, :columns]
+        values = self.levels_of(matrix.codes)
+        values *= repeated(matrix.scale, block_size)[:, :columns]
         if self.has_offset:
-            values += matrix.offset.repeat(block_size, axis=1)[:, :columns]
+            values += repeated(matrix.offset, block_size)[:, :columns]
         return values
 
 
@@ -140,17 +169,17 @@ class HalfPrecision(BlockFormat):
     def fits(self, columns: int) -> bool:
         return True
 
-    def round(self, weights: np.ndarray) -> BlockMatrix:
+    def round(self, weights: Array) -> BlockMatrix:
         """The nearest values.
 
         Args:
             weights: A matrix within `largest_weight`.
         """
-        none = np.zeros((len(weights), 0), np.float32)
-        return BlockMatrix(self, weights.astype(np.float16), none, none, Scales(none, none))
+        none = zeros_beside(weights, len(weights), 0)
+        return BlockMatrix(self, cast(weights, np.float16), none, none, Scales(none, none))
 
-    def dequantize(self, matrix: BlockMatrix) -> np.ndarray:
-        return matrix.codes.astype(np.float32)
+    def dequantize(self, matrix: BlockMatrix) -> Array:
+        return cast(matrix.codes, np.float32)
 
     def pack(self, matrix: BlockMatrix) -> np.ndarray:
         return np.ascontiguousarray(matrix.codes, "<f2").view(np.uint8)
@@ -169,9 +198,9 @@ class BlockMatrix:
     """
 
     format: BlockFormat
-    codes: np.ndarray
-    scale: np.ndarray
-    offset: np.ndarray
+    codes: Array
+    scale: Array
+    offset: Array
     units: Scales
 
     @classmethod
@@ -181,33 +210,48 @@ class BlockMatrix:
         Args:
             parts: Matrices of one format and width.
         """
+        join = library_of(parts[0].codes).concatenate
         units = Scales(
-            np.concatenate([part.units.scale for part in parts]),
-            np.concatenate([part.units.offset for part in parts]),
+            join([part.units.scale for part in parts]),
+            join([part.units.offset for part in parts]),
         )
         return cls(
             parts[0].format,
-            np.concatenate([part.codes for part in parts]),
-            np.concatenate([part.scale for part in parts]),
-            np.concatenate([part.offset for part in parts]),
+            join([part.codes for part in parts]),
+            join([part.scale for part in parts]),
+            join([part.offset for part in parts]),
             units,
         )
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The rows and columns."""
-        return self.codes.shape
+        return tuple(self.codes.shape)
 
-    def dequantize(self) -> np.ndarray:
+    def select(self, rows: Array) -> BlockMatrix:
+        """Some of its rows.
+
+        Args:
+            rows: Their numbers.
+        """
+        units = Scales(self.units.scale[rows], self.units.offset[rows])
+        return BlockMatrix(self.format, self.codes[rows], self.scale[rows], self.offset[rows], units)
+
+    def in_numpy(self) -> BlockMatrix:
+        """The same matrix, held by NumPy."""
+        units = Scales(*map(to_numpy, self.units))
+        return BlockMatrix(self.format, to_numpy(self.codes), to_numpy(self.scale), to_numpy(self.offset), units)
+
+    def dequantize(self) -> Array:
         """The float32 values that a runtime computes."""
         return self.format.dequantize(self)
 
     def pack(self) -> np.ndarray:
         """The bytes of each row, as uint8 of shape (rows, bytes)."""
-        return self.format.pack(self)
+        return self.format.pack(self.in_numpy())
 
 
-def rounded_to(float_type: type, values: np.ndarray) -> np.ndarray:
+def rounded_to(float_type: type, values: Array) -> Array:
     """The nearest finite values of a narrower float type, as float32.
 
     Args:
@@ -215,4 +259,4 @@ def rounded_to(float_type: type, values: np.ndarray) -> np.ndarray:
         values: float32 values.
     """
     largest = float(ml_dtypes.finfo(float_type).max)
-    return np.clip(values, -largest, largest).astype(float_type).astype(np.float32)
+    return cast(cast(values.clip(-largest, largest), float_type), np.float32)

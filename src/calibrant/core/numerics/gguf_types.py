@@ -6,6 +6,7 @@ and a small integer multiple of it for each block within. Offsets, where there a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calibrant.core.numerics.arrays import Array, cast, dtype_for, library_of, repeated
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix, HalfPrecision, ScaledFormat, Scales, rounded_to
 from calibrant.core.numerics.formats import bit_fields
 
@@ -110,14 +112,14 @@ class TwoLevelType(ScaledFormat):
     def units(self, spanning: Scales) -> Scales:
         return Scales(self._unit(spanning.scale), -self._unit(spanning.offset))
 
-    def _unit(self, values: np.ndarray) -> np.ndarray:
+    def _unit(self, values: Array) -> Array:
         """The least float16 whose highest multiple reaches the largest value of each superblock."""
-        by_record = np.abs(values).reshape(len(values), -1, self._blocks_per_record)
-        exact = by_record.max(axis=2) / self.multiples[-1]
-        nearest = exact.astype(np.float16)
+        by_record = abs(values).reshape(len(values), -1, self._blocks_per_record)
+        exact = library_of(values).amax(by_record, axis=2) / self.multiples[-1]
+        nearest = cast(exact, np.float16)
         # Units are often subnormal, where rounding down would clip the largest block, or lose all of them.
-        unit = np.where(nearest < exact, np.nextafter(nearest, np.float16(np.inf)), nearest)
-        return unit.astype(np.float32).repeat(self._blocks_per_record, axis=1)
+        bits = nearest.view(dtype_for(values, np.int16)) + cast(nearest < exact, np.int16)
+        return repeated(cast(bits.view(nearest.dtype), np.float32), self._blocks_per_record)
 
     def storable(self, wanted: Scales, units: Scales) -> Scales:
         scale = self._multiple(wanted.scale, units.scale) * units.scale
@@ -125,9 +127,9 @@ class TwoLevelType(ScaledFormat):
             return Scales(scale, wanted.offset)
         return Scales(scale, self._multiple(wanted.offset, units.offset) * units.offset)
 
-    def _multiple(self, values: np.ndarray, unit: np.ndarray) -> np.ndarray:
-        ratio = np.divide(values, unit, out=np.zeros_like(values), where=unit != 0)
-        return np.rint(ratio.clip(self.multiples[0], self.multiples[-1])).astype(np.int8)
+    def _multiple(self, values: Array, unit: Array) -> Array:
+        ratio = values / library_of(unit).where(unit == 0, math.inf, unit)
+        return cast(ratio.clip(self.multiples[0], self.multiples[-1]).round(), np.int8)
 
     def pack(self, matrix: BlockMatrix) -> np.ndarray:
         def from_lowest(values: np.ndarray, unit: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from functools import cached_property
 import ml_dtypes
 import numpy as np
 
+from calibrant.core.numerics.arrays import Array
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat, Scales, rounded_to
 from calibrant.core.numerics.formats import bit_fields
 from calibrant.core.numerics.scales import SMALLEST_SCALE, middle_code
@@ -83,14 +84,14 @@ class IntegerBlocks(ScaledFormat):
 
     def storable(self, wanted: Scales, units: Scales) -> Scales:
         smallest = max(float(self._scale_info.smallest_subnormal), SMALLEST_SCALE)
-        scale = rounded_to(_SCALE_TYPES[self.scale_type], np.maximum(wanted.scale, smallest))
+        scale = rounded_to(_SCALE_TYPES[self.scale_type], wanted.scale.clip(min=smallest))
         if not self.has_offset:
             return Scales(scale, wanted.offset)
         return Scales(scale, -scale * self._level_of_zero(Scales(scale, wanted.offset)))
 
-    def _level_of_zero(self, scales: Scales) -> np.ndarray:
+    def _level_of_zero(self, scales: Scales) -> Array:
         with np.errstate(over="ignore"):
-            return np.rint(-scales.offset / scales.scale).clip(self.levels[0], self.levels[-1])
+            return (-scales.offset / scales.scale).round().clip(self.levels[0], self.levels[-1])
 
     def grid_and_codes(self, matrix: BlockMatrix) -> tuple[Grid, np.ndarray]:
         """The same values as a plan holds them.

@@ -4,7 +4,7 @@ from calibrant.core.stats.activation import ActivationStats, add_summary, update
 from calibrant.core.stats.channels import DEFAULT_ROWS, ChannelStats
 from calibrant.core.stats.compiling import kernel
 from calibrant.core.stats.contents import BatchRecord
-from calibrant.core.stats.gram import GramStats
+from calibrant.core.stats.gram import GramStats, InputRows
 from calibrant.core.stats.histogram import Histogram
 from calibrant.core.stats.statistics import Collector, Statistics, row_samples, sensitivities
 from calibrant.core.stats.summary import Summary, as_float32, summarize
@@ -18,6 +18,7 @@ __all__ = [
     "Collector",
     "GramStats",
     "Histogram",
+    "InputRows",
     "Statistics",
     "Summary",
     "View",

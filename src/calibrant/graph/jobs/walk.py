@@ -11,11 +11,11 @@ import numpy as np
 from calibrant.backends.model import Model
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
-from calibrant.core.stats import GramStats
 from calibrant.data import Batch
 from calibrant.errors import some_names, warn
+from calibrant.flow.gram import GroupInput, Pair
 from calibrant.flow.spill import Activations
-from calibrant.flow.walk import Stream, rows_to_walk, temporary_store, walk_through
+from calibrant.flow.walk import Section, Stream, rows_to_walk, temporary_store, walk_through
 from calibrant.graph.planning.placement import PlacedLayer
 from calibrant.graph.planning.weights import LowBitGroup, solve_low_bit_group
 from calibrant.support.progress import track
@@ -26,7 +26,9 @@ def walk(model: Model[Any], layers: Sequence[PlacedLayer], batches: Sequence[Bat
     placed_by_name = {placed.name: placed for placed in layers}
     solved: list[LowBitGroup] = []
 
-    def solve(group: Sequence[Layer], gram: GramStats | None) -> Mapping[str, np.ndarray]:
+    def solve(section: Section, pairs: Sequence[Pair]) -> Mapping[str, np.ndarray]:
+        group = section.next_layers
+        gram = GroupInput(model.network, group, pairs).gram() if group else None
         if gram is None:
             return {layer.name: layer.matrix() for layer in group}
         solved.append(solve_low_bit_group([placed_by_name[layer.name] for layer in group], gram))
@@ -35,7 +37,7 @@ def walk(model: Model[Any], layers: Sequence[PlacedLayer], batches: Sequence[Bat
     with temporary_store() as store:
         streams = [Stream(batch, Activations(store, batch.feed), Activations(store, batch.feed)) for batch in batches]
         sections = model.sections([placed.layer for placed in layers], batches)
-        walk_through(model.network, track(sections, "Rounding groups of layers"), streams, solve)
+        walk_through(track(sections, "Rounding groups of layers"), streams, solve)
 
     reached = {placed.name for group in solved for placed in group.layers}
     if missed := [placed.name for placed in layers if placed.name not in reached]:

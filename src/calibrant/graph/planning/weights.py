@@ -20,7 +20,6 @@ from calibrant.core.stats import ChannelStats, GramStats
 from calibrant.graph.planning.entries import LayerPlan, Mode
 from calibrant.graph.planning.placement import PlacedLayer
 from calibrant.graph.planning.target import Target
-from calibrant.support.parallel import parallel_map
 
 # With fewer rows, rounding would fit the sample rather than the data.
 _FEWEST_ROWS = 64
@@ -96,7 +95,7 @@ def solve_low_bit_group(layers: Sequence[PlacedLayer], gram: GramStats) -> LowBi
     if all(placed.settings.smoothing for placed in layers):
         gain = awq_gain([placed.layer.matrix() for placed in layers], gram.gram, first_scheme)
     hessian = Hessian(gram, gain)
-    plans = parallel_map(lambda placed: _solve_low_bit_layer(placed, hessian, gain), layers)
+    plans = [_solve_low_bit_layer(placed, hessian, gain) for placed in layers]
     return LowBitGroup(tuple(layers), tuple(plans), None if gain is None else ChannelTransform(gain))
 
 

@@ -35,20 +35,21 @@ def find_producer(decoder_layer: DecoderLayer, group: Sequence[str], candidates:
     Each candidate is tried: its rows are scaled, the group's input is scaled back, and the output must stay as it
     was. The gains are powers of two, so that holds exactly, and the weights are restored exactly.
     """
-    consumers: list[Any] = [decoder_layer.module.get_submodule(name) for name in group]
+    consumers: list[Any] = [decoder_layer.model.module.get_submodule(name) for name in group]
     width = consumers[0].weight.shape[0 if is_transposed_linear(consumers[0]) else 1]
-    gain = 2.0 ** (torch.arange(width) % 3 - 1)
+    gain = 2.0 ** (torch.arange(width, device=decoder_layer.model.device.place) % 3 - 1)
     expected = decoder_layer.run(*decoder_layer.example)
 
     def undo_and_run(forward: Callable[..., Any], inputs: torch.Tensor) -> torch.Tensor:
         return forward(inputs / gain)
 
     for name in candidates:
-        part: Any = decoder_layer.module.get_submodule(name)
+        part: Any = decoder_layer.model.module.get_submodule(name)
         if len(part.weight) != width or is_transposed_linear(part):
             continue
         with _scaled(part, gain), forwards_replaced({each: partial(undo_and_run, each.forward) for each in consumers}):
-            if np.array_equal(decoder_layer.run(*decoder_layer.example), expected):
+            found = decoder_layer.run(*decoder_layer.example)
+            if all(np.array_equal(found[key], expected[key]) for key in expected):
                 return name
     return None
 

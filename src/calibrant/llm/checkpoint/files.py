@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import filterfalse
-from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import transformers
 import xxhash
-from safetensors import SafetensorError, safe_open
 
 from calibrant.backends.torch.fitting import check_layer_counts
 from calibrant.errors import CalibrantError
 from calibrant.hub import ModelFolder
 from calibrant.hub.companions import is_licence
-
-_DTYPES = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "I64": np.int64,
-    "I32": np.int32,
-    "U8": np.uint8,
-    "BOOL": np.bool_,
-}
+from calibrant.llm.checkpoint.stored import StoredTensor, tensors_of
 
 
 class CheckpointFiles:
@@ -40,21 +27,29 @@ class CheckpointFiles:
         self.name = folder.name
         check_layer_counts(folder)
         self.config = _causal_config(folder)
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, np.dtype] = {}
-        self._shard_of: dict[str, Path] = {}
-        for path in folder.weights:
-            with _opened(path) as shard:
-                for name in shard.keys():  # noqa: SIM118, it is no dict
-                    self._list(name, shard.get_slice(name), path)
+        self.config_json: Mapping[str, Any] = folder.config
+        self._hold(tensors_of(folder))
+        if packed := next((name for name, dtype in self.dtypes.items() if dtype == np.int8), None):
+            raise CalibrantError(
+                f"{self.name} stores {packed!r} as I8, so it is quantized already. Give the float checkpoint."
+            )
+
+    def seen_as(
+        self, tensors: Mapping[str, StoredTensor], config_json: Mapping[str, Any] | None = None
+    ) -> CheckpointFiles:
+        """The same model, with its weights arranged as these tensors, and perhaps with another config for them."""
+        other = copy.copy(self)
+        other._hold(tensors)
+        if config_json is not None:
+            other.config_json = config_json
+            other.config = transformers.CONFIG_MAPPING[config_json["model_type"]].from_dict(copy.deepcopy(config_json))
+        return other
 
     def read(self, name: str, rows: slice | None = None) -> np.ndarray:
-        """A tensor or some of its rows, as stored. The shard is closed again, so that mapped pages do not add up."""
-        with _opened(self._shard_of[name]) as shard:
-            if rows is None or rows == slice(None):
-                return shard.get_tensor(name)
-            start, stop, _ = rows.indices(self.shapes[name][0])
-            return shard.get_slice(name)[start:stop]
+        """A tensor or some of its rows: as stored, or in float32 if it has a factor."""
+        stored = self.tensors[name]
+        values = stored.read() if rows is None or not stored.shape else stored.read()[rows]
+        return values if stored.factor == 1 else np.multiply(values, stored.factor, dtype=np.float32)
 
     @property
     def size(self) -> int:
@@ -71,24 +66,10 @@ class CheckpointFiles:
                     digest.update(chunk)
         return f"checkpoint:{digest.hexdigest()}"
 
-    def _list(self, name: str, header: Any, path: Path) -> None:
-        if header.get_dtype() not in _DTYPES:
-            raise CalibrantError(
-                f"{self.name} stores {name!r} as {header.get_dtype()}, so it is quantized already. "
-                "Give the float checkpoint."
-            )
-        self.shapes[name] = tuple(header.get_shape())
-        self.dtypes[name] = np.dtype(_DTYPES[header.get_dtype()])
-        self._shard_of[name] = path
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="np") as shard:
-            yield shard
-    except (SafetensorError, OSError) as error:
-        raise CalibrantError(f"{path} cannot be read as safetensors: {error}. Download or save it again.") from error
+    def _hold(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self.tensors = tensors
+        self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
 
 
 def _causal_config(model: ModelFolder) -> Any:

@@ -6,14 +6,12 @@ decoder layer, counts as one more. All of it is the model's own code: the parts 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,14 +19,27 @@ from torch import nn
 
 from calibrant.backends.torch.describe import describe
 from calibrant.backends.torch.dispatch import forwards_replaced, tensors_in
-from calibrant.backends.torch.layers import is_transposed_linear
+from calibrant.backends.torch.layers import is_transposed_linear, output_axis
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer, find_layers
 from calibrant.errors import CalibrantError
-from calibrant.llm.checkpoint.anatomy import Anatomy, watching
-from calibrant.llm.checkpoint.calls import Interrupt, LayerArguments, first_output, with_first_output
+from calibrant.llm.checkpoint.anatomy import Anatomy
+from calibrant.llm.checkpoint.calls import (
+    HIDDEN,
+    Handover,
+    Interrupt,
+    LayerArguments,
+    State,
+    carried_in,
+    marked,
+    with_first_output,
+)
+from calibrant.llm.checkpoint.device import Device, to_host
+from calibrant.llm.checkpoint.experts import Expert, Experts, Multiply
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.parameters import Parameters, Read
+from calibrant.llm.checkpoint.probe import Probe, Probed
+from calibrant.llm.checkpoint.stacks import is_plain_experts, stacks_of
 
 _PROBE_TOKENS = 8
 _final_hidden: ContextVar[torch.Tensor] = ContextVar("the hidden states that this thread turns into logits")
@@ -36,72 +47,56 @@ _final_hidden: ContextVar[torch.Tensor] = ContextVar("the hidden states that thi
 
 @dataclass(frozen=True, eq=False)
 class BatchContext:
-    """What the decoder layers need to know of one batch, besides its hidden states."""
+    """What the decoder layers need to know of one batch, besides its state."""
 
     tokens: torch.Tensor
     calls: Sequence[LayerArguments]  # one for each decoder layer
 
-    def has_same_calls(self, other: BatchContext) -> bool:
-        """Whether the decoder layers get the same masks, positions and other tensors for both batches."""
+    def has_same_call(self, other: BatchContext, index: int) -> bool:
+        """Whether a decoder layer gets the same masks, positions and other tensors for both batches."""
         if self.tokens.shape != other.tokens.shape:
             return False
-        own, others = (_tensors_of(context.calls) for context in (self, other))
-        return len(own) == len(others) and all(map(torch.equal, own, others))
-
-
-def _tensors_of(calls: Sequence[LayerArguments]) -> list[torch.Tensor]:
-    """Each once, although most decoder layers get the same ones."""
-    tensors = tensors_in([(call.args, call.kwargs) for call in calls])
-    return list({id(tensor): tensor for tensor in tensors}.values())
+        own, others = (context.calls[index : index + 1] for context in (self, other))  # the head has none
+        tensors, other_tensors = list(tensors_in(own)), list(tensors_in(others))
+        is_same_form = carried_in(own) == carried_in(others) and len(tensors) == len(other_tensors)
+        return is_same_form and all(map(torch.equal, tensors, other_tensors))
 
 
 @dataclass(frozen=True, eq=False)
 class DecoderLayer:
     """A decoder layer, or all that follows the last, with its weights loaded. It may run on several threads."""
 
-    module: nn.Module  # the whole model, in which the anatomy's names are found
-    anatomy: Anatomy
-    forward: Callable[[torch.Tensor, BatchContext], torch.Tensor]
-    example: tuple[np.ndarray, BatchContext]  # an input of a few tokens
+    model: CheckpointModel
+    index: int
+    forward: Callable[[State, BatchContext], State]  # on tensors; it gives only those that it makes
+    handed_on: Collection[str]  # the names in the state that follows it
+    example: tuple[State, BatchContext]  # an input of a few tokens
+
+    @property
+    def anatomy(self) -> Anatomy:
+        return self.model.anatomies[self.index]
 
     @torch.no_grad()
-    def run(self, hidden: np.ndarray, context: BatchContext) -> np.ndarray:
-        return self.forward(torch.tensor(hidden), context).numpy()
-
-
-class _Probed(NamedTuple):
-    """One decoder layer in a call of the whole model."""
-
-    hidden: torch.Tensor
-    call: LayerArguments
-    output: torch.Tensor
-    form: Any  # of its result, for `with_first_output`
-    anatomy: Anatomy
-
-
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """Batches run side by side instead, so that sums do not depend on the number of cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    def run(self, state: State, context: BatchContext) -> dict[str, np.ndarray]:
+        """The next state, in the host's memory as the given one is. The head gives its logits as `HIDDEN`."""
+        made = self.forward({name: self.model.device.copy(array) for name, array in state.items()}, context)
+        return {name: to_host(made[name]) if name in made else state[name] for name in self.handed_on}
 
 
 class CheckpointModel:
     """A causal language model whose weights stay on disk until a decoder layer is loaded."""
 
-    def __init__(self, files: CheckpointFiles) -> None:
+    def __init__(self, files: CheckpointFiles, device: Device | None = None) -> None:
         self.files = files
-        self.parameters = Parameters(files)
+        self.device = device or Device.named()
+        self.parameters = Parameters(files, self.device)
         self.module = self.parameters.module
         self.decoder_layers = _decoder_layers(self.module, files.name)
         names = {part: name for name, part in self.module.named_modules()}
         self.embedding = names[self.module.get_input_embeddings()]
         self.head = names.get(self.module.get_output_embeddings())
         self.layers = {name: part for part, name in names.items() if _is_linear(part) and self.weight_name(name)}
+        self.experts = {name: found for part, name in names.items() if (found := self._experts_in(name, part))}
         self._inner = {name: self.parameters.names_in(name) for name in self.decoder_layers}
         self._outer = self.parameters.names_in("").difference(*self._inner.values())
 
@@ -131,11 +126,46 @@ class CheckpointModel:
         """The same layers, by the checkpoint's name for their weight."""
         return {self.weight_name(layer.name) or "": layer for layer in find_layers(self.network)}
 
+    def weights_in(self, anatomy: Anatomy) -> list[str]:
+        """The checkpoint's names for the matrices of a decoder layer's linear layers and experts."""
+        linear = [self.weight_name(name) or "" for group in anatomy.groups for name in group]
+        return [*linear, *(matrix for name in anatomy.experts for matrix in self.experts[name].names)]
+
     @cached_property
     def reached_weights(self) -> Sequence[str]:
-        """The weights of the layers that text goes through exactly once, in running order."""
-        layers = [name for anatomy in self.anatomies for group in anatomy.groups for name in group]
-        return [self.weight_name(name) or "" for name in layers]
+        """The matrices that text goes through at most once, decoder layer by decoder layer."""
+        return [name for anatomy in self.anatomies for name in self.weights_in(anatomy)]
+
+    def loaded_matrix(self, name: str) -> torch.Tensor:
+        """One of those as (outputs, inputs), while its decoder layer is loaded."""
+        if name in self._experts_of:
+            return self._experts_of[name].matrix(name)
+        layer = self.layers[self.layer_of[name].name]
+        return layer.weight.movedim(output_axis(layer), 0)
+
+    def stored_matrix(self, name: str) -> torch.Tensor:
+        """The same at any time, on the device and in the type that it is stored in."""
+        axis = output_axis(self.layers[self.layer_of[name].name]) if name in self.layer_of else 0
+        return self.device.tensor(self.files.read(name)).movedim(axis, 0)
+
+    def multiplying(self, anatomies: Sequence[Anatomy], multiply: Multiply) -> AbstractContextManager[None]:
+        """Within this context, the linear layers and experts of these decoder layers get their products from there."""
+
+        def run_linear(name: str, layer: Any, given: torch.Tensor) -> torch.Tensor:
+            output = multiply(name, given)
+            return output if layer.bias is None else output + layer.bias
+
+        def run_experts(experts: Experts, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+            return experts.run(multiply, *args, *kwargs.values())
+
+        forwards: dict[nn.Module, Callable[..., Any]] = {}
+        for anatomy in anatomies:
+            for name in (name for group in anatomy.groups for name in group):
+                forwards[self.layers[name]] = partial(run_linear, self.weight_name(name) or "", self.layers[name])
+            forwards |= {
+                self.experts[name].module: partial(run_experts, self.experts[name]) for name in anatomy.experts
+            }
+        return forwards_replaced(forwards)
 
     def check(self) -> None:
         """Raise if the model gives NaN, or cannot be run layer by layer. The first call reads all weights."""
@@ -147,74 +177,82 @@ class CheckpointModel:
         last = Anatomy([[self.head]] if self.head and self.head in self.layers else [])
         return [*(probed.anatomy for probed in self._probed), last]
 
-    def enter(self, batches: Sequence[np.ndarray], read: Read) -> Iterator[tuple[np.ndarray, BatchContext]]:
+    def enter(self, batches: Sequence[np.ndarray], read: Read) -> Iterator[tuple[State, BatchContext]]:
         """For each batch of tokens, the input of the first decoder layer. Exhaust it before any other use."""
-        forms = [probed.form for probed in self._probed]
-        with self.parameters.loaded(self._without(self.head, but=self.embedding), read):
+        handovers = [probed.handover for probed in self._probed]
+        with self.parameters.loaded(self._without([self.head], but=self.embedding), read):
             for tokens in batches:
-                hidden, context = self._enter(torch.tensor(tokens), forms)
-                yield hidden.numpy(), context
+                hidden, context = self._enter(self.device.copy(tokens), handovers)
+                yield {HIDDEN: to_host(hidden)}, context
 
     @contextmanager
     def loaded(self, index: int, read: Read) -> Iterator[DecoderLayer]:
         """Holds the decoder layer's weights for as long as the context lasts."""
-        anatomy = self.anatomies[index]
-        inputs = [*(probed.hidden for probed in self._probed), self._probed[-1].output]
-        example = (inputs[index].numpy(), BatchContext(self._probe_tokens, [probed.call for probed in self._probed]))
+        states = [*(probed.state for probed in self._probed), {HIDDEN: self._probed[-1].output}, {HIDDEN: None}]
+        example = (states[index], BatchContext(self._probe_tokens, [probed.call for probed in self._probed]))
+        handed_on = list(states[index + 1])
         if index < len(self.decoder_layers):
             name, layer_module = list(self.decoder_layers.items())[index]
+
+            def forward(state: State, context: BatchContext) -> State:
+                return context.calls[index].run(layer_module, state, self._probed[index].handover.gives)
+
             with self.parameters.loaded(self._inner[name], read):
-                yield DecoderLayer(
-                    self.module,
-                    anatomy,
-                    lambda hidden, context: context.calls[index].run(layer_module, hidden),
-                    example,
-                )
+                yield DecoderLayer(self, index, forward, handed_on, example)
             return
 
-        def give_final_hidden(form: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return with_first_output(form, _final_hidden.get())
+        def give_final_hidden(handover: Handover, /, *args: Any, **kwargs: Any) -> Any:
+            return with_first_output(handover.result, _final_hidden.get())
 
         pairs = zip(self.decoder_layers.values(), self._probed, strict=True)
-        stand_ins = {layer_module: partial(give_final_hidden, probed.form) for layer_module, probed in pairs}
-        with self.parameters.loaded(self._without(self.embedding, but=self.head), read), forwards_replaced(stand_ins):
-            yield DecoderLayer(self.module, anatomy, self._logits, example)
+        stand_ins = {layer_module: partial(give_final_hidden, probed.handover) for layer_module, probed in pairs}
+        tables = [name for name, part in self.module.named_modules() if isinstance(part, nn.Embedding)]
+        with self.parameters.loaded(self._without(tables, but=self.head), read), forwards_replaced(stand_ins):
+            yield DecoderLayer(self, index, self._logits, handed_on, example)
 
     @contextmanager
-    def whole(self, resident_bytes: int = 0) -> Iterator[Any]:
-        """The float module, ready to be called on one thread. Layers beyond these bytes are read for each call."""
+    def whole(self, left_out: Collection[str] = ()) -> Iterator[Any]:
+        """The float module, to be called on one thread. Each call reads each decoder layer when it comes to it.
+
+        `left_out` are parameters that are never loaded.
+        """
 
         def load_and_run(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with self.parameters.loaded(self._inner[name], self.files.read):
+            with self.parameters.loaded(self._inner[name].difference(left_out), self.files.read):
                 return forward(*args, **kwargs)
 
-        with ExitStack() as stack, torch.no_grad():
-            stack.enter_context(self.parameters.loaded(self._outer, self.files.read))
-            for name, layer_module in self.decoder_layers.items():
-                resident_bytes -= sum(parameter.nbytes for parameter in layer_module.parameters())
-                if resident_bytes >= 0:
-                    stack.enter_context(self.parameters.loaded(self._inner[name], self.files.read))
-                else:
-                    stack.enter_context(
-                        forwards_replaced({layer_module: partial(load_and_run, name, layer_module.forward)})
-                    )
+        loading = {part: partial(load_and_run, name, part.forward) for name, part in self.decoder_layers.items()}
+        with self.parameters.loaded(self._outer, self.files.read), forwards_replaced(loading), torch.no_grad():
             yield self.module
 
-    def _without(self, part: str | None, but: str | None) -> Collection[str]:
-        """The parameters outside the decoder layers, less those of one part that it does not share with another."""
-        left_out = self.parameters.names_in(part) if part else set()
+    def _experts_in(self, name: str, part: nn.Module) -> Experts | None:
+        """Those of this part, if it is a mixture's and the checkpoint has a name for each matrix."""
+        if not is_plain_experts(part):
+            return None
+        first, down = (self.parameters.stacked_names(f"{name}.{stack}") for stack in stacks_of(part))
+        if not first or len(first) != len(down):
+            return None
+        return Experts(part, [Expert(names, down_name) for names, (down_name,) in zip(first, down, strict=True)])
+
+    @cached_property
+    def _experts_of(self) -> Mapping[str, Experts]:
+        return {name: experts for experts in self.experts.values() for name in experts.names}
+
+    def _without(self, parts: Sequence[str | None], but: str | None) -> Collection[str]:
+        """The parameters outside the decoder layers, less those of some parts that they do not share with another."""
+        left_out = {name for part in parts if part for name in self.parameters.names_in(part)}
         shared = self.parameters.names_in(but) if but else left_out
         return self._outer - (left_out - shared)
 
-    def _logits(self, hidden: torch.Tensor, context: BatchContext) -> torch.Tensor:
-        token = _final_hidden.set(hidden)
+    def _logits(self, state: State, context: BatchContext) -> State:
+        token = _final_hidden.set(state[HIDDEN])
         try:
-            return self.module(input_ids=context.tokens, use_cache=False, return_dict=True).logits
+            return {HIDDEN: self.module(input_ids=context.tokens, use_cache=False, return_dict=True).logits}
         finally:
             _final_hidden.reset(token)
 
     @torch.no_grad()
-    def _enter(self, tokens: torch.Tensor, forms: Sequence[Any]) -> tuple[torch.Tensor, BatchContext]:
+    def _enter(self, tokens: torch.Tensor, handovers: Sequence[Handover]) -> tuple[torch.Tensor, BatchContext]:
         """Each decoder layer hands on what it got, so whatever the model does between them shows in the result."""
         calls: list[LayerArguments] = []
         inputs: list[torch.Tensor] = []
@@ -222,10 +260,10 @@ class CheckpointModel:
         def note_call(*args: Any, **kwargs: Any) -> Any:
             hidden, call = LayerArguments.split(args, kwargs)
             inputs.append(hidden)
-            calls.append(call)
-            if len(calls) == len(forms):
+            calls.append(marked(call, {}))
+            if len(calls) == len(handovers):
                 raise Interrupt
-            return with_first_output(forms[len(calls) - 1], hidden)
+            return handovers[len(calls) - 1].imitate(call, hidden)
 
         with forwards_replaced(dict.fromkeys(self.decoder_layers.values(), note_call)), suppress(Interrupt):
             self.module(input_ids=tokens, use_cache=False)
@@ -233,44 +271,44 @@ class CheckpointModel:
 
     @property
     def _probe_tokens(self) -> torch.Tensor:
-        return torch.linspace(0, self.vocabulary_size - 1, _PROBE_TOKENS + 2)[None, 1:-1].long()
+        return torch.linspace(0, self.vocabulary_size - 1, _PROBE_TOKENS + 2)[None, 1:-1].long().to(self.device.place)
 
     @cached_property
-    def _probed(self) -> Sequence[_Probed]:
+    def _probed(self) -> Sequence[Probed]:
         """Calls the whole model once, and makes sure that running it layer by layer would give the same."""
         tokens = self._probe_tokens
-        probed: list[_Probed] = []
-
-        def watch(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            hidden, call = LayerArguments.split(args, kwargs)
-            given = hidden.clone()
-            with watching(self.decoder_layers[name], name, self.layers) as anatomy:
-                result = forward(*args, **kwargs)
-            output = first_output(result).clone()
-            if not math.isfinite(output.abs().max()):
-                raise CalibrantError(
-                    f"{name} of {self.files.name} gives NaN or infinity. Check that its weights are not damaged."
-                )
-            probed.append(_Probed(given, call, output, with_first_output(result, None), anatomy()))
-            return result
-
+        probe = Probe(self.files.name, self.layers, self.experts)
         with self.whole() as module:
-            with forwards_replaced(
-                {
-                    layer_module: partial(watch, name, layer_module.forward)
-                    for name, layer_module in self.decoder_layers.items()
-                }
-            ):
-                module(input_ids=tokens, use_cache=False)
-            is_chain = len(probed) == len(self.decoder_layers) and _is_chain(probed)
-            # The decoder layers' other arguments must be the same when the decoder layers before them do not run.
-            really = BatchContext(tokens, [each.call for each in probed])
-            if is_chain and really.has_same_calls(self._enter(tokens, [each.form for each in probed])[1]):
+            watched = {
+                part: partial(probe.watch, name, part, part.forward) for name, part in self.decoder_layers.items()
+            }
+            try:
+                with forwards_replaced(watched):
+                    module(input_ids=tokens, use_cache=False)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # as where the model changes a decoder layer's weights before it calls it
+                cause = str(error).strip().splitlines()[0]
+                raise self._refusal(f"fails on {self.device.place} with one decoder layer loaded ({cause})") from error
+            probed = probe.result()
+            if len(probed) == len(self.decoder_layers) and probe.is_chain and self._enters_alike(tokens, probed):
                 return probed
-        raise CalibrantError(
-            f"The decoder layers of {type(self.module).__name__} pass each other more than hidden states, so they "
-            "cannot be run one at a time. Export the model to ONNX, or use calibrant.torch on the whole module."
+        raise self._refusal("changes what one decoder layer passes to the next")
+
+    def _refusal(self, cause: str) -> CalibrantError:
+        return CalibrantError(
+            f"{type(self.module).__name__} {cause}, so its decoder layers cannot be run one at a time. "
+            "Export the model to ONNX, or use calibrant.torch on the whole module."
         )
+
+    def _enters_alike(self, tokens: torch.Tensor, probed: Sequence[Probed]) -> bool:
+        """Whether the decoder layers' other arguments are the same when the decoder layers before them do not run."""
+        try:
+            _, entered = self._enter(tokens, [each.handover for each in probed])
+        except (AttributeError, TypeError):  # the model computes with what a decoder layer returned
+            return False
+        really = BatchContext(tokens, [each.call for each in probed])
+        return all(really.has_same_call(entered, index) for index in range(len(probed)))
 
 
 def _is_linear(part: nn.Module) -> bool:
@@ -289,8 +327,3 @@ def _decoder_layers(module: nn.Module, model_name: str) -> Mapping[str, nn.Modul
         raise CalibrantError(f"{model_name} has no list of decoder layers. Check the number of layers in its config.")
     largest = max(sizes, key=sizes.__getitem__)
     return {f"{largest}.{name}": layer_module for name, layer_module in module.get_submodule(largest).named_children()}
-
-
-def _is_chain(probed: Sequence[_Probed]) -> bool:
-    """Whether each decoder layer reads just what the one before it gave."""
-    return all(torch.equal(before.output, after.hidden) for before, after in pairwise(probed))

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 import transformers
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from calibrant.backends.torch.fitting import check_config_fits
-from calibrant.core.stats import as_float32
 from calibrant.errors import CalibrantError, some_names
+from calibrant.llm.checkpoint.device import Device
 from calibrant.llm.checkpoint.files import CheckpointFiles
+from calibrant.llm.checkpoint.stacks import LoadingRules
+from calibrant.support.parallel import parallel_map
 
 Read = Callable[[str], np.ndarray]
 """Gives a tensor by its name in the checkpoint: as the checkpoint has it, or as a written file does."""
@@ -37,8 +38,10 @@ class _Conversion:
 class Parameters:
     """The module, whose parameters take no memory and hold NaN, except while they are `loaded`."""
 
-    def __init__(self, files: CheckpointFiles) -> None:
+    def __init__(self, files: CheckpointFiles, device: Device) -> None:
         check_config_fits(files.folder, lambda: _empty_module(files.config))
+        self._device = device
+        self._shapes = files.shapes
         self.module = _empty_module(files.config)
         # A tied parameter has several names in the module, and is known here by the first.
         self._aliases: dict[str, list[str]] = {}
@@ -50,15 +53,31 @@ class Parameters:
         self._check(files)
         for name in self._aliases:
             self._release(name)
-        for name, buffer in self.module.named_buffers():
+        for name, buffer in list(self.module.named_buffers(remove_duplicate=False)):
+            placed = buffer.to(device.place)
             if name in self._stored_names:
-                stored = as_float32(files.read(self._stored_names[name]))
-                buffer.copy_(torch.from_numpy(stored).reshape(buffer.shape))
+                placed.copy_(device.tensor(files.read(self._stored_names[name])).reshape(buffer.shape))
+            self._set(name, placed)
 
     def stored_name(self, name: str) -> str | None:
         """The checkpoint's name for a parameter, if it is stored just as the module has it."""
         aliases = self._aliases[self._first_name[name]] if name in self._first_name else []
         return next((self._stored_names[alias] for alias in aliases if alias in self._stored_names), None)
+
+    def stacked_names(self, name: str) -> list[tuple[str, ...]]:
+        """For a stack that is joined from its experts' matrices as they are stored, each expert's names. Else none."""
+        conversion = self._conversions.get(name)
+        if conversion is None:
+            return []
+        patterns = conversion.converter.source_patterns
+        kinds = [[stored for stored, matched in conversion.stored if matched == pattern] for pattern in patterns]
+        kinds = [names for names in kinds if names]
+        count, rows, columns = self.module.get_parameter(name).shape
+        is_plain = all(
+            len(names) == count and all(self._shapes[each] == (rows // len(kinds), columns) for each in names)
+            for names in kinds
+        )
+        return list(zip(*kinds, strict=True)) if is_plain else []
 
     def names_in(self, part: str) -> set[str]:
         """The names of the parameters within a part of the module. The empty name stands for all of it."""
@@ -67,10 +86,10 @@ class Parameters:
 
     @contextmanager
     def loaded(self, names: Collection[str], read: Read) -> Iterator[None]:
-        """These parameters have their values, in float32, for as long as the context lasts."""
+        """These parameters have their values, in float32 on the device, for as long as the context lasts."""
+        names = list(names)
         try:
-            for name in names:
-                self._assign(name, self._values(name, read))
+            parallel_map(lambda name: self._assign(name, self._values(name, read)), names)
             yield
         finally:
             for name in names:
@@ -78,22 +97,26 @@ class Parameters:
 
     def _values(self, name: str, read: Read) -> torch.Tensor:
         if stored := self.stored_name(name):
-            return torch.from_numpy(as_float32(read(stored)))
+            return self._device.copy(read(stored)).float()
         conversion = self._conversions[name]
         converter = copy.deepcopy(conversion.converter)
         for stored, pattern in conversion.stored:
-            converter.add_tensor(conversion.first_target, stored, pattern, torch.from_numpy(as_float32(read(stored))))
+            converter.add_tensor(conversion.first_target, stored, pattern, self._device.copy(read(stored)))
         converted = converter.convert(conversion.first_target, model=self.module, config=self.module.config)[name]
         return converted[0] if isinstance(converted, list) else converted
 
     def _assign(self, name: str, values: torch.Tensor) -> None:
         parameter = nn.Parameter(values, requires_grad=False)
         for alias in self._aliases[name]:
-            owner, _, attribute = alias.rpartition(".")
-            setattr(self.module.get_submodule(owner), attribute, parameter)
+            self._set(alias, parameter)
+
+    def _set(self, name: str, tensor: torch.Tensor) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(self.module.get_submodule(owner), attribute, tensor)
 
     def _release(self, name: str) -> None:
-        self._assign(name, torch.tensor(math.nan).expand(self.module.get_parameter(name).shape))
+        nothing = torch.tensor(math.nan, device=self._device.place)
+        self._assign(name, nothing.expand(self.module.get_parameter(name).shape))
 
     def _check(self, files: CheckpointFiles) -> None:
         missing = [name for name in self._aliases if not self.stored_name(name) and name not in self._conversions]
@@ -129,25 +152,18 @@ def _empty_module(config: Any) -> Any:
 
 
 def _match(module: Any, stored_names: Collection[str]) -> tuple[Mapping[str, str], Mapping[str, _Conversion]]:
-    """By transformers' own rules, where each parameter or buffer comes from: one stored tensor, or a conversion."""
-    rules = get_model_conversion_mapping(module)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    state = module.state_dict()
-
+    """Where each parameter or buffer comes from: one stored tensor, or a conversion."""
+    rules = LoadingRules(module)
     renamed: dict[str, str] = {}
     conversions: dict[str, _Conversion] = {}
     for stored in sorted(stored_names, key=dot_natural_key):
-        name, pattern = rename_source_key(stored, renamings, converters, module.base_model_prefix, state)
-        if name not in state:
-            name, pattern = rename_source_key(stored, [], [], module.base_model_prefix, state)
-        if name not in state:
+        name, pattern = rules.destination(stored)
+        if not rules.has(name):
             continue
         if pattern is None:
             renamed[name] = stored
             continue
-        conversion = conversions.setdefault(name, _Conversion(converter_of[pattern], name))
+        conversion = conversions.setdefault(name, _Conversion(rules.converter(pattern), name))
         conversion.stored.append((stored, pattern))
         first, *others = conversion.converter.target_patterns
         conversions |= {name.replace(first, other): conversion for other in others}

@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 
-from calibrant.backends.torch.sections import HIDDEN, cut_into_sections
+from calibrant.backends.torch.sections import TapeSection, cut_into_sections
 from calibrant.backends.torch.tape import Tape, record
-from calibrant.core.network.layers import Layer
-from calibrant.flow.walk import Section, Stream
+from calibrant.flow.walk import Stream
+from calibrant.llm.checkpoint.anatomy import Anatomy
 from calibrant.llm.checkpoint.model import BatchContext, DecoderLayer
 
 
 def sections_of(
     decoder_layer: DecoderLayer,
-    layers: Mapping[str, Layer],
+    weights: Collection[str],
     streams: Sequence[Stream],
     contexts: Mapping[int, BatchContext],
     to_the_end: bool,
-) -> Iterator[Section]:
-    """The sections up to those of `layers` that it holds. With `to_the_end`, one more gives its output.
+) -> Iterator[TapeSection]:
+    """The sections up to those of `weights` that it holds. With `to_the_end`, one more gives the next state.
 
     Recording costs a run of the decoder layer, so batches share a tape wherever it holds for them.
     """
-    held = [layers[name] for group in decoder_layer.anatomy.groups for name in group if name in layers]
-    modules = {layer.name: decoder_layer.module.get_submodule(layer.name) for layer in held}
+    model = decoder_layer.model
+    anatomy = decoder_layer.anatomy
+    linear = [name for group in anatomy.groups for name in group if model.weight_name(name) in weights]
+    experts = {name: model.experts[name] for name in anatomy.experts if next(model.experts[name].names) in weights}
+    modules = {name: model.module.get_submodule(name) for name in (*linear, *experts)}
+
+    def on_all_cores(name: str, rows: torch.Tensor) -> torch.Tensor:
+        return model.device.linear(rows, model.loaded_matrix(name))
+
     tapes: dict[int, Tape] = {}
     general: list[Tape] = []
-    for stream in streams:
-        position = stream.batch.record.position
-        context = contexts[position]
-        tape = next((each for each in general if contexts[each.position].has_same_calls(context)), None)
-        if tape is None:
-            hidden = torch.tensor(stream.exact[HIDDEN])
-            with torch.no_grad():
-                tape = record(partial(decoder_layer.forward, hidden, context), modules, position, {HIDDEN: hidden})
-            general += [tape] if tape.is_general else []
-        tapes[position] = tape
-    return cut_into_sections(tapes, modules, held, to_the_end)
+    with model.multiplying([Anatomy([linear], experts=list(experts))], on_all_cores), torch.no_grad():
+        for stream in streams:
+            position = stream.batch.record.position
+            context = contexts[position]
+            fitting = (each for each in general if contexts[each.position].has_same_call(context, decoder_layer.index))
+            tape = next(fitting, None)
+            if tape is None:
+                state = {name: model.device.copy(array) for name, array in stream.exact.items()}
+                tape = record(partial(decoder_layer.forward, state, context), modules, position, state)
+                general += [tape] if tape.is_general else []
+            tapes[position] = tape
+    layers = [model.layer_of[model.weight_name(name) or ""] for name in linear]
+    runners = {name: each.run_with for name, each in experts.items()}
+    return cut_into_sections(tapes, modules, layers, runners, decoder_layer.handed_on if to_the_end else ())

@@ -17,7 +17,7 @@ from calibrant.hub import ModelFolder
 # They say how the model was saved or is loaded, and not what it computes.
 _WITHOUT_EFFECT = (
     *("_name_or_path", "auto_map", "dtype", "torch_dtype", "transformers_version", "transformers.js_config"),
-    *("pad_token_id", "quantization_config", "use_cache"),
+    *("pad_token_id", "quantization_config", "use_cache", "fusion_config"),
 )
 
 

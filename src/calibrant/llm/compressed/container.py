@@ -16,6 +16,7 @@ from calibrant.llm.compressed import GROUP_SIZES
 from calibrant.llm.compressed.config import quantization_config
 from calibrant.llm.compressed.layers import survey
 from calibrant.llm.compressed.reading import FLOAT_TYPE, WrittenFolder, scaled, signed_codes
+from calibrant.llm.compressed.stacked import GUARD, GUARD_VALUE
 from calibrant.llm.compressed.streaming import Pending, file_size, write_file
 from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, MatrixRole, Slot, StorageType
 from calibrant.llm.shards import Shards
@@ -43,6 +44,7 @@ class CompressedContainer:
         self._rounds_inputs = rounds_inputs
         self._survey = survey(source)
         self.tied = self._survey.tied
+        self.loader = "load_compressed" if self._survey.needs_stacking_rules else None
         self.left_in_float = self._survey.left_in_float
         if not self._survey.layers:
             reasons = "; ".join(sorted(set(self.left_in_float.values())))
@@ -71,7 +73,9 @@ class CompressedContainer:
         for name in formats:
             shards.require(name, types[name])
         folder = self._source.folder
-        config = folder.config
+        config = dict(self._source.config_json)
+        if self._survey.needs_stacking_rules:
+            config[GUARD] = GUARD_VALUE
         if formats:
             config["quantization_config"] = quantization_config(self._survey, formats, self._rounds_inputs)
         with write_folder(path, folder, model_card(folder, evidence or "Not measured.")) as staged:
@@ -90,9 +94,8 @@ class CompressedContainer:
             # Loaders cast the scales to the model's type, so they are chosen among its values.
             scheme = IntegerBlocks.symmetric(bits, group_size, scale_type=dtype.name)
             options[scheme.name] = StorageType(scheme.nbytes(shape), scheme)
-        if (
-            layer.role is not MatrixRole.EXPERT
-        ):  # transformers loads a quantized model's experts only if they are packed
+        # transformers loads a quantized model's separate experts only if they are packed.
+        if layer.role is not MatrixRole.EXPERT:
             options[FLOAT_TYPE] = StorageType(math.prod(shape) * dtype.itemsize, None)
         return Slot(name, shape, layer.role, options, layer.fused)
 

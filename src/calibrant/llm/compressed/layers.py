@@ -1,19 +1,16 @@
 """Which of a checkpoint's matrices both vLLM and transformers can load quantized, found from the model's classes."""
 
-import copy
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from calibrant.errors import CalibrantError
+from calibrant.llm.checkpoint.stacks import LoadingRules, skeleton
 from calibrant.llm.container import FloatCheckpoint, MatrixRole
 from calibrant.llm.tensors import are_tied
 
@@ -60,6 +57,7 @@ class Survey:
         float_modules: The linear layers that `layers` leaves out, as the config's `ignore` names them.
         tied: Whether the embedding is also the head.
         repeated: Stored tensors that only repeat the embedding.
+        needs_stacking_rules: transformers has no rule of its own by which to load its packed experts.
     """
 
     layers: Mapping[str, StoredLayer]
@@ -67,15 +65,19 @@ class Survey:
     float_modules: tuple[str, ...]
     tied: bool
     repeated: frozenset[str]
+    needs_stacking_rules: bool
 
 
 def survey(source: FloatCheckpoint) -> Survey:
     """Sort a checkpoint's matrices, without loading the model's weights."""
-    model = _skeleton(source)
+    model = skeleton(source.config)
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_not_replaced(modules.values())
     decoder = set(model.get_decoder().modules())
-    loaded_as, converted = _loaded_names(source, model)
+    rules = LoadingRules(model)
+    destinations = {name: rules.destination(name) for name in source.shapes}
+    loaded_as = {name: parameter for name, (parameter, _) in destinations.items()}
+    converted = {name for name, (_, pattern) in destinations.items() if pattern}  # joined or split on the way
     tied, repeated = _tying(source, model, loaded_as)
 
     layers = {}
@@ -104,18 +106,8 @@ def survey(source: FloatCheckpoint) -> Survey:
     float_modules |= {name.removesuffix(".weight") for name in reasons if name.endswith(".weight")}
     if any(".experts." in loaded_as[name] and len(source.shapes[name]) == 3 for name in reasons):
         float_modules.add(f"re:{EXPERTS}")  # vLLM asks about each expert by name, also where they are stored stacked
-    return Survey(layers, reasons, tuple(sorted(float_modules)), tied, repeated)
-
-
-def _skeleton(source: FloatCheckpoint) -> Any:
-    try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(source.config), trust_remote_code=False)
-    except ValueError as error:
-        raise CalibrantError(
-            f"transformers has no causal language model of the type {source.config.model_type!r}. "
-            "Give one that AutoModelForCausalLM loads, or write this one as ONNX."
-        ) from error
+    needs_stacking_rules = any(map(rules.needs_added, converted))
+    return Survey(layers, reasons, tuple(sorted(float_modules)), tied, repeated, needs_stacking_rules)
 
 
 def _check_not_replaced(modules: Iterable[torch.nn.Module]) -> None:
@@ -127,21 +119,6 @@ def _check_not_replaced(modules: Iterable[torch.nn.Module]) -> None:
 
 def _unsupported(cause: str) -> CalibrantError:
     return CalibrantError(f"This model cannot be written as compressed-tensors: {cause}. Choose another target.")
-
-
-def _loaded_names(source: FloatCheckpoint, model: Any) -> tuple[dict[str, str], set[str]]:
-    """The parameter that each stored tensor is loaded into, and the tensors that are joined or split on the way."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    state = model.state_dict()
-    loaded_as = {}
-    converted = set()
-    for name in source.shapes:
-        loaded_as[name], converter = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        if converter:
-            converted.add(name)
-    return loaded_as, converted
 
 
 def _tying(source: FloatCheckpoint, model: Any, loaded_as: Mapping[str, str]) -> tuple[bool, frozenset[str]]:
@@ -159,9 +136,8 @@ def _expert(name: str, shape: tuple[int, ...]) -> StoredLayer:
     problem = _shape_problem(shape) if re.match(EXPERTS, name) else "transformers rearranges it on loading"
     if problem:
         raise _unsupported(f"{name!r} can neither stay float nor be quantized, since {problem}")
-    return StoredLayer(
-        name.removesuffix(".weight"), MatrixRole.EXPERT, fused="experts"
-    )  # it unpacks them all by one scheme
+    # It unpacks them all by one scheme.
+    return StoredLayer(name.removesuffix(".weight"), MatrixRole.EXPERT, fused="experts")
 
 
 def _module_problem(model: Any, decoder: set[torch.nn.Module], name: str, module: torch.nn.Module | None) -> str | None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from calibrant.errors import CalibrantError
 from calibrant.hub import find_folder
+from calibrant.llm.checkpoint.stored import tensors_of
 from calibrant.llm.compressed.checking import config_differences, declared_scheme
 from calibrant.llm.compressed.layers import EXPERTS, StoredLayer
 from calibrant.llm.container import ALL_ROWS, FloatCheckpoint
@@ -43,17 +43,9 @@ class WrittenFolder:
         folder = find_folder(path, checkpoint=True)
         self._path = path
         self._shapes = source.shapes
-        self._files: dict[str, Path] = {}
-        self._stored_shapes: dict[str, tuple[int, ...]] = {}
-        for file in folder.weights:
-            try:
-                with safe_open(file, "pt") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118, since it is no mapping
-                        self._files[name] = file
-                        self._stored_shapes[name] = tuple(tensors.get_slice(name).get_shape())
-            except SafetensorError as error:
-                raise CalibrantError(f"{file} is damaged: {error}. Write it again.") from error
         self.rounds_inputs = _rounds_inputs(path, folder.config.get("quantization_config"))
+        self._tensors = tensors_of(folder)
+        self._stored_shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self.types = {name: self._type(name) for name in layers}
         self.differences = list(config_differences(folder, source.folder, source.config))
         for name, layer in layers.items():
@@ -64,7 +56,7 @@ class WrittenFolder:
     def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         if self._type(name) == FLOAT_TYPE:
             return self._array(name, rows).astype(np.float32, copy=False)
-        if name in self._files:
+        if name in self._tensors:
             codes = self._array(name, rows)
         else:
             codes = signed_codes(self._array(f"{name}_packed", rows).view(np.uint8), self._packed_bits(name))
@@ -79,7 +71,7 @@ class WrittenFolder:
 
     def _type(self, name: str) -> str:
         shape = tuple(self._shapes[name])
-        has_scale = f"{name}_scale" in self._files
+        has_scale = f"{name}_scale" in self._tensors
         if self._stored_shapes.get(name) == shape:
             return "int8" if has_scale else FLOAT_TYPE
         packed = self._stored_shapes.get(f"{name}_packed")
@@ -91,9 +83,8 @@ class WrittenFolder:
         return self._stored_shapes[f"{name}_packed"][1] * _WORD_BITS // self._shapes[name][1]
 
     def _array(self, name: str, rows: slice) -> np.ndarray:
-        with safe_open(self._files[name], "pt") as tensors:
-            tensor = tensors.get_slice(name)[rows] if self._stored_shapes[name] else tensors.get_tensor(name)
-        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        array = self._tensors[name].read()
+        return array[rows] if array.ndim else array
 
 
 def _rounds_inputs(path: Path, config: object) -> bool:

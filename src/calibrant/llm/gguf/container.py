@@ -37,6 +37,7 @@ class GgufContainer:
     """
 
     float_type = "f16"
+    loader = None
 
     def __init__(self, source: FloatCheckpoint) -> None:
         self._source = source
