@@ -12,6 +12,7 @@ SUITES = (
     "litert",
     "language",
     "memory",
+    "gpu",
     "int4",
     "ablation",
     "observing",

@@ -41,10 +41,29 @@ def score_gguf(file, folder, text):
     return float(divergence), float(perplexity)
 
 
-def score_folder(quantized, checkpoint, folder, text):
+def loaded(folder):
+    """The model as transformers loads it, which must find a value for every parameter."""
+    module, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"], report
+    return module
+
+
+@torch.no_grad()
+def nearest(checkpoint, group_size):
+    """The model with its decoder layers' matrices, but for routers, in symmetric int4 with min-max scales."""
+    module = loaded(checkpoint)
+    for name, weight in module.named_parameters():
+        if ".layers." in name and weight.ndim > 1 and "router" not in name:
+            groups = weight.view(-1, group_size)
+            scale = groups.abs().amax(1, keepdim=True).clamp(min=1e-12) / 7.5
+            groups.div_(scale).round_().clamp_(-8, 7).mul_(scale)
+    return module
+
+
+def score_module(module, checkpoint, folder, text):
     windows = torch.from_numpy(np.load(folder / f"{text}.npy"))
     expected = _float_log_probabilities(checkpoint, folder, text)
-    actual = _log_probabilities(quantized, windows)
+    actual = _log_probabilities(module, windows)
     divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
     following = windows[:, WINDOW // 2 + 1 :, None]
     return float(divergence), float(actual.gather(-1, following).mean().neg().exp())
@@ -52,11 +71,10 @@ def score_folder(quantized, checkpoint, folder, text):
 
 @cache
 def _float_log_probabilities(checkpoint, folder, text):
-    return _log_probabilities(checkpoint, torch.from_numpy(np.load(folder / f"{text}.npy")))
+    return _log_probabilities(loaded(checkpoint), torch.from_numpy(np.load(folder / f"{text}.npy")))
 
 
 @torch.no_grad()
-def _log_probabilities(checkpoint, windows):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    logits = [model(window[None], logits_to_keep=WINDOW // 2).logits[0, :-1] for window in windows]
+def _log_probabilities(module, windows):
+    logits = [module(window[None], logits_to_keep=WINDOW // 2, use_cache=False).logits[0, :-1] for window in windows]
     return torch.stack(logits).log_softmax(-1)

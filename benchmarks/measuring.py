@@ -4,8 +4,8 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from typing import NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -13,30 +13,37 @@ import onnxruntime as ort
 THREADS = int(os.environ.get("CALIBRANT_BENCHMARK_THREADS", 2))
 
 
-def process_cost(*command, printed=os.devnull, timeout=300):
-    """Seconds and peak GB of a whole Python process, or None if it fails or takes over `timeout` seconds.
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_gb: float
 
-    What it prints goes to the file `printed`.
-    """
+
+def program_cost(*command, printed=os.devnull, timeout=None, statuses=(0,)):
+    """The cost of a whole process, whose output goes to the file `printed`. It raises on another exit status."""
     # A child starts with its parent's peak, so a small process stands between.
     wrapper = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
         f"code = subprocess.run(sys.argv[2:], stdout=open(sys.argv[1], 'w'), timeout={timeout}).returncode;"
-        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9);"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN);"
+        "print(time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e9);"
         "sys.exit(code)"
     )
-    with tempfile.TemporaryFile("w+") as log:
-        run = subprocess.run(
-            [sys.executable, "-c", wrapper, printed, sys.executable, *map(str, command)],
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-        )
-        if run.returncode:
-            log.seek(0)
-            print("failed:", *command, log.read()[-600:], file=sys.stderr)
-            return None
-    return tuple(map(float, run.stdout.split()))
+    arguments = [sys.executable, "-c", wrapper, printed, *map(str, command)]
+    run = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+    if run.returncode not in statuses or not run.stdout:
+        raise RuntimeError(f"{' '.join(arguments[4:])} failed: {run.stderr[-1500:]}")
+    return Cost(*map(float, run.stdout.split()))
+
+
+def process_cost(*command, printed=os.devnull, timeout=300):
+    """Seconds and peak GB of a whole Python process, or None if it fails or takes over `timeout` seconds."""
+    try:
+        cost = program_cost(sys.executable, *command, printed=printed, timeout=timeout)
+    except RuntimeError as error:
+        print(error, file=sys.stderr)
+        return None
+    return cost.seconds, cost.peak_gb
 
 
 def session(path):
