@@ -65,9 +65,10 @@ def test_statistics_version_1():
     )
 
 
-def test_plan_version_1():
-    replayed = calibrant.quantize(MODEL, plan=RELEASED / "v1.plan")
-    assert sqnr(onnx.load(RELEASED / "v1.onnx"), replayed, feeds(2, 4, 4, 4)) > 100
+@pytest.mark.parametrize("version", [1, 4])
+def test_plan_versions_1_and_4(version):
+    replayed = calibrant.quantize(MODEL, plan=RELEASED / f"v{version}.plan")
+    assert sqnr(onnx.load(RELEASED / f"v{version}.onnx"), replayed, feeds(2, 4, 4, 4)) > 100
 
 
 def test_recipe_version_1():
