@@ -20,7 +20,7 @@ COMPRESSED = {"target": "compressed-tensors"}
 RUNS = {
     "a mix of GGUF's types": ("llama", {"tie_word_embeddings": True}, {"target": "gguf", "max_size": "120kB"}),
     "W8A8": ("qwen2", {}, COMPRESSED | {"activations": "int8"}),
-    "a mix with experts": ("granitemoe", {"num_local_experts": 3}, COMPRESSED | {"max_size": "260kB"}),
+    "a mix with experts": ("granitemoe", {"num_local_experts": 3}, COMPRESSED | {"max_size": "205kB"}),
     "carried keys and values": ("gemma4_text", GEMMA4, COMPRESSED | {"max_size": "400kB"}),
 }
 
