@@ -332,7 +332,7 @@ def test_a_run_says_what_it_will_cost_before_it_reads_a_weight(tied, monkeypatch
     with caplog.at_level(logging.INFO, "calibrant"), pytest.raises(ZeroDivisionError):
         calibrant.quantize(tied, CALIBRATION, **COMPRESSED)
     assert re.fullmatch(
-        r"this takes .*minute.* on 12 cores, 0\.\d GB of memory and 0\.1 GB of disk", caplog.messages[0]
+        r"this takes .*minute.* on 12 cores, 1\.\d GB of memory and 0\.1 GB of disk", caplog.messages[0]
     )
 
 

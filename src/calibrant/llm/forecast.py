@@ -26,12 +26,13 @@ from calibrant.llm.work import WorkFolder
 from calibrant.support.parallel import parallel_map
 from calibrant.support.progress import announce
 
-# Fitted to runs of 135 million to 4 billion weights on a CPU. Those for a GPU are reckoned, and not measured.
+# Fitted to runs of 135 million to 1.7 billion weights on a CPU. Those for a GPU are reckoned, and not measured.
 _SHARE_OF_PEAK = 0.6  # of a lone product's speed, that the run's products reach with all the work between them
 _SECONDS_PER_WEIGHT = 1.5e-7  # on one core: the solver's loop, packing and writing
+_SECONDS_PER_MATRIX = 0.12  # on one core: choosing its damping and its feedback
 _SECONDS_PER_STREAMED_WEIGHT = 1e-9  # in one pass over the checkpoint
 _SECONDS_PER_COLUMN_ON_A_GPU = 4e-4  # of a matrix, whose loop is bound by starting its small operations
-_LIBRARIES_BYTES = 600 << 20
+_LIBRARIES_BYTES = 1200 << 20  # with what the allocator keeps
 _USUAL_EXPERTS = 8  # for each token, where the config has another word for it
 _WINDOW = 512
 _FLOAT = 4
@@ -88,7 +89,7 @@ def seconds(model: CheckpointModel, load: Workload) -> float:
     operations = load.walked_tokens * (2 * forward + sums) + passes * with_head + solving
 
     streamed = _all_weights(model) * (LONGEST_PASSAGE * bool(load.generated_tokens) + 8) * _SECONDS_PER_STREAMED_WEIGHT
-    loop = _weights(load.slots) * _SECONDS_PER_WEIGHT / device.threads
+    loop = (_weights(load.slots) * _SECONDS_PER_WEIGHT + len(load.slots) * _SECONDS_PER_MATRIX) / device.threads
     if not device.is_cpu:
         loop = sum(slot.shape[1] for slot in load.slots) * _SECONDS_PER_COLUMN_ON_A_GPU
     return operations / (_SHARE_OF_PEAK * _operations_per_second(device)) + loop + streamed / device.threads

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import math
+import platform
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +24,9 @@ from calibrant.llm.checkpoint.device import Device
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.stacks import LoadingRules
 from calibrant.support.parallel import parallel_map
+
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+_SECONDS_BETWEEN_TRIMS = 0.25  # each takes some milliseconds, and makes the next allocations slower
 
 Read = Callable[[str], np.ndarray]
 """Gives a tensor by its name in the checkpoint: as the checkpoint has it, or as a written file does."""
@@ -41,6 +47,7 @@ class Parameters:
     def __init__(self, files: CheckpointFiles, device: Device) -> None:
         check_config_fits(files.folder, lambda: _empty_module(files.config))
         self._device = device
+        self._trimmed_at = time.monotonic()
         self._shapes = files.shapes
         self.module = _empty_module(files.config)
         # A tied parameter has several names in the module, and is known here by the first.
@@ -94,6 +101,13 @@ class Parameters:
         finally:
             for name in names:
                 self._release(name)
+            self._return_freed_memory()
+
+    def _return_freed_memory(self) -> None:
+        """Small tensors that last were allocated between the weights, and glibc would keep gigabytes of holes."""
+        if _HAS_GLIBC and time.monotonic() > self._trimmed_at + _SECONDS_BETWEEN_TRIMS:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._trimmed_at = time.monotonic()
 
     def _values(self, name: str, read: Read) -> torch.Tensor:
         if stored := self.stored_name(name):
