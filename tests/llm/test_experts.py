@@ -189,11 +189,19 @@ def test_a_size_goes_to_the_experts_where_they_matter(tmp_path, quiet, expected)
     assert {kind for name, kind in types.items() if ".experts." in name} == {expected}
 
 
+def test_a_rule_names_stacked_experts_as_the_checkpoint_does(tmp_path):
+    recipe = calibrant.Recipe(weights="int4").rule("*put_linear", weights="int8")
+    types = calibrant.quantize(saved(tmp_path, "granitemoe"), recipe=recipe, **OPTIONS).plan.types
+    assert {(".experts." in name, kind) for name, kind in types.items()} == {(True, "int8"), (False, "int4")}
+
+
 def test_stacked_experts_stay_stacked_if_all_are_excluded(tmp_path):
     folder = saved(tmp_path, "granitemoe")
-    result = calibrant.quantize(
-        folder, exclude=["*.input_linear", "*.output_linear"], output=tmp_path / "out", **OPTIONS
-    )
+    for some in ("*.experts.*", "model.layers.0.block_sparse_moe.input_linear.weight"):
+        with pytest.raises(CalibrantError, match=r"0\.block_sparse_moe\.input_linear\.weight belongs to an") as refusal:
+            calibrant.quantize(folder, exclude=some, **OPTIONS)
+    patterns = re.findall(r"--exclude '(\S+)'", str(refusal.value))
+    result = calibrant.quantize(folder, exclude=patterns, output=tmp_path / "out", **OPTIONS)
     assert type(in_transformers(tmp_path / "out")).__name__ == "GraniteMoeForCausalLM"
     assert (
         divergence(result) == calibrant.compare(folder, tmp_path / "out", OPTIONS["eval_data"]).outputs[0].kl_divergence

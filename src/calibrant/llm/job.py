@@ -111,7 +111,7 @@ class _CheckedJob:
             files = with_packable_experts(files, stacks)
         container = job.target.container_for(files, settings.activations, settings.block_size)
         model = CheckpointModel(files, device)
-        requests = requests_for(job, container)
+        requests = requests_for(job, container, files.stored_as)
         check_experts_are_packed(job, container, files.shapes)
         limit = size_limit(container, requests, job.max_bytes)
         data = texts.completed(data, model)

@@ -67,13 +67,16 @@ def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str
             )
 
 
-def requests_for(job: CheckpointJob, container: Container) -> list[TypeRequest]:
-    """One for each set of fused slots. It reads no weights."""
-    _check_rules_match(job.rules, container)
+def requests_for(job: CheckpointJob, container: Container, stored_as: Mapping[str, str]) -> list[TypeRequest]:
+    """One for each set of fused slots. It reads no weights.
+
+    `stored_as` gives each tensor's name in the user's files, which differs where stacked experts were taken apart.
+    """
+    _check_rules_match(job.rules, container, stored_as)
     fused: dict[str, list[TypeRequest]] = {}
     substituted = []
     for slot in container.slots.values():
-        request, asked = _request(job, container, slot)
+        request, asked = _request(job, container, slot, stored_as)
         if asked and asked not in request.types:
             substituted.append(slot.name)
         fused.setdefault(slot.fused, []).append(request)
@@ -90,7 +93,7 @@ def are_excluded(rules: RuleSet, tensors: Collection[str]) -> bool:
     """Whether the rules leave all of these stacks of experts in float."""
 
     def is_excluded(name: str) -> bool:
-        matching = rules.matching("Linear", [name, name.removesuffix(".weight")])
+        matching = rules.matching("Linear", _aliases(name))
         return replace(rules.defaults, **(matching[-1].changes if matching else {})).exclude
 
     return all(map(is_excluded, tensors))
@@ -102,24 +105,27 @@ def check_experts_are_packed(job: CheckpointJob, container: Container, shapes: M
     in_stacks = sum(math.prod(shapes[name]) for name in stacks)
     in_slots = sum(math.prod(slot.shape) for slot in container.slots.values())
     if in_stacks > in_slots and not are_excluded(job.rules, stacks):
-        patterns = sorted({f"--exclude '*.{name.removesuffix('.weight').rpartition('.')[2]}'" for name in stacks})
         raise CalibrantError(
             f"Most of this model's weights are experts, such as {stacks[0]}, of a kind that neither vLLM nor "
-            f"transformers loads from {job.target.name}. To quantize only the other layers, give {' '.join(patterns)}."
+            f"transformers loads from {job.target.name}. To quantize only the other layers, give {_excluding(stacks)}."
         )
 
 
-def _request(job: CheckpointJob, container: Container, slot: Slot) -> tuple[TypeRequest, str | None]:
+def _request(
+    job: CheckpointJob, container: Container, slot: Slot, stored_as: Mapping[str, str]
+) -> tuple[TypeRequest, str | None]:
     """The request for one slot, and the type that the user named for it, if any."""
-    matching = job.rules.matching(_kind(slot), _aliases(slot))
+    matching = job.rules.matching(_kind(slot), _aliases(slot.name, stored_as[slot.name]))
     changes = matching[-1].changes if matching else {}
     settings = replace(job.rules.defaults, **changes)
     origin = f"the rule {matching[-1]}" if matching else "the settings"
     is_table = slot.role in (MatrixRole.EMBEDDING, MatrixRole.HEAD)
     if settings.exclude and container.float_type not in slot.options:
+        stacks = {stored_as[name] for name, each in container.slots.items() if each.role is MatrixRole.EXPERT}
+        all_stacks = f" To leave all in float, give {_excluding(stacks)}." if slot.name != stored_as[slot.name] else ""
         raise CalibrantError(
-            f"{slot.name} is an expert's matrix, which {job.target.name} cannot leave in float. "
-            "Narrow the exclusion, or give the experts int8 weights by a rule."
+            f"{stored_as[slot.name]} belongs to an expert, which {job.target.name} cannot leave in float by itself. "
+            f"Narrow the exclusion, or give the experts int8 weights by a rule.{all_stacks}"
         )
     if settings.exclude or (slot.role is MatrixRole.EMBEDDING and not settings.embeddings):
         return TypeRequest([slot], [container.float_type], f"excluded by {origin}"), None
@@ -176,19 +182,24 @@ def _kind(slot: Slot) -> str:
     return "Embedding" if slot.role is MatrixRole.EMBEDDING else "Linear"
 
 
-def _aliases(slot: Slot) -> list[str]:
-    return [slot.name, slot.name.removesuffix(".weight")]
+def _aliases(*names: str) -> list[str]:
+    return [alias for name in names for alias in (name, name.removesuffix(".weight"))]
 
 
-def _check_rules_match(rules: RuleSet, container: Container) -> None:
+def _excluding(stacks: Collection[str]) -> str:
+    """The flags that exclude these stacks in every decoder layer."""
+    return " ".join(sorted({f"--exclude '*.{name.removesuffix('.weight').rpartition('.')[2]}'" for name in stacks}))
+
+
+def _check_rules_match(rules: RuleSet, container: Container, stored_as: Mapping[str, str]) -> None:
     """A rule that matches nothing is a mistake. One that names a matrix which stays float anyway is none."""
     known: Mapping[str, Sequence[str]] = {
-        **{name: ["Linear", name, name.removesuffix(".weight")] for name in container.left_in_float},
-        **{name: [_kind(slot), *_aliases(slot)] for name, slot in container.slots.items()},
+        **{name: ["Linear", *_aliases(name, stored_as[name])] for name in container.left_in_float},
+        **{name: [_kind(slot), *_aliases(name, stored_as[name])] for name, slot in container.slots.items()},
     }
     for rule in rules.rules:
         if not any(rule.matches(kind, names) for kind, *names in known.values()):
-            names = [name for aliases in known.values() for name in aliases]
+            names = ["Linear", "Embedding", *_aliases(*{stored_as[name]: None for name in known})]
             raise CalibrantError(
                 f"The rule or exclusion {rule} matches no matrix.{suggestion(rule.op or rule.match, names)} "
                 "Names are those in the checkpoint; * stands for any text."

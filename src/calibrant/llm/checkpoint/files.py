@@ -69,6 +69,7 @@ class CheckpointFiles:
     def _hold(self, tensors: Mapping[str, StoredTensor]) -> None:
         self.tensors = tensors
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.stored_as = {name: tensor.name for name, tensor in tensors.items()}
         self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
 
 

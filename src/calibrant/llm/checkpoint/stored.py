@@ -35,6 +35,7 @@ _DTYPES = {
 class StoredTensor:
     """Where a tensor's values are: side by side in a file, to be multiplied by a factor."""
 
+    name: str  # in the file; a part of a stack keeps the stack's
     path: Path
     offset: int
     shape: tuple[int, ...]
@@ -72,7 +73,7 @@ def tensors_of(folder: ModelFolder) -> dict[str, StoredTensor]:
                     "that Calibrant does not read. Give the float checkpoint."
                 )
             dtype = np.dtype(_DTYPES[entry["dtype"]])
-            tensors[name] = StoredTensor(path, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
+            tensors[name] = StoredTensor(name, path, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
     return tensors
 
 
