@@ -43,9 +43,14 @@ _OTHER_SUFFIX = re.compile(r"\.[a-z]+$")  # as in LICENSE.key, and not in LICENS
 _LEGAL_WORDING = re.compile(rb"warrant(y|ies)|hereby\s+grant|creative\s+commons", re.IGNORECASE)
 _LONGEST_LICENCE = 1 << 20
 
-# Where transformers notes how a model was once loaded: from which files, and with which of the user's credentials.
-_CONFIGS_WITH_ORIGINS = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+# Where transformers notes how a model was once loaded: from which files, with which code and with which credentials.
+_CONFIGS_WITH_ORIGINS = (
+    *("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("audio_processor_config.json", "video_preprocessor_config.json"),
+)
 _PRIVATE_KEY = re.compile(r"_?name_or_path|cache_dir|(hf_|use_auth_)?token")
+_KEYS_THAT_NAME_CODE = ("auto_map", "custom_pipelines")
+_CLASS_ON_THE_HUB = re.compile(r"\w[\w.-]*/[\w.-]+--.+")  # owner/repository--module.Class
 
 
 def companions_in(folder: Path) -> tuple[Path, ...]:
@@ -88,7 +93,7 @@ def tidy_configs(folder: Path) -> None:
     """Take out of an output's configs what held only for the float model on this machine."""
     for file in (folder / name for name in _CONFIGS_WITH_ORIGINS):
         config = read_config(file)
-        tidied = _without_origins(config)
+        tidied = _without_local_code(_without_origins(config))
         settings = tidied.get("transformers.js_config")
         if isinstance(settings, dict):  # it may ask for a file of another precision, or for external data
             settings.pop("use_external_data_format", None)
@@ -96,6 +101,34 @@ def tidy_configs(folder: Path) -> None:
             settings["dtype"] = "fp32"  # its word for the file without a suffix
         if json.dumps(tidied) != json.dumps(config):
             file.write_text(json.dumps(tidied, indent=2) + "\n", encoding="utf-8")
+
+
+def _without_local_code(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the classes that a config names in the model's own Python files, since those files are never copied.
+
+    With `trust_remote_code=True`, transformers would fail on the missing file even where it has the class itself.
+    """
+    tidied = {}
+    for key, value in config.items():
+        if key not in _KEYS_THAT_NAME_CODE:
+            tidied[key] = _without_local_code(value) if isinstance(value, dict) else value
+        elif isinstance(value, dict):
+            if kept := {name: entry for name, entry in value.items() if _is_on_the_hub(entry)}:
+                tidied[key] = kept
+        elif _is_on_the_hub(value):  # an older tokenizer's config has only the list of its classes
+            tidied[key] = value
+    return tidied
+
+
+def _is_on_the_hub(entry: Any) -> bool:
+    """Whether an entry names only classes in a Hub repository, which any folder can reach.
+
+    An entry is one class, a tokenizer's or an image processor's class for each backend, or a pipeline with its `impl`.
+    """
+    if isinstance(entry, dict):
+        entry = entry.get("impl") or list(entry.values())
+    classes = [name for name in (entry if isinstance(entry, list) else [entry]) if name]
+    return bool(classes) and all(_CLASS_ON_THE_HUB.fullmatch(str(name)) for name in classes)
 
 
 def _without_origins(config: dict[str, Any]) -> dict[str, Any]:
