@@ -7,7 +7,7 @@ folder. So the figures hold for the server only where the two agree.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import transformers
@@ -42,7 +42,7 @@ def _differences(given: Mapping[str, Any], wanted: Mapping[str, Any], prefix: st
             yield f"its config's {prefix}{key} is {given.get(key)!r:.60}, and the checkpoint's {wanted.get(key)!r:.60}"
 
 
-def declared_scheme(quantization: Mapping[str, Any], names: Sequence[str]) -> tuple[int, int | None] | None:
+def declared_scheme(quantization: Mapping[str, Any], names: Collection[str]) -> tuple[int, int | None] | None:
     """The bits and the group size that a `quantization_config` gives the linear layer with these names, if any."""
 
     def matches(targets: Sequence[str]) -> bool:

@@ -23,20 +23,18 @@ def quantization_config(found: Survey, formats: Mapping[str, IntegerBlocks], rou
     linear: dict[IntegerBlocks, set[str]] = defaultdict(set)
     experts = set()
     for name, layer in found.layers.items():
-        # vLLM goes by the checkpoint's name for a layer, and transformers by its own.
-        names = {layer.module, name.removesuffix(".weight")}
         if name not in formats:
-            ignored |= names
+            ignored |= layer.names
         elif layer.role is MatrixRole.EXPERT:
             experts.add(formats[name])
         else:
-            linear[formats[name]] |= names
+            linear[formats[name]] |= layer.names
 
     is_uniform = len(set(formats.values())) == 1 and not (experts and rounds_inputs)
     if is_uniform:
         groups = [_group(next(iter(formats.values())), ["Linear"], rounds_inputs)]
     else:
-        # No group may name the class: vLLM would match it before the names of a fused layer's members.
+        # No group names the class, so that a layer whose name is not found fails to load and gets no other scheme.
         groups = [_group(scheme, sorted(names), rounds_inputs) for scheme, names in linear.items()]
         groups += [_group(scheme, [f"re:{EXPERTS}"], rounds_inputs=False) for scheme in experts]
     storages = {group["format"] for group in groups}

@@ -14,6 +14,7 @@ from calibrant.errors import CalibrantError, warn
 from calibrant.hub import model_card, write_folder
 from calibrant.llm.compressed import GROUP_SIZES
 from calibrant.llm.compressed.config import quantization_config
+from calibrant.llm.compressed.in_vllm import family_warning
 from calibrant.llm.compressed.layers import survey
 from calibrant.llm.compressed.reading import FLOAT_TYPE, WrittenFolder, scaled, signed_codes
 from calibrant.llm.compressed.stacked import GUARD, GUARD_VALUE
@@ -36,13 +37,14 @@ class CompressedContainer:
     """
 
     float_type = FLOAT_TYPE
+    facts = ()
 
     def __init__(self, source: FloatCheckpoint, rounds_inputs: bool, group_size: int | None) -> None:
         if rounds_inputs and group_size:
             raise CalibrantError("With int8 activations, vLLM takes one scale for each row. Leave the block size out.")
         self._source = source
         self._rounds_inputs = rounds_inputs
-        self._survey = survey(source)
+        self._survey = survey(source, is_packed=not rounds_inputs)
         self.tied = self._survey.tied
         self.loader = "load_compressed" if self._survey.needs_stacking_rules else None
         self.left_in_float = self._survey.left_in_float
@@ -55,11 +57,16 @@ class CompressedContainer:
         int4_groups = _dividing_group(group_size, {source.shapes[name][1] for name in self._survey.layers})
         self._group_sizes = {8: group_size} if rounds_inputs else {4: int4_groups, 8: group_size}
         self.slots = {name: self._slot(name) for name in self._survey.layers}
+        if message := family_warning(source.config):
+            warn(message)
         if rounds_inputs and any(slot.role is MatrixRole.EXPERT for slot in self.slots.values()):
             warn("The experts get int8 weights and keep float activations, since transformers loads no W8A8 experts.")
 
     def size(self, types: Mapping[str, str]) -> int:
         return file_size(self._tensors(Shards(Path()), self._formats(types)))
+
+    def float_rows(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
+        return self._source.read(name, rows)
 
     def store(self, shards: Shards, name: str, matrices: Iterable[BlockMatrix]) -> None:
         shards.put(name, *pack_slot(self.slots[name], matrices, with_scales=True))
@@ -83,7 +90,7 @@ class CompressedContainer:
             write_file(staged / "model.safetensors", self._tensors(shards, formats))
 
     def open(self, path: Path) -> WrittenFolder:
-        return WrittenFolder(path, self._survey.layers, self._source)
+        return WrittenFolder(path, self._survey, self._source)
 
     def _slot(self, name: str) -> Slot:
         layer = self._survey.layers[name]

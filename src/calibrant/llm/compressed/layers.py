@@ -11,21 +11,12 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from calibrant.errors import CalibrantError
 from calibrant.llm.checkpoint.stacks import LoadingRules, skeleton
+from calibrant.llm.compressed.in_vllm import vllm_name, why_float_in_vllm
 from calibrant.llm.container import FloatCheckpoint, MatrixRole
 from calibrant.llm.tensors import are_tied
 
 EXPERTS = r".*\.experts\.\d+\."  # matches the name of any one expert's layer
 
-# Neighbours that vLLM joins into one layer, which has one scheme. Its models list them in `packed_modules_mapping`.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("c_fc_0", "c_fc_1"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 _ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
 _STATE_PROJECTIONS = frozenset({"x_proj", "dt_proj"})
 _SMALLEST_GROUP = 32
@@ -37,12 +28,12 @@ class StoredLayer:
     """A matrix that can be quantized.
 
     Args:
-        module: Its layer's name in transformers' model, which may differ from the checkpoint's.
+        names: Its layer's names in the checkpoint, in transformers' model and in vLLM's.
         role: Whether it is an expert's.
         fused: The same for all that must share a scheme.
     """
 
-    module: str
+    names: frozenset[str]
     role: MatrixRole
     fused: str
 
@@ -54,6 +45,7 @@ class Survey:
     Args:
         layers: Those that can be quantized, by their names in the checkpoint.
         left_in_float: The others, with the reason.
+        float_for_vllm: Those of the others that only vLLM keeps from being quantized. Another folder may have them so.
         float_modules: The linear layers that `layers` leaves out, as the config's `ignore` names them.
         tied: Whether the embedding is also the head.
         repeated: Stored tensors that only repeat the embedding.
@@ -62,14 +54,15 @@ class Survey:
 
     layers: Mapping[str, StoredLayer]
     left_in_float: Mapping[str, str]
+    float_for_vllm: Mapping[str, StoredLayer]
     float_modules: tuple[str, ...]
     tied: bool
     repeated: frozenset[str]
     needs_stacking_rules: bool
 
 
-def survey(source: FloatCheckpoint) -> Survey:
-    """Sort a checkpoint's matrices, without loading the model's weights."""
+def survey(source: FloatCheckpoint, is_packed: bool) -> Survey:
+    """Sort a checkpoint's matrices, without loading the model's weights. `is_packed` is false for W8A8."""
     model = skeleton(source.config)
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_not_replaced(modules.values())
@@ -80,11 +73,16 @@ def survey(source: FloatCheckpoint) -> Survey:
     converted = {name for name, (_, pattern) in destinations.items() if pattern}  # joined or split on the way
     tied, repeated = _tying(source, model, loaded_as)
 
+    def with_vllms(*names: str) -> frozenset[str]:
+        return frozenset({*names, *(vllm_name(name, source.config) for name in names)})
+
     layers = {}
     reasons = {}
+    float_for_vllm = {}
     for name, shape in source.shapes.items():
         if len(shape) < 2 or name in repeated:
             continue
+        stored = name.removesuffix(".weight")
         module = loaded_as[name].rpartition(".")[0]
         if not name.endswith(".weight"):
             reasons[name] = "it is not the weight of one layer"
@@ -93,21 +91,27 @@ def survey(source: FloatCheckpoint) -> Survey:
         elif reason := _module_problem(model, decoder, module, modules.get(module)) or _shape_problem(shape):
             reasons[name] = reason
         else:
-            layers[name] = StoredLayer(module, MatrixRole.LINEAR, _fused_name(name))
+            layer = StoredLayer(with_vllms(stored, module), MatrixRole.LINEAR, vllm_name(stored, source.config))
+            if reason := why_float_in_vllm(stored, modules[module.rpartition(".")[0]], source.config, is_packed):
+                reasons[name] = reason
+                float_for_vllm[name] = layer
+            else:
+                layers[name] = layer
 
-    broken = {_fused_name(name) for name in reasons}
+    broken = {vllm_name(name.removesuffix(".weight"), source.config) for name in reasons}
     for name in [name for name, layer in layers.items() if layer.fused in broken]:
         reasons[name] = "it shares a scheme with a layer that stays float"
         del layers[name]
 
     linear = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear)}
-    float_modules = linear - {layer.module for layer in layers.values()}
-    # vLLM keeps the checkpoint's names, and has linear layers where transformers has routers of its own.
-    float_modules |= {name.removesuffix(".weight") for name in reasons if name.endswith(".weight")}
+    # vLLM has linear layers where transformers has routers and convolutions, so every float weight is named.
+    stored_in_float = [name.removesuffix(".weight") for name in reasons if name.endswith(".weight")]
+    quantizable = {name for layer in layers.values() for name in layer.names}
+    float_modules = set(with_vllms(*(linear - quantizable), *stored_in_float))
     if any(".experts." in loaded_as[name] and len(source.shapes[name]) == 3 for name in reasons):
         float_modules.add(f"re:{EXPERTS}")  # vLLM asks about each expert by name, also where they are stored stacked
     needs_stacking_rules = any(map(rules.needs_added, converted))
-    return Survey(layers, reasons, tuple(sorted(float_modules)), tied, repeated, needs_stacking_rules)
+    return Survey(layers, reasons, float_for_vllm, tuple(sorted(float_modules)), tied, repeated, needs_stacking_rules)
 
 
 def _check_not_replaced(modules: Iterable[torch.nn.Module]) -> None:
@@ -137,7 +141,7 @@ def _expert(name: str, shape: tuple[int, ...]) -> StoredLayer:
     if problem:
         raise _unsupported(f"{name!r} can neither stay float nor be quantized, since {problem}")
     # It unpacks them all by one scheme.
-    return StoredLayer(name.removesuffix(".weight"), MatrixRole.EXPERT, fused="experts")
+    return StoredLayer(frozenset({name.removesuffix(".weight")}), MatrixRole.EXPERT, fused="experts")
 
 
 def _module_problem(model: Any, decoder: set[torch.nn.Module], name: str, module: torch.nn.Module | None) -> str | None:
@@ -155,6 +159,8 @@ def _module_problem(model: Any, decoder: set[torch.nn.Module], name: str, module
         return "it routes tokens to experts"
     if not isinstance(module, torch.nn.Linear):
         return "it is not a linear layer"
+    if f"{name}.weight" in {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}:
+        return "layers share it, and transformers cannot tie a quantized weight"
     if path[-1] in _STATE_PROJECTIONS:
         return "a state-space kernel reads it as floats"
     if not any(part.isdigit() for part in path) or module not in decoder:
@@ -169,11 +175,3 @@ def _shape_problem(shape: tuple[int, ...]) -> str | None:
     if inputs % _SMALLEST_GROUP or outputs % _OUTPUTS_PER_WORD:
         return f"vLLM's kernels need inputs in multiples of {_SMALLEST_GROUP} and outputs of {_OUTPUTS_PER_WORD}"
     return None
-
-
-def _fused_name(name: str) -> str:
-    parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-    for members in _FUSED:
-        if leaf in members:
-            return f"{parent}.{'+'.join(members)}"
-    return name

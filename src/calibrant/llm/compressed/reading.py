@@ -7,10 +7,11 @@ import numpy as np
 
 from calibrant.errors import CalibrantError
 from calibrant.hub import find_folder
+from calibrant.llm.checkpoint.activations import int8_for_each_token
 from calibrant.llm.checkpoint.stored import tensors_of
 from calibrant.llm.compressed.checking import config_differences, declared_scheme
-from calibrant.llm.compressed.layers import EXPERTS, StoredLayer
-from calibrant.llm.container import ALL_ROWS, FloatCheckpoint
+from calibrant.llm.compressed.layers import EXPERTS, Survey
+from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, MatrixRole
 
 FLOAT_TYPE = "none"
 _STORAGES = ("pack-quantized", "int-quantized")
@@ -35,22 +36,28 @@ class WrittenFolder:
 
     Args:
         path: The folder.
-        layers: The checkpoint's matrices that may be quantized.
+        found: The checkpoint's matrices.
         source: The checkpoint.
     """
 
-    def __init__(self, path: Path, layers: Mapping[str, StoredLayer], source: FloatCheckpoint) -> None:
+    unread = None
+
+    def __init__(self, path: Path, found: Survey, source: FloatCheckpoint) -> None:
         folder = find_folder(path, checkpoint=True)
         self._path = path
         self._shapes = source.shapes
         self.rounds_inputs = _rounds_inputs(path, folder.config.get("quantization_config"))
         self._tensors = tensors_of(folder)
         self._stored_shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        others = {name: layer for name, layer in found.float_for_vllm.items() if self._type(name) != FLOAT_TYPE}
+        layers = {**found.layers, **others}
         self.types = {name: self._type(name) for name in layers}
+        linear = [name for name, layer in layers.items() if layer.role is not MatrixRole.EXPERT]
+        rounding = [name for name in linear if self.rounds_inputs and self.types[name] != FLOAT_TYPE]
+        self.input_roundings = dict.fromkeys(rounding, int8_for_each_token)
         self.differences = list(config_differences(folder, source.folder, source.config))
         for name, layer in layers.items():
-            names = [layer.module, name.removesuffix(".weight")]
-            if not self._is_stored_as(name, declared_scheme(folder.config["quantization_config"], names)):
+            if not self._is_stored_as(name, declared_scheme(folder.config["quantization_config"], layer.names)):
                 self.differences.append(f"its quantization_config does not describe how {name} is stored")
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:

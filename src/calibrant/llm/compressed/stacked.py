@@ -15,8 +15,9 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 
 from calibrant.hub import find_folder
 from calibrant.llm.checkpoint.files import CheckpointFiles
-from calibrant.llm.checkpoint.stacks import skeleton, stacking_rules, with_separate_experts
+from calibrant.llm.checkpoint.stacks import Stack, skeleton, stacking_rules, with_separate_experts
 from calibrant.llm.compressed.granite import as_mixtral, has_equal_mixtral
+from calibrant.llm.compressed.in_vllm import FAMILIES_WITH_STACKS_ONLY
 from calibrant.support.files import PathLike
 
 # transformers refuses a fusion that it does not know, and quotes its name. vLLM does not read the key.
@@ -24,9 +25,9 @@ GUARD = "fusion_config"
 GUARD_VALUE = {"packed experts. Load this folder with calibrant.torch.load_compressed, or in vLLM": True}
 
 
-def with_packable_experts(files: CheckpointFiles, stacks: Mapping[str, str]) -> CheckpointFiles:
+def with_packable_experts(files: CheckpointFiles, stacks: Mapping[str, Stack]) -> CheckpointFiles:
     """The checkpoint as its folder is written. `stacks` are its `stored_stacks`."""
-    if not stacks:
+    if not stacks or files.config.model_type in FAMILIES_WITH_STACKS_ONLY:
         return files
     separate = with_separate_experts(files, stacks)
     return as_mixtral(separate) if has_equal_mixtral(files) else separate
