@@ -1,6 +1,6 @@
 PYTHON ?= python3
 CALIBRANT_SHARED ?= ../shared
-FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system targets evidence safety)
+FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system targets evidence safety language)
 RUNTIMES = litert circle openvino qnn tensorrt genai
 export HF_HUB_DISABLE_TELEMETRY = 1
 export ORT_DISABLE_TELEMETRY = 1

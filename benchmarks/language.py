@@ -1,6 +1,10 @@
-"""GGUF beside llama.cpp at the same size, and W4A16 beside its peers. llama.cpp must be on the PATH."""
+"""GGUF beside llama.cpp at the same size, and W4A16 beside its peers.
+
+llama.cpp's programs must be on the PATH, and LLAMA_CPP must name a checkout with its converter.
+"""
 
 import json
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -28,8 +32,8 @@ MODELS = {
     "135m": Model("HuggingFaceTB/SmolLM2-135M-Instruct", ("IQ4_NL", "Q4_K_M"), ("gptq", "awq")),
     "360m": Model("HuggingFaceTB/SmolLM2-360M-Instruct", ("IQ4_NL", "Q4_K_M"), ("gptq",)),
     "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B", ("Q4_K_M",)),
-    "granite": Model("ibm-granite/granite-4.0-350m", w4a16_peers=("nearest", "gptq", "short-autoround")),
-    "experts": Model("ibm-granite/granite-3.1-1b-a400m-instruct", w4a16_peers=("nearest",)),
+    "granite": Model("ibm-granite/granite-4.0-350m", ("Q4_K_M",), ("nearest", "gptq", "short-autoround")),
+    "experts": Model("ibm-granite/granite-3.1-1b-a400m-instruct", ("Q4_K_M",), ("nearest",)),
 }
 
 
@@ -82,7 +86,8 @@ class Contest:
 
     def prepare_llama(self):
         """Writes the float file, its logits and the imatrix, and gives the imatrix's cost."""
-        self.calibrant(self.float_file, "--weights", "f16")
+        converter = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
+        program_cost(sys.executable, converter, self.checkpoint, "--outtype", "f16", "--outfile", self.float_file)
         for text in EVALUATED:
             write_float_logits(self.float_file, self.folder, text)
         source = ("-f", self.folder / "calibration.txt", "--chunks", WINDOWS["calibration"])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -135,6 +136,13 @@ def save_checkpoint(folder, model_type="llama", tokenizer="smollm", dtype=torch.
     return folder
 
 
+def hide_llama_cpp(patch):
+    """As on a machine without its programs and its converter."""
+    folders = [each for each in os.get_exec_path() if not Path(each, "llama-results").exists()]
+    patch.setenv("PATH", os.pathsep.join(folders))
+    patch.delenv("LLAMA_CPP", raising=False)
+
+
 def edit_json(file, change):
     document = json.loads(file.read_text(encoding="utf-8"))
     change(document)
@@ -177,12 +185,15 @@ def write(container, source, types, path):
     return rounded
 
 
-def logits_with(folder, replaced, ids):
-    """The float model's logits in transformers, with some of its stored tensors replaced."""
+def logits_with(folder, replaced, ids, round_inputs=None):
+    """The float model's logits in transformers, with some stored tensors replaced and perhaps each input rounded."""
     stored = load_file(folder / "model.safetensors")
     tensors = {name: torch.from_numpy(replaced.get(name, values).astype(np.float32)) for name, values in stored.items()}
     config = transformers.AutoConfig.from_pretrained(folder)
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+    for layer in model.modules():
+        if round_inputs and isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, given: torch.from_numpy(round_inputs(given[0].numpy())))
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()

@@ -293,4 +293,4 @@ def test_decoder_layers_that_change_what_they_share_are_refused(llama, monkeypat
 
     monkeypatch.setattr(block_class, "forward", leaving_a_trace)
     with pytest.raises(CalibrantError, match="cannot be run one at a time"):
-        opened(llama[0].files.folder.path).check()
+        opened(llama[0].files.folder.path).anatomies  # noqa: B018

@@ -25,7 +25,16 @@ from calibrant.llm.compare import compare_checkpoint
 from calibrant.llm.formats import GGUF
 from calibrant.llm.sensitivity import MatrixSensitivity, sensitivities
 from calibrant.llm.solving import GroupSolver
-from tests.llm.checkpoints import GEMMA4, TEXT, edit_json, edit_tensors, logits_with, save_checkpoint, write
+from tests.llm.checkpoints import (
+    GEMMA4,
+    TEXT,
+    edit_json,
+    edit_tensors,
+    hide_llama_cpp,
+    logits_with,
+    save_checkpoint,
+    write,
+)
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 128}
 TOKENS = np.random.default_rng(0).integers(0, 500, (12, 1, 128))
@@ -37,11 +46,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:(NOTICEABLY DIFFERENT|ACCURACY C
 
 
 @pytest.fixture(scope="module", autouse=True)
-def few_tokens():
+def simulated(few_tokens):
+    """test_served.py verifies in llama.cpp."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(walk, "_FEWEST_ROWS", 1024)
-        patch.setattr(texts, "_FEWEST_TOKENS", 256)
-        patch.setattr(texts, "_HELD_OUT_TOKENS", 256)
+        hide_llama_cpp(patch)
         yield
 
 
@@ -88,12 +96,16 @@ def divergence_of(result):
     return result.comparison.outputs[0].kl_divergence
 
 
+def as_q8_0(inputs):
+    return gguf.dequantize(gguf.quantize(inputs, gguf.GGMLQuantizationType.Q8_0), gguf.GGMLQuantizationType.Q8_0)
+
+
 def test_the_figures_are_those_of_the_written_file(tied, four_bits):
     result, path = four_bits
     files, container = container_of(tied)
     stored = {name: container.open(path).read(name) for name in files.shapes}
     want = float_logits(tied)
-    got = torch.tensor(np.stack([logits_with(tied, stored, window[0].tolist()) for window in TEST]))
+    got = torch.tensor(np.stack([logits_with(tied, stored, window[0].tolist(), as_q8_0) for window in TEST]))
     logits, on_code = result.comparison.outputs
     assert logits.kl_divergence == pytest.approx(divergence(want, got), rel=1e-3)
     assert logits.top1_agreement == pytest.approx(float((want.argmax(-1) == got.argmax(-1)).float().mean()), abs=0.005)
@@ -203,7 +215,7 @@ def test_a_size_goes_by_the_rows_that_matter(tied):
 
     def error(row):
         sensitivity = MatrixSensitivity(torch.eye(slot.shape[1]), torch.eye(len(sizes))[row])
-        return choosing._errors(CheckpointModel(files), slot, ["q4_0"], sensitivity)["q4_0"]
+        return choosing._errors(torch.from_numpy(files.read(slot.name)), slot, ["q4_0"], sensitivity)["q4_0"]
 
     assert error(sizes.argmax()) / error(sizes.argmin()) == pytest.approx(sizes.max() / sizes.min(), rel=1e-3)
 
@@ -281,7 +293,7 @@ def test_both_formats_calibrate_on_the_same_generated_text(tied, monkeypatch):
 
 def test_more_generated_text_takes_no_more_passes_over_the_checkpoint(tied, monkeypatch):
     model = CheckpointModel(CheckpointFiles(find_folder(tied, checkpoint=True)))
-    model.check()
+    assert model.anatomies  # which reads all weights once
     names = []
     read = CheckpointFiles.read
     monkeypatch.setattr(CheckpointFiles, "read", lambda *args: names.append(args[1]) or read(*args))

@@ -1,20 +1,26 @@
 """GGUF files in the real llama.cpp, against transformers and the tokenizers library."""
 
-import shutil
+import json
 import subprocess
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 import pytest
+import sentencepiece
+import torch
+from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
+import calibrant
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.llm.formats import GGUF
 from tests.llm.checkpoints import TEXT, Checkpoint, edit_json, logits_with, save_checkpoint, write
+from tests.llm.families import in_llama_cpp, needs_programs
 from tests.support import decibels
 
-pytestmark = pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp's programs on PATH")
+pytestmark = needs_programs
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -42,15 +48,6 @@ def run(*command):
     return done.stdout.decode(errors="replace")
 
 
-def evaluate(file):
-    """The tokens of TEXT, and the logits after the last."""
-    output = file.with_suffix(".logits")
-    options = ["--no-escape", "--no-warmup", "--threads", 1, "--device", "none", "--fit", "off"]
-    run("llama-debug", "-m", file, "-p", TEXT, "--save-logits", "--logits-output-dir", output, *options)
-    tokens = np.fromfile(output / f"llamacpp-{file.stem}-tokens.bin", np.int32)
-    return tokens.tolist(), np.fromfile(output / f"llamacpp-{file.stem}.bin", np.float32)
-
-
 def tokenize(file, text):
     printed = run("llama-tokenize", "-m", file, "-p", text, "--ids", "--no-escape", "--log-disable")
     return [int(number) for number in printed.strip("[]\n").split(",")]
@@ -66,7 +63,7 @@ def as_f16(folder):
 def test_each_family_gives_the_tokens_and_logits_of_transformers(name, tmp_path):
     model_type, tokenizer, settings = MODELS[name]
     folder = save_checkpoint(tmp_path / "model", model_type, tokenizer, **settings)
-    tokens, logits = evaluate(as_f16(folder))
+    tokens, logits = in_llama_cpp(as_f16(folder), TEXT)
     assert tokens == AutoTokenizer.from_pretrained(folder).encode(TEXT)
     assert decibels(logits_with(folder, {}, tokens)[-1], logits) > 45
 
@@ -78,7 +75,7 @@ def test_every_type_computes_with_the_values_that_were_rounded(tmp_path):
     types = dict(zip(container.slots, cycle(GGUF_TYPES)))
     assert set(types.values()) == set(GGUF_TYPES)
     rounded = write(container, source, types, tmp_path / "mixed.gguf")
-    tokens, logits = evaluate(tmp_path / "mixed.gguf")
+    tokens, logits = in_llama_cpp(tmp_path / "mixed.gguf", TEXT)
     # llama.cpp may round the activations to 8 bits, which costs far less than these weights do.
     agreement = decibels(logits_with(folder, rounded, tokens)[-1], logits)
     assert agreement > decibels(logits_with(folder, {}, tokens)[-1], logits) + 10
@@ -101,3 +98,76 @@ def test_the_older_form_of_a_sentencepiece_tokenizer_splits_alike(prepends, tmp_
     edit_json(folder / "tokenizer.json", lambda tokenizer: tokenizer.update(older))
     text = f" {TEXT}</s>user{TEXT[::-1]}"
     assert tokenize(as_f16(folder), text) == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+
+
+def test_a_sentencepiece_model_splits_by_its_own_scores(tmp_path):
+    """As in Llama 2's, runs of spaces merge last, though their ids are low."""
+    folder = save_checkpoint(tmp_path / "model", tokenizer="sentencepiece", num_hidden_layers=1)
+    proto = sentencepiece_model_pb2.ModelProto.FromString((folder / "tokenizer.model").read_bytes())
+    before = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+    for piece in proto.pieces:
+        piece.score = -1e9 if len(piece.piece) > 1 and set(piece.piece) == {"▁"} else piece.score
+    (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
+    text = "a\n    total  the   count"
+    want = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(text, add_bos=True)
+    assert tokenize(as_f16(folder), text) == want != before.encode(text, add_bos=True)
+
+
+def test_a_model_that_attends_both_ways_does_so(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", "qwen2", "qwen2", is_causal=False)
+    tokens, logits = in_llama_cpp(as_f16(folder), TEXT)
+    assert decibels(logits_with(folder, {}, tokens)[-1], logits) > 45
+
+
+POOLINGS = {
+    "mean": ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}, lambda hidden: hidden.mean(0)),
+    "cls": ({"pooling_mode": "cls"}, lambda hidden: hidden[0]),
+    "last": ({"pooling_mode_lasttoken": True}, lambda hidden: hidden[-1]),
+}
+
+
+def save_embedding_model(folder, pooling, steps=()):
+    """As sentence-transformers saves one: without a head, and without the prefix of its tensors."""
+    save_checkpoint(folder, "qwen3", "qwen2", head_dim=64, tie_word_embeddings=False)
+    AutoModel.from_pretrained(folder).save_pretrained(folder)
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling"), *((step, "") for step in steps)]
+    listing = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in modules]
+    (folder / "modules.json").write_text(json.dumps(listing))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    return folder
+
+
+@pytest.mark.parametrize("kind", POOLINGS)
+def test_an_embedding_model_pools_as_sentence_transformers_does(kind, tmp_path):
+    pooling, pool = POOLINGS[kind]
+    folder = save_embedding_model(tmp_path / "model", pooling)
+    calibrant.quantize(folder, weights="f16", verify=False, output=tmp_path / "model.gguf")
+    options = ["--embd-output-format", "array", "--embd-normalize", -1, "--threads", 1]
+    (got,) = json.loads(run("llama-embedding", "-m", tmp_path / "model.gguf", "-p", "the river's mouth", *options))
+    tokens = AutoTokenizer.from_pretrained(folder).encode("the river's mouth")
+    with torch.no_grad():
+        want = pool(AutoModel.from_pretrained(folder)(torch.tensor([tokens])).last_hidden_state[0])
+    assert decibels(want.numpy(), np.array(got)) > 45
+
+
+@pytest.mark.parametrize(
+    ("pooling", "steps", "message"),
+    [
+        ({"pooling_mode_max_tokens": True}, [], "pooling max_tokens"),
+        ({"pooling_mode": "mean"}, ["LayerNorm"], "LayerNorm"),
+    ],
+)
+def test_a_pooling_that_llama_cpp_lacks_is_refused(pooling, steps, message, tmp_path):
+    with pytest.raises(calibrant.CalibrantError, match=message):
+        calibrant.quantize(save_embedding_model(tmp_path / "model", pooling, steps), output=tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("name", ["someone/student-of-Phi-3", "delphi3/llama", "someone/modern-bert-teacher"])
+def test_the_name_on_the_hub_changes_no_token(name, tmp_path):
+    folder = save_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    source = Checkpoint(folder)
+    source.folder = replace(source.folder, hub_name=name)
+    write(GGUF.container_for(source), source, "f16", tmp_path / "model.gguf")
+    text = "</s>  the river"
+    assert tokenize(tmp_path / "model.gguf", text) == AutoTokenizer.from_pretrained(folder).encode(text)

@@ -26,7 +26,7 @@ from calibrant.graph.planning.entries import FLOAT_EDGES, EdgeTypes
 from calibrant.graph.planning.plan import Plan
 from calibrant.llm.formats import CheckpointFormat
 from calibrant.llm.request import CheckpointJob, refuse_what_does_not_apply
-from calibrant.support.files import PathLike
+from calibrant.support.files import PathLike, existing_file
 
 
 def quantize(
@@ -62,6 +62,7 @@ def quantize(
     input_type: str | Sequence[str] | None = None,
     output_type: str | Sequence[str] | None = None,
     device: str | None = None,
+    template: PathLike | None = None,
 ) -> Result:
     """Quantize a model, and measure the result against it.
 
@@ -105,6 +106,7 @@ def quantize(
         output_type: Likewise, for the outputs.
         device: For GGUF and compressed-tensors: where the model is run and solved: "cpu" (the default), "cuda",
             "cuda:N" or "mps".
+        template: For GGUF: a float GGUF file of the same model, from llama.cpp's converter or from the Hub.
     """
     given = {
         "method": method,
@@ -134,7 +136,7 @@ def quantize(
             "which are for LiteRT and Circle."
         )
     rules = _rules(recipe, settings, exclude, statistics)
-    protected = input_paths([data, eval_data, stats, plan, recipe, labels])
+    protected = input_paths([data, eval_data, stats, plan, recipe, labels, template])
     calibration, evaluation = _data(data, eval_data, batch_size, labels)
 
     if isinstance(chosen, CheckpointFormat):
@@ -147,7 +149,8 @@ def quantize(
             "executor": executor,
             "task": None if task == "language-modelling" else task,
         }
-        checkpoint_job = CheckpointJob(chosen, rules, budget.max_bytes, verify, protected, device, workers)
+        float_file = None if template is None else existing_file(template)
+        checkpoint_job = CheckpointJob(chosen, rules, budget.max_bytes, verify, protected, device, workers, float_file)
         refuse_what_does_not_apply(checkpoint_job, [name for name, value in for_graphs.items() if value is not None])
         require_llm_extra()
         from calibrant.llm.job import quantize_checkpoint
@@ -155,6 +158,8 @@ def quantize(
         return quantize_checkpoint(checkpoint_job, model, calibration, evaluation, output, resume)
 
     refuse_device(device)
+    if template is not None:
+        raise CalibrantError(f"A model for {chosen.name} has no use for --template. Give an output that ends in .gguf.")
     if resume:
         raise CalibrantError(
             f"A run for {chosen.name} cannot be resumed. Use calibrate, which can, and then quantize from its "

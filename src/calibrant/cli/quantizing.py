@@ -38,6 +38,7 @@ def quantize(
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     max_size: str | None = None,
+    template: Path | None = None,
     device: str | None = None,
     resume: Switch = False,
     verify: bool = True,
@@ -100,6 +101,8 @@ def quantize(
         exit 1 unless the samples show it.
     max_size
         The most that the model may weigh, as in 92MB; exit 1 if that cannot be met.
+    template
+        For GGUF: a float GGUF file of the same model, from llama.cpp's converter or from the Hub.
     device
         For GGUF and compressed-tensors: cpu (the default), cuda, cuda:N or mps.
     resume
@@ -129,7 +132,7 @@ def quantize(
     eval_samples = reading.data(eval_data)
     _check_side_outputs([save_plan, report], output, model)
     check_report_path(report)
-    protect_inputs(outputs, [samples, eval_samples, stats, plan, recipe])
+    protect_inputs(outputs, [samples, eval_samples, stats, plan, recipe, template])
     check_archive_path(save_plan)
     result = calibrant.quantize(
         model,
@@ -153,6 +156,7 @@ def quantize(
         max_size=max_size,
         verify=verify,
         output=output,
+        template=template,
         device=device,
         resume=resume,
         input_type=input_type,

@@ -7,8 +7,8 @@ from typing import Any
 
 from calibrant.data.hub import companion_file
 from calibrant.data.tokenizer_config import TokenizerConfig, read_tokenizer_config
-from calibrant.errors import CalibrantError
-from calibrant.support.files import read_text
+from calibrant.errors import CalibrantError, import_extra
+from calibrant.support.files import read_bytes, read_text
 
 CHARACTERS_AT_ONCE = 1 << 16
 _MAX_TOKENIZER_BYTES = 256 << 20
@@ -85,6 +85,19 @@ class Tokenizer:
 
 def holds_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (_DEFINITION, *_OLDER_FILES))
+
+
+def sentencepiece_in(folder: Path) -> Any:
+    """The processor of the folder's tokenizer.model; None if it has none."""
+    file = folder / "tokenizer.model"
+    if not file.is_file():
+        return None
+    processor = import_extra("sentencepiece", "llm").SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(read_bytes(file, _MAX_TOKENIZER_BYTES))
+    except RuntimeError:  # Llama 3 has a file of tiktoken's under this name
+        return None
+    return processor
 
 
 def _definition(given: Any) -> str:

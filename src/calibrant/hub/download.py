@@ -30,7 +30,7 @@ def download_model(name: str, *, checkpoint: bool) -> Path:
         name: The model's name on the Hub.
         checkpoint: Fetch the safetensors even if there are graphs.
     """
-    folder = download(name, [*companions.PATTERNS, layouts.SHARD_INDEX, "README.md"])
+    folder = download(name, [*companions.PATTERNS, layouts.SHARD_INDEX, layouts.ADAPTER_CONFIG, "README.md"])
     # "config.json" keeps the client from warning that nothing matched. The commit keeps the files of one version.
     small = ["config.json", *map(glob.escape, layouts.module_files(folder))]
     commit = folder.name

@@ -56,6 +56,8 @@ def find_folder(model: PathLike | ModelFolder, *, checkpoint: bool = False) -> M
 
 def _no_model(folder: ModelFolder, checkpoint: bool) -> CalibrantError:
     wanted = "model.safetensors" if checkpoint else "model.onnx or model.safetensors"
+    if (folder.path / layouts.ADAPTER_CONFIG).exists():
+        return layouts.adapter_refusal(folder.name)
     if not (folder.path / "config.json").exists():
         return CalibrantError(f"{folder.name} holds no {wanted}. Give a model's file, its folder or its Hub name.")
     return CalibrantError(

@@ -9,6 +9,7 @@ from calibrant.support.files import existing_file
 GENAI_CONFIG = "genai_config.json"
 SHARD_INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 MANIFEST = "calibrant.json"  # in an output folder; it lists what was written
 GRAPH_FOLDERS = ("", "onnx/")
 
@@ -125,12 +126,22 @@ def weights_in(folder: Path) -> tuple[Path, ...]:
         return ()
     # transformers would follow either of these to other weights, which may be pickled.
     named = read_config(folder / "config.json").get("transformers_weights")
-    if named not in (None, SINGLE_SHARD, SHARD_INDEX) or (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
+        raise adapter_refusal(str(folder))
+    if named not in (None, SINGLE_SHARD, SHARD_INDEX):
         raise CalibrantError(
-            f"{folder} holds an adapter, or its config names other weights than {SINGLE_SHARD}. "
+            f"The config in {folder} names other weights than {SINGLE_SHARD}. "
             "Merge them into one model, and write that with save_pretrained."
         )
     return tuple(existing_file(folder / name) for name in shard_names(folder))
+
+
+def adapter_refusal(name: str) -> CalibrantError:
+    return CalibrantError(
+        f"{name} holds an adapter, such as a LoRA. First merge it into its base model, with the peft package: "
+        f'AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload().save_pretrained("merged"). Save the '
+        "tokenizer there too, and quantize that folder."
+    )
 
 
 def _inner_path(name: object, origin: Path) -> str:

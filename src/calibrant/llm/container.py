@@ -4,19 +4,24 @@ Tensors go by the checkpoint's own names and layout on this side, whatever the f
 their rows.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from calibrant.core.numerics.arrays import Array, beside
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
+from calibrant.errors import CalibrantError
 from calibrant.hub import ModelFolder
 from calibrant.llm.shards import Shards
 
 ALL_ROWS = slice(None)
+
+InputRounding = Callable[[Array], Array]
+"""What a runtime's kernel makes of a matrix's input before it multiplies. It takes and gives float32 tensors."""
 
 
 class FloatCheckpoint(Protocol):
@@ -62,10 +67,12 @@ class StorageType:
     Args:
         size: The bytes that its values take in the file.
         format: What to round it to. None leaves it in float, and then nothing needs to be stored.
+        input_rounding: What comes with this type, unlike with the others.
     """
 
     size: int
     format: BlockFormat | None
+    input_rounding: InputRounding | None = None
 
 
 @dataclass(frozen=True)
@@ -76,8 +83,9 @@ class Slot:
         name: The checkpoint's name for it.
         shape: Its outputs and inputs.
         role: What it does.
-        options: The types that it can take, by name, smallest first. All but experts can stay float.
+        options: The types that it can take, by name, smallest first.
         fused: Slots that have the same value here must take the same type.
+        column_order: The checkpoint's column for each of the file's, where they differ. Blocks run along the latter.
     """
 
     name: str
@@ -85,6 +93,15 @@ class Slot:
     role: MatrixRole
     options: Mapping[str, StorageType]
     fused: str
+    column_order: np.ndarray | None = field(default=None, compare=False)
+
+    def in_stored_order(self, rows: Array) -> Array:
+        """Rows of the matrix or of its input, with the columns as the file has them."""
+        return rows if self.column_order is None else rows[:, beside(rows, self.column_order)]
+
+    def in_own_order(self, rows: Array) -> Array:
+        """The reverse."""
+        return rows if self.column_order is None else rows[:, beside(rows, np.argsort(self.column_order))]
 
 
 class WrittenModel(Protocol):
@@ -95,8 +112,12 @@ class WrittenModel(Protocol):
         """The type of each slot."""
 
     @property
-    def rounds_inputs(self) -> bool:
-        """Whether quantized layers, but for experts, round each token's input to symmetric int8."""
+    def input_roundings(self) -> Mapping[str, InputRounding]:
+        """Of each matrix whose input the runtime rounds."""
+
+    @property
+    def unread(self) -> str | None:
+        """Names the rounded tensors that `read` leaves out, since the checkpoint has no place for them."""
 
     @property
     def differences(self) -> Sequence[str]:
@@ -104,6 +125,38 @@ class WrittenModel(Protocol):
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         """Some rows of any of the model's tensors, as float32."""
+
+
+class NeedsTemplate(CalibrantError):
+    """The model has something that only its runtime's own converter can lay out. The message is that feature."""
+
+
+class ServerError(CalibrantError):
+    """The runtime did not run a file. The message is a clause."""
+
+
+class Speed(NamedTuple):
+    """In tokens a second."""
+
+    prompt: float
+    answer: float
+
+
+class Server(Protocol):
+    """A finished model in the runtime that serves it. Each method may raise a `ServerError`."""
+
+    @property
+    def name(self) -> str:
+        """The runtime's."""
+
+    def tokens(self, text: str) -> list[int]:
+        """Those that it makes of a prompt."""
+
+    def logits(self, tokens: np.ndarray) -> np.ndarray:
+        """At each place of one window."""
+
+    def speed(self) -> Speed:
+        """On this machine."""
 
 
 class Container(Protocol):
@@ -118,10 +171,6 @@ class Container(Protocol):
         """The matrices that cannot, each with the reason."""
 
     @property
-    def tied(self) -> bool:
-        """Whether the embedding is also the head."""
-
-    @property
     def float_type(self) -> str:
         """The name of the option that leaves a slot in float."""
 
@@ -129,11 +178,18 @@ class Container(Protocol):
     def loader(self) -> str | None:
         """What loads the finished model, if that is not what usually does for the format."""
 
+    @property
+    def facts(self) -> Sequence[tuple[str, str]]:
+        """Rows for the result's table, on what else the finished model needs."""
+
     def size(self, types: Mapping[str, str]) -> int:
         """The exact bytes of the weights' file, with this type for each slot."""
 
+    def float_rows(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
+        """Some of a slot's outputs, as they are before rounding."""
+
     def store(self, shards: Shards, name: str, matrices: Iterable[BlockMatrix]) -> None:
-        """Keep a finished slot in `shards`. `matrices` are its rows, in one piece or in several."""
+        """Keep a finished slot in `shards`. `matrices` are its rows `in_stored_order`, in one piece or in several."""
 
     def restore(self, shards: Shards, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         """Some rows of a stored slot, as float32."""

@@ -22,6 +22,7 @@ from calibrant.llm.checkpoint.device import Device
 from calibrant.llm.checkpoint.model import CheckpointModel
 from calibrant.llm.container import MatrixRole, Slot
 from calibrant.llm.prompts import LONGEST_PASSAGE
+from calibrant.llm.texts import WINDOW
 from calibrant.llm.work import WorkFolder
 from calibrant.support.parallel import parallel_map
 from calibrant.support.progress import announce
@@ -34,7 +35,6 @@ _SECONDS_PER_STREAMED_WEIGHT = 1e-9  # in one pass over the checkpoint
 _SECONDS_PER_COLUMN_ON_A_GPU = 4e-4  # of a matrix, whose loop is bound by starting its small operations
 _LIBRARIES_BYTES = 1200 << 20  # with what the allocator keeps
 _USUAL_EXPERTS = 8  # for each token, where the config has another word for it
-_WINDOW = 512
 _FLOAT = 4
 
 
@@ -48,6 +48,7 @@ class Workload:
     verified_tokens: int
     weighs: bool  # it takes a backward pass for the sensitivities
     output_bytes: int
+    is_copied: bool  # for the runtime that verifies it
 
 
 def announce_cost(model: CheckpointModel, load: Workload, work: WorkFolder) -> None:
@@ -56,7 +57,9 @@ def announce_cost(model: CheckpointModel, load: Workload, work: WorkFolder) -> N
     left = [slot for slot in load.slots if slot.name not in finished]
     share_left = _weights(left) / (_weights(load.slots) or 1)
     states = 2 * _FLOAT * load.walked_tokens * _width(model)
-    needed = load.output_bytes * (1 + share_left) + 2 * states  # the shards and the file; two saved states
+    needed = (
+        load.output_bytes * (share_left + 1 + load.is_copied) + 2 * states
+    )  # shards, the file, its copy; two states
     free = shutil.disk_usage(work.draft.parent).free
     smallest_shards = sum(min(option.size for option in slot.options.values()) for slot in left)
     if load.output_bytes + smallest_shards > free:
@@ -103,9 +106,9 @@ def peak_bytes(model: CheckpointModel, load: Workload) -> float:
     )
     widest = max((slot.shape[1] for slot in load.slots), default=0)
     activations = min(2 * _FLOAT * load.walked_tokens * (2 * widest + 3 * _width(model)), MEMORY_BUDGET)
-    for_each_thread = 8 * _FLOAT * _WINDOW * widest
+    for_each_thread = 8 * _FLOAT * WINDOW * widest
     walk = _FLOAT * (2 * layer + 3 * widest**2) + activations + model.device.threads * for_each_thread
-    logits = _FLOAT * _WINDOW * model.vocabulary_size
+    logits = _FLOAT * WINDOW * model.vocabulary_size
     head = 3 * _FLOAT * outer + 6 * logits if load.verified_tokens else _FLOAT * outer + model.device.threads * logits
     return _LIBRARIES_BYTES + max(walk, head)
 

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import xxhash
 from calibrant.core.recipes.settings import AUTO, NONE
 from calibrant.core.stats import GramStats
 from calibrant.data import Data, describe_reading
+from calibrant.data.pictures import has_images
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.evaluate.budget import Budget, BudgetOutcome
 from calibrant.evaluate.comparison import Comparison
@@ -29,10 +31,8 @@ from calibrant.llm import texts
 from calibrant.llm.checkpoint.device import Device
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.model import CheckpointModel
-from calibrant.llm.checkpoint.stacks import stored_stacks
 from calibrant.llm.choosing import Mix, choose_mix, needs_sensitivities, size_limit
-from calibrant.llm.compressed.stacked import with_packable_experts
-from calibrant.llm.container import Container, MatrixRole
+from calibrant.llm.container import Container
 from calibrant.llm.forecast import Workload, announce_cost
 from calibrant.llm.outcome import CheckpointPlan, WrittenOutput, matrix_plans, unmeasured
 from calibrant.llm.prompts import can_generate
@@ -47,7 +47,7 @@ from calibrant.version import __version__
 def quantize_checkpoint(
     job: CheckpointJob, model: Any, data: Data | None, evaluation: Data | None, output: PathLike | None, resume: bool
 ) -> Result:
-    """Whatever can be refused is refused before the first weight is read.
+    """Whatever can be refused is refused before the first weight is solved.
 
     Args:
         job: The format, the settings and the size.
@@ -72,15 +72,16 @@ def quantize_checkpoint(
     path = Path(temporary.name, "model") if temporary else Path(output or "").absolute()
     _check_output(job, path, inputs)
 
-    run = _CheckedJob.of(job, files, device, data, evaluation)
-    with device.working(), working_on(path, run.digest, resume) as work:
+    given = _Given.of(job, files, device, data, evaluation)
+    with device.working(), working_on(path, given.digest, resume) as work:
+        run = _CheckedJob.of(given, work)
         plan, comparison = run.solve(work)
         path = place_for(path, comparison)
         protect_inputs([path], inputs)
         run.deliver(work, plan, comparison, path)
     for message in comparison.warnings:
         warn(message)
-    summaries = [describe_reading(each, texts.SPECS) for each in (run.data, run.evaluation) if each]
+    summaries = [describe_reading(each, texts.SPECS) for each in (given.data, given.evaluation) if each]
     read = [summary for summary in summaries if summary is not None]
     budget_met = True if job.max_bytes else None
     result = Result(
@@ -90,30 +91,22 @@ def quantize_checkpoint(
 
 
 @dataclass(frozen=True)
-class _CheckedJob:
-    """A job that has passed every check that needs no weights."""
+class _Given:
+    """A job's model and text."""
 
     job: CheckpointJob
     model: CheckpointModel
-    container: Container
-    requests: Sequence[TypeRequest]
-    limit: int  # of the file's bytes
     data: Data | None
     evaluation: Data | None
-    given: texts.Texts
+    texts: texts.Texts
 
     @classmethod
     def of(
         cls, job: CheckpointJob, files: CheckpointFiles, device: Device, data: Data | None, evaluation: Data | None
-    ) -> _CheckedJob:
-        settings = job.rules.defaults
-        if job.target.packs_experts and not are_excluded(job.rules, stacks := stored_stacks(files)):
-            files = with_packable_experts(files, stacks)
-        container = job.target.container_for(files, settings.activations, settings.block_size)
-        model = CheckpointModel(files, device)
-        requests = requests_for(job, container, files.stored_as)
-        check_experts_are_packed(job, container, files.shapes)
-        limit = size_limit(container, requests, job.max_bytes)
+    ) -> _Given:
+        if files.takes_images and (has_images(data) or has_images(evaluation)):
+            files = files.with_vision()
+        model = CheckpointModel(job.target.arranged(files, partial(are_excluded, job.rules)), device)
         data = texts.completed(data, model)
         evaluation = texts.completed(evaluation, model)
         texts.check_text_can_be_had(model, data)
@@ -122,27 +115,60 @@ class _CheckedJob:
         given = texts.given_texts(model, data, hold_out=job.verify and evaluation is None)
         if evaluation:
             given = replace(given, held_out=list(texts.windows_of(evaluation, model)))
-        return cls(job, model, container, requests, limit, data, evaluation, given)
+        return cls(job, model, data, evaluation, given)
 
     @property
     def digest(self) -> str:
         """Of all that the written weights depend on."""
-        windows = [window.record.digest for window in self.given.calibration]
-        settings = [self.job.target.name, self.job.rules.to_document(), self.limit, self._holds_out_generated]
+        job = self.job
+        windows = [window.record.digest for window in self.texts.calibration]
+        template = job.template and job.template.stat().st_size  # its values must be the checkpoint's
+        settings = [job.target.name, job.rules.to_document(), job.max_bytes, template, self.holds_out_generated]
         described = json.dumps([__version__, FORMAT_VERSION, self.model.files.fingerprint, settings, windows])
         return xxhash.xxh3_128_hexdigest(described.encode())
+
+    @property
+    def holds_out_generated(self) -> bool:
+        """Whether the user gave no plain text to report on."""
+        has_only_images = bool(self.texts.held_out) and all(map(texts.images_of, self.texts.held_out))
+        return self.job.verify and ((self.data is None and self.evaluation is None) or has_only_images)
+
+
+@dataclass(frozen=True)
+class _CheckedJob:
+    """A job that has passed every check that comes before the work."""
+
+    job: CheckpointJob
+    model: CheckpointModel
+    container: Container
+    requests: Sequence[TypeRequest]
+    limit: int  # of the file's bytes
+    given: texts.Texts
+    holds_out_generated: bool
+
+    @classmethod
+    def of(cls, given: _Given, work: WorkFolder) -> _CheckedJob:
+        job, files = given.job, given.model.files
+        settings = job.rules.defaults
+        container = job.target.container_for(
+            files, settings.activations, settings.block_size, job.template, work.template
+        )
+        requests = requests_for(job, container, files.stored_as)
+        check_experts_are_packed(job, container, files.shapes)
+        limit = size_limit(container, requests, job.max_bytes)
+        return cls(job, given.model, container, requests, limit, given.texts, given.holds_out_generated)
 
     def solve(self, work: WorkFolder) -> tuple[CheckpointPlan, Comparison]:
         """The model is written into the work folder and verified there, before it may replace anything."""
         announce_cost(self.model, self._workload, work)
         generated = work.once("generated", self._generate)
-        all_texts = texts.with_generated(self.given, list(generated.values()), self._holds_out_generated)
+        all_texts = texts.with_generated(self.given, list(generated.values()), self.holds_out_generated)
         mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts, work))))
         smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
         Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
         if self.job.verify:
             self.container.finish(work.shards, mix.types, work.draft)
-        comparison = self._measure(mix.types, all_texts, work.draft)
+        comparison = self._measure(mix.types, all_texts, work)
 
         matrices = matrix_plans(self.container, mix.types, self._reasons(mix.types), self._rounds_inputs)
         recipe = self.job.rules.to_document()
@@ -166,10 +192,6 @@ class _CheckedJob:
         return any(request.types[0] != self.container.float_type for request in self.requests)
 
     @property
-    def _holds_out_generated(self) -> bool:
-        return self.job.verify and self.data is None and self.evaluation is None
-
-    @property
     def _tokens_to_generate(self) -> int:
         return texts.tokens_to_generate(self.model, self.given) if self._rounds_weights else 0
 
@@ -185,6 +207,7 @@ class _CheckedJob:
             verified_tokens=texts.tokens_to_verify(self.given) if self.job.verify else 0,
             weighs=needs_sensitivities(self.requests),
             output_bytes=min(self.limit, self.container.size(widest)),
+            is_copied=self.job.verify and self.job.target.simulation is not None,
         )
 
     def _reasons(self, types: Mapping[str, str]) -> dict[str, str]:
@@ -195,18 +218,18 @@ class _CheckedJob:
         """The rounded matrices that the walk does not come to."""
         slots = self.container.slots.values()
         rounded = [slot for slot in slots if types[slot.name] != self.container.float_type]
-        reached = set(self.model.reached_weights) if rounded else set()
-        return [slot.name for slot in rounded if slot.role is not MatrixRole.EMBEDDING and slot.name not in reached]
+        reached = {*self.model.reached_weights, self.model.weight_name(self.model.embedding)} if rounded else set()
+        return [slot.name for slot in rounded if slot.name not in reached]
 
     def _generate(self) -> dict[str, np.ndarray]:
-        windows = texts.generate(self.model, self._tokens_to_generate, self._holds_out_generated)
+        windows = texts.generate(self.model, self._tokens_to_generate, self.holds_out_generated)
         return {str(index): tokens for index, tokens in enumerate(windows)}
 
     def _choose(self, all_texts: texts.Texts, work: WorkFolder) -> Mix:
         windows = all_texts.calibration
         return choose_mix(self.model, self.container, self.requests, windows, self.limit, work.keep_row_feedback)
 
-    def _measure(self, types: Mapping[str, str], all_texts: texts.Texts, path: Path) -> Comparison:
+    def _measure(self, types: Mapping[str, str], all_texts: texts.Texts, work: WorkFolder) -> Comparison:
         job = self.job
         comparison = unmeasured(self.model.files, job.target.name, self.container, types, self._reasons(types))
         if self._rounds_weights:
@@ -217,8 +240,11 @@ class _CheckedJob:
             comparison = replace(comparison, budget=BudgetOutcome(str(Budget(max_bytes=job.max_bytes)), met=True))
         if not job.verify:
             return comparison
-        written = self.container.open(path)
-        return with_accuracy(comparison, self.model, self.container, written, *texts.to_report_on(all_texts))
+        windows, role, mostly_seen = texts.to_report_on(all_texts)
+        comparison = replace(comparison, runtime=job.target.simulation)
+        with job.target.serving(work.draft, work.scratch, self.model.device.threads) as server:
+            comparison = with_accuracy(comparison, self.model, windows, self.container.open(work.draft), server)
+        return comparison.with_role(role, mostly_seen)
 
 
 def _check_output(job: CheckpointJob, path: Path, inputs: Sequence[Path]) -> None:

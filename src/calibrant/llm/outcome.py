@@ -117,7 +117,7 @@ def unmeasured(
     total = quantized_bytes + sum(weight.bytes for weight in in_float)
     in_float.sort(key=lambda weight: -weight.bytes)
     account = WeightAccount(total, quantized_bytes / total, None, in_float)
-    facts = [("types", _describe_types(container, types))]
+    facts = [("types", _describe_types(container, types)), *container.facts]
     return Comparison(files.name, target, files.size, container.size(types), weights=account, facts=facts)
 
 

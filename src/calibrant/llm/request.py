@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from calibrant.core.recipes.rules import RuleSet
+from calibrant.core.recipes.rules import Rule, RuleSet
 from calibrant.core.recipes.settings import Settings
 from calibrant.errors import CalibrantError, some_names, suggestion, warn
 from calibrant.llm.container import Container, MatrixRole, Slot
@@ -17,6 +17,7 @@ _RULE_SETTINGS = frozenset({"exclude", "weights"})
 _DEFAULT_SETTINGS = _RULE_SETTINGS | {"activations", "block_size", "embeddings", "smoothing"}
 # With --weights alone, the embedding and the head get at least this many bits, as llama.cpp's head does.
 _TABLE_BITS = 6.5
+_SMALLEST_BLOCK = 32  # of any type
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class CheckpointJob:
     protected: Sequence[Path]  # the files that the result must never overwrite, besides the model's
     device: str | None = None
     workers: int | None = None
+    template: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,13 @@ def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str
     usual = vars(Settings())
     changed = [name for name, value in vars(job.rules.defaults).items() if value != usual[name]]
     refused = [*(name for name in changed if name not in _DEFAULT_SETTINGS), *graph_arguments]
+    if job.template and not job.target.takes_templates:
+        refused.append("template")
     if refused:
         raise CalibrantError(
             f"The target {job.target.name} has no use for {', '.join(refused)}. Leave that out; it takes --weights, "
-            "--max-size, --exclude, --recipe, --device and --workers, and compressed-tensors also --activations and "
-            "--block-size."
+            "--max-size, --exclude, --recipe, --device and --workers. GGUF also takes --template, and "
+            "compressed-tensors --activations and --block-size."
         )
     for rule in job.rules.rules:
         if extra := sorted(set(rule.changes) - _RULE_SETTINGS):
@@ -72,7 +76,9 @@ def requests_for(job: CheckpointJob, container: Container, stored_as: Mapping[st
 
     `stored_as` gives each tensor's name in the user's files, which differs where stacked experts were taken apart.
     """
+    stored_as = {name: name for name in container.slots} | dict(stored_as)
     _check_rules_match(job.rules, container, stored_as)
+    _check_something_divides(job, container)
     fused: dict[str, list[TypeRequest]] = {}
     substituted = []
     for slot in container.slots.values():
@@ -92,11 +98,27 @@ def requests_for(job: CheckpointJob, container: Container, stored_as: Mapping[st
 def are_excluded(rules: RuleSet, tensors: Collection[str]) -> bool:
     """Whether the rules leave all of these stacks of experts in float."""
 
-    def is_excluded(name: str) -> bool:
-        matching = rules.matching("Linear", _aliases(name))
-        return replace(rules.defaults, **(matching[-1].changes if matching else {})).exclude
+    last_rules = (_last_rule(rules, "Linear", _aliases(name)) for name in tensors)
+    return all(replace(rules.defaults, **(rule.changes if rule else {})).exclude for rule in last_rules)
 
-    return all(map(is_excluded, tensors))
+
+def _last_rule(rules: RuleSet, kind: str, names: Sequence[str]) -> Rule | None:
+    """The one that decides for a matrix, if any matches."""
+    matching = rules.matching(kind, names)
+    return matching[-1] if matching else None
+
+
+def _check_something_divides(job: CheckpointJob, container: Container) -> None:
+    slots = container.slots.values()
+    if (
+        all(list(slot.options) == [container.float_type] for slot in slots)
+        and job.rules.defaults.weights != container.float_type
+    ):
+        widths = " and ".join(map(str, sorted({slot.shape[1] for slot in slots})))
+        raise CalibrantError(
+            f"Nothing can be quantized: this model's rows have {widths} weights, and the types of {job.target.name} "
+            f"need a multiple of {_SMALLEST_BLOCK}. Write it as ONNX, or give --weights {container.float_type}."
+        )
 
 
 def check_experts_are_packed(job: CheckpointJob, container: Container, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -115,10 +137,10 @@ def _request(
     job: CheckpointJob, container: Container, slot: Slot, stored_as: Mapping[str, str]
 ) -> tuple[TypeRequest, str | None]:
     """The request for one slot, and the type that the user named for it, if any."""
-    matching = job.rules.matching(_kind(slot), _aliases(slot.name, stored_as[slot.name]))
-    changes = matching[-1].changes if matching else {}
+    rule = _last_rule(job.rules, _kind(slot), _aliases(slot.name, stored_as[slot.name]))
+    changes = rule.changes if rule else {}
     settings = replace(job.rules.defaults, **changes)
-    origin = f"the rule {matching[-1]}" if matching else "the settings"
+    origin = f"the rule {rule}" if rule else "the settings"
     is_table = slot.role in (MatrixRole.EMBEDDING, MatrixRole.HEAD)
     if settings.exclude and container.float_type not in slot.options:
         stacks = {stored_as[name] for name, each in container.slots.items() if each.role is MatrixRole.EXPERT}
@@ -131,6 +153,9 @@ def _request(
         return TypeRequest([slot], [container.float_type], f"excluded by {origin}"), None
 
     asked = settings.weights
+    if list(slot.options) == [container.float_type] and asked != container.float_type:
+        reason = f"its rows of {slot.shape[1]} weights are no multiple of {_SMALLEST_BLOCK}"
+        return TypeRequest([slot], [container.float_type], reason), None
     has_size = job.max_bytes is not None
     if asked is None and not job.target.mixes_by_default and not has_size:
         return TypeRequest([slot], [next(iter(slot.options))], "the target's default"), None

@@ -20,7 +20,7 @@ from calibrant.llm.checkpoint.recording import sections_of
 from calibrant.llm.choosing import Mix
 from calibrant.llm.container import Container
 from calibrant.llm.solving import GroupSolver, naming
-from calibrant.llm.texts import kinds_of, tokens_of
+from calibrant.llm.texts import images_of, kinds_of, tokens_of
 from calibrant.llm.work import WorkFolder
 from calibrant.support.progress import track
 
@@ -60,11 +60,12 @@ class Rounder:
 
     def _in_pieces(self, name: str, block_format: BlockFormat, gram: GramStats | None) -> Iterator[BlockMatrix]:
         device = self.model.device
+        slot = self.container.slots[name]
         hessian = Hessian(GramStats(gram.count, device.tensor(gram.gram))) if gram else None
-        rows, columns = self.container.slots[name].shape
+        rows, columns = slot.shape
         step = max(_VALUES_AT_ONCE // columns, 1)
         for start in range(0, rows, step):
-            piece = device.copy(self.model.files.read(name, slice(start, start + step)))
+            piece = device.copy(slot.in_stored_order(self.container.float_rows(name, slice(start, start + step))))
             with naming(name):
                 rounded = round_blocks(piece, block_format, hessian)
             yield rounded.in_numpy()
@@ -98,12 +99,15 @@ class Rounder:
 
         rounded_tables = {self.model.weight_name(self.model.embedding)} & set(self._formats())
         tokens = [tokens_of(window) for window in windows]
+        images = [images_of(window) for window in windows]
         streams = [Stream(window, Activations(store, {}), Activations(store, {})) for window in windows]
         contexts = {}
-        for (state, context), stream in zip(self.model.enter(tokens, self.model.files.read), streams, strict=True):
+        for (state, context), stream in zip(
+            self.model.enter(tokens, self.model.files.read, images), streams, strict=True
+        ):
             stream.exact.add(HIDDEN, state[HIDDEN])
             contexts[stream.batch.record.position] = context
-        for (state, _), stream in zip(self.model.enter(tokens, read_rounded), streams, strict=True):
+        for (state, _), stream in zip(self.model.enter(tokens, read_rounded, images), streams, strict=True):
             stream.rounded.add(HIDDEN, state[HIDDEN])
         return streams, contexts
 

@@ -22,10 +22,12 @@ from calibrant.backends.torch.layers import linear
 from calibrant.backends.torch.sections import routing_names
 from calibrant.core.algorithms.sampling import evenly_spaced_rows
 from calibrant.core.algorithms.validation import fold_of
+from calibrant.core.numerics.arrays import Array
 from calibrant.core.stats import GramStats, InputRows
 from calibrant.flow.gram import Pair, massive_row_factors
 from calibrant.llm.checkpoint.device import Device, to_host
 from calibrant.llm.checkpoint.experts import Experts, Routed
+from calibrant.llm.container import Slot
 
 # Borrowed rows for each input of a matrix. It is not tuned: fewer rows than inputs do not determine a Hessian, and
 # this halves that gap for an idle expert without outweighing a busy one.
@@ -37,6 +39,23 @@ class Observed(NamedTuple):
 
     gram: GramStats
     folds: Sequence[InputRows]  # some of its rows for each kind of text, to choose the damping by
+
+    def for_slot(self, slot: Slot) -> Observed:
+        """The same, with the input's channels in the order in which this matrix is stored."""
+        if slot.column_order is None:
+            return self
+
+        def columns(array: Array | None) -> Array | None:
+            return None if array is None else slot.in_stored_order(array)
+
+        def rows(array: Array | None) -> Array | None:
+            return None if array is None else slot.in_stored_order(array.T).T
+
+        sums = self.gram
+        gram = GramStats(sums.count, rows(columns(sums.gram)), rows(columns(sums.drift)), rows(sums.output_drift))
+        return Observed(
+            gram, [InputRows(columns(fold.values), columns(fold.error), fold.output_error) for fold in self.folds]
+        )
 
 
 class ExpertInputs:

@@ -27,7 +27,7 @@ from calibrant.flow.walk import temporary_store
 from calibrant.llm.checkpoint.calls import HIDDEN, State
 from calibrant.llm.checkpoint.gradients import LayerTrace, backward, tracing
 from calibrant.llm.checkpoint.model import BatchContext, CheckpointModel, DecoderLayer
-from calibrant.llm.texts import tokens_of
+from calibrant.llm.texts import images_of, tokens_of
 from calibrant.support.parallel import parallel_map
 from calibrant.support.progress import track
 
@@ -45,13 +45,15 @@ class MatrixSensitivity:
     inputs: torch.Tensor  # |g| x, with a row for each token
     rows: torch.Tensor  # the sum of g^2 |x|^2, for each row of the matrix
     gradients: torch.Tensor | None = None  # g, where the rows may make up for each other
+    largest_inputs: torch.Tensor | None = None  # the x that has the largest value, from each window
 
     @classmethod
     def of_layer(cls, trace: LayerTrace, keeps_gradients: bool) -> MatrixSensitivity:
         squares = trace.gradients**2
         input_energy = (trace.inputs**2).sum(dim=1)
         inputs = trace.inputs * squares.sum(dim=1, keepdim=True).sqrt()
-        return cls(inputs, input_energy @ squares, trace.gradients if keeps_gradients else None)
+        largest = trace.inputs[trace.inputs.abs().amax(dim=1).argmax()[None]]
+        return cls(inputs, input_energy @ squares, trace.gradients if keeps_gradients else None, largest)
 
     @classmethod
     def of_embedding(cls, tokens: torch.Tensor, gradient: torch.Tensor, vocabulary_size: int) -> MatrixSensitivity:
@@ -62,8 +64,14 @@ class MatrixSensitivity:
     @classmethod
     def joined(cls, parts: Sequence[MatrixSensitivity]) -> MatrixSensitivity:
         rows = torch.stack([part.rows for part in parts]).sum(dim=0)
-        gradients = [part.gradients for part in parts if part.gradients is not None]
-        return cls(torch.cat([part.inputs for part in parts]), rows, torch.cat(gradients) if gradients else None)
+        gradients = _joined([part.gradients for part in parts])
+        largest_inputs = _joined([part.largest_inputs for part in parts])
+        return cls(torch.cat([part.inputs for part in parts]), rows, gradients, largest_inputs)
+
+
+def _joined(parts: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+    present = [part for part in parts if part is not None]
+    return torch.cat(present) if present else None
 
 
 @dataclass
@@ -116,6 +124,7 @@ def sensitivities(
 
 def _pieces(windows: Sequence[Batch]) -> list[np.ndarray]:
     """The openings of evenly spaced windows, so that the user's text and the generated text both count."""
+    windows = [window for window in windows if not images_of(window)]  # an image cannot be cut short
     length = max(_SHORTEST_PIECE, TOKENS // len(windows))
     openings = [tokens_of(window)[:, :length] for window in windows]
     count = min(math.ceil(len(openings) * TOKENS / sum(each.size for each in openings)), len(openings))

@@ -57,7 +57,7 @@ class GroupSolver:
         rounded = self._solve_together(list(names.values()), observed, gain)
         if self.smooths:
             self.solved.update({layer: rounded[name].in_numpy() for layer, name in names.items()})
-        matrices = dict(zip(names, parallel_map(BlockMatrix.dequantize, list(rounded.values())), strict=True))
+        matrices = dict(zip(names, self._values_of(rounded).values(), strict=True))
         return matrices if gain is None else {name: each * model.device.tensor(gain) for name, each in matrices.items()}
 
     def _solve_experts(self, name: str, kinds: Sequence[Sequence[Pair]]) -> dict[str, torch.Tensor]:
@@ -66,7 +66,8 @@ class GroupSolver:
         inputs = ExpertInputs(name, experts, kinds, model.device)
 
         def matrices(names: Sequence[str], observed: Observed) -> dict[str, torch.Tensor]:
-            return {each: rounded.dequantize() for each, rounded in self._solve_together(names, observed).items()}
+            rounded = [name for name in names if name in self.formats]
+            return self._values_of(self._solve_together(rounded, observed)) if rounded else {}
 
         def solve(number: int) -> dict[str, torch.Tensor]:
             expert = experts.members[number]
@@ -82,7 +83,11 @@ class GroupSolver:
     ) -> dict[str, BlockMatrix]:
         """Rounds and stores the matrices that read one input."""
         model = self.decoder_layer.model
-        weights = {name: model.loaded_matrix(name) for name in names}
+        slots = self.container.slots
+        if len(names) > 1 and any(slots[name].column_order is not None for name in names):
+            return {name: self._solve_together([name], observed)[name] for name in names}
+        observed = observed.for_slot(slots[names[0]]) if observed else None
+        weights = {name: slots[name].in_stored_order(model.loaded_matrix(name)) for name in names}
         if gain is not None:
             weights = {name: matrix / model.device.tensor(gain) for name, matrix in weights.items()}
         block_sizes = {name: block_size_of(self.formats[name], weights[name]) for name in names}
@@ -97,8 +102,16 @@ class GroupSolver:
             row_feedback = self.work.row_feedback(name, model.device.tensor)
             with naming(name):
                 rounded[name] = round_blocks(weights[name], self.formats[name], hessian, strength, row_feedback)
-        parallel_map(lambda name: self.container.store(self.work.shards, name, [rounded[name].in_numpy()]), names)
+        parallel_map(lambda name: self.container.store(self.work.shards, name, [rounded[name]]), names)
         return {name: rounded[name] for name in names}
+
+    def _values_of(self, rounded: Mapping[str, BlockMatrix]) -> dict[str, torch.Tensor]:
+        """As the model multiplies by them."""
+
+        def values(name: str) -> torch.Tensor:
+            return self.container.slots[name].in_own_order(rounded[name].dequantize())
+
+        return dict(zip(rounded, parallel_map(values, list(rounded)), strict=True))
 
     def _smooth(self, group: Sequence[Layer], gram: GramStats) -> np.ndarray | None:
         """Stores the producer of the group's input with the gain, and gives that. Without a producer there is none."""

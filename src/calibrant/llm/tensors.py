@@ -28,23 +28,23 @@ def float_tensor(source: FloatCheckpoint, shards: Shards, name: str, dtype: DTyp
     shape = source.shapes[name]
     replaced = shards.values(name)
     if replaced is not None:
-        return _narrowed(name, replaced.reshape(shape), dtype)
+        return narrowed(name, replaced.reshape(shape), dtype)
     if not shape:
-        return _narrowed(name, source.read(name), dtype)
+        return narrowed(name, source.read(name), dtype)
     tensor = np.empty(shape, dtype)
     for rows in row_chunks(shape):
-        tensor[rows] = _narrowed(name, source.read(name, rows), dtype)
+        tensor[rows] = narrowed(name, source.read(name, rows), dtype)
     return tensor
 
 
-def _narrowed(name: str, values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+def narrowed(name: str, values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     if values.dtype == dtype:
         return values
     with np.errstate(over="ignore"):
-        narrowed = values.astype(dtype)
-    if (np.isinf(narrowed) & ~np.isinf(values)).any():
-        raise CalibrantError(f"{name!r} has values too large for {narrowed.dtype}. Check the checkpoint for damage.")
-    return narrowed
+        result = values.astype(dtype)
+    if (np.isinf(result) & ~np.isinf(values)).any():
+        raise CalibrantError(f"{name!r} has values too large for {result.dtype}. Check the checkpoint for damage.")
+    return result
 
 
 def are_tied(source: FloatCheckpoint, embedding: str, head: str) -> bool:

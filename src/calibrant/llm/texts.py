@@ -5,32 +5,37 @@ from __future__ import annotations
 import inspect
 import math
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
 
 from calibrant.core.stats import BatchRecord
-from calibrant.data import Batch, Data, InputSpec, Sample, batches, complete_data
+from calibrant.data import Batch, Data, Feed, InputSpec, Sample, batches, complete_data
+from calibrant.data.drawing import draw
 from calibrant.data.model_config import read_model_config
+from calibrant.data.pictures import has_images, illustrated_chats
 from calibrant.data.split import Splitter, skimmed_batches
 from calibrant.data.tokenizer import Tokenizer
 from calibrant.errors import CalibrantError, warn
 from calibrant.evaluate.verdict import SampleRole
 from calibrant.flow.walk import rows_to_walk
 from calibrant.llm.checkpoint.model import CheckpointModel
+from calibrant.llm.checkpoint.vision import Images
+from calibrant.llm.illustrations import ChatProcessor
 from calibrant.llm.prompts import can_generate, generated_windows
 
 TOKENS = "input_ids"
 SPECS = (InputSpec(TOKENS, np.dtype(np.int64), ("batch", "tokens")),)
 
-_WINDOW = 512  # tokens, of text that does not come from the user
+WINDOW = 512  # tokens, of text that does not come from the user
 # Generated tokens for each of the user's. More keep other kinds of text closer, at the cost of time and of their kind.
 _GENERATED_SHARE = 0.25
 _HELD_OUT_TOKENS = 4096  # of generated text
 _CODE_TOKENS = 2048
-_GENERATED = "generated text"  # begins the origin of such a window
+_GENERATED = (Sample("generated text"),)  # the samples of such a window
+_CODE = (Sample("Python code"),)
 _FEWEST_TOKENS = 2048  # of calibration text; with fewer, the model generates the rest
 
 
@@ -42,6 +47,25 @@ class Texts:
 
 def tokens_of(window: Batch) -> np.ndarray:
     return window.feed[TOKENS]
+
+
+def images_of(window: Batch) -> Images:
+    return {name: array for name, array in window.feed.items() if name != TOKENS}
+
+
+def is_code(window: Batch) -> bool:
+    return window.samples == _CODE
+
+
+def first_reported(window: Batch, model: CheckpointModel) -> int:
+    """What a model predicts within an image means nothing, so the places that count follow the last one."""
+    if not images_of(window):
+        return 0
+    return int(np.flatnonzero(tokens_of(window)[0] == model.module.config.image_token_id)[-1]) + 1
+
+
+def reported_part(window: Batch, model: CheckpointModel) -> Batch:
+    return replace(window, feed={TOKENS: tokens_of(window)[:, first_reported(window, model) :]})
 
 
 def token_count(windows: Iterable[Batch]) -> int:
@@ -68,7 +92,20 @@ def completed(data: Data | None, model: CheckpointModel) -> Data | None:
 
 def windows_of(data: Data, model: CheckpointModel) -> Iterator[Batch]:
     """All of the data."""
-    return _windows(batches(data, SPECS), model)
+    return _windows(_illustrated(data, model) if _sees(data, model) else batches(data, SPECS), model)
+
+
+def _sees(data: Data, model: CheckpointModel) -> bool:
+    return model.files.takes_images and has_images(data)
+
+
+def _illustrated(data: Data, model: CheckpointModel, wanted: Callable[[int], bool] | None = None) -> Iterator[Batch]:
+    """A batch for each chat. Images take long to prepare, so only those at the `wanted` positions are."""
+    processor = ChatProcessor(model.files.folder.path)
+    chats = draw(illustrated_chats(data), data.max_batches) if data.max_batches else illustrated_chats(data)
+    for position, chat in enumerate(chats):
+        if wanted is None or wanted(position):
+            yield Batch(BatchRecord(position, 0, 1, chat.origin), processor.inputs(chat), (Sample(chat.origin),))
 
 
 def _windows(stream: Iterable[Batch], model: CheckpointModel) -> Iterator[Batch]:
@@ -86,7 +123,8 @@ def _windows(stream: Iterable[Batch], model: CheckpointModel) -> Iterator[Batch]
         if positions and tokens.shape[1] > positions:
             raise CalibrantError(f"{origin} has more tokens than the model's {positions} positions. Give --max-length.")
         for row in range(batch.record.samples):
-            yield _window(count, tokens[row : row + 1], origin, batch.samples[row : row + 1])
+            count = max(count, batch.record.position)
+            yield _window(count, {**batch.feed, TOKENS: tokens[row : row + 1]}, origin, batch.samples[row : row + 1])
             count += 1
 
 
@@ -97,7 +135,8 @@ def given_texts(model: CheckpointModel, data: Data | None, hold_out: bool) -> Te
     needed = math.inf if data.max_batches else _tokens_to_walk(model)
     # However short the text, some is held out: rounding is fitted so closely that its own text says little.
     splitter = Splitter(hold_out=hold_out, walk_share=lambda window: tokens_of(window).size / needed, fewest=1)
-    splitter.skim(_windows(skimmed_batches(data, SPECS), model))
+    stream = _illustrated(data, model, splitter.must_see) if _sees(data, model) else skimmed_batches(data, SPECS)
+    splitter.skim(_windows(stream, model))
     calibration = splitter.split().walking
     if token_count(calibration) < _FEWEST_TOKENS and not can_generate(model):
         warn(
@@ -134,11 +173,13 @@ def generate(model: CheckpointModel, count: int, hold_out: bool) -> list[np.ndar
 
 def with_generated(given: Texts, generated: Sequence[np.ndarray], hold_out: bool) -> Texts:
     first = max((window.record.position + 1 for window in given.calibration), default=0)
-    windows = [_window(first + index, tokens, f"{_GENERATED} {index + 1}") for index, tokens in enumerate(generated)]
+    windows = [
+        _window(first + index, {TOKENS: tokens}, "generated text", _GENERATED) for index, tokens in enumerate(generated)
+    ]
     if not hold_out:
         return replace(given, calibration=[*given.calibration, *windows])
-    held_out = first_tokens(reversed(windows), _HELD_OUT_TOKENS)
-    return Texts(windows[: -len(held_out)], held_out)
+    held_out = first_tokens(reversed(windows[1:]), _HELD_OUT_TOKENS)
+    return Texts([*given.calibration, *windows[: len(windows) - len(held_out)]], [*held_out, *given.held_out])
 
 
 def tokens_to_verify(given: Texts) -> int:
@@ -148,17 +189,21 @@ def tokens_to_verify(given: Texts) -> int:
 
 
 def kinds_of(windows: Sequence[Batch]) -> list[list[int]]:
-    """The numbers of the user's windows, and those of the generated ones, where there are any."""
-    is_generated = [window.record.origin.startswith(_GENERATED) for window in windows]
-    kinds = [[index for index, each in enumerate(is_generated) if each == wanted] for wanted in (False, True)]
-    return [kind for kind in kinds if kind]
+    """The numbers of the user's windows with and without images, and of the generated ones, where there are any."""
+    kinds: dict[tuple[bool, bool], list[int]] = {}
+    for index, window in enumerate(windows):
+        kinds.setdefault((window.samples == _GENERATED, bool(images_of(window))), []).append(index)
+    return list(kinds.values())
 
 
 def describe(given: Texts, texts: Texts) -> str:
     """Where the calibration tokens came from."""
     from_data = token_count(given.calibration)
     generated = token_count(texts.calibration) - from_data
-    return f"Calibrated on {from_data:,} tokens of the data, and {generated:,} that the float model generated."
+    illustrated = sum(bool(images_of(window)) for window in given.calibration)
+    with_images = f" ({illustrated} samples with images)" if illustrated else ""
+    of_data = f"{from_data:,} tokens of the data{with_images}"
+    return f"Calibrated on {of_data}, and {generated:,} that the float model generated."
 
 
 def to_report_on(texts: Texts) -> tuple[Sequence[Batch], SampleRole, bool]:
@@ -178,7 +223,10 @@ def code_windows(model: CheckpointModel, most_tokens: int) -> list[Batch]:
     code = tokenizer.bare_ids(inspect.getsource(textwrap))[: min(_CODE_TOKENS, most_tokens)]
     length = _window_length(model) - len(opening)
     pieces = [opening + code[start : start + length] for start in range(0, len(code), length)]
-    return [_window(index, np.array([piece], np.int64), "Python code") for index, piece in enumerate(pieces)]
+    return [
+        _window(index, {TOKENS: np.array([piece], np.int64)}, "Python code", _CODE)
+        for index, piece in enumerate(pieces)
+    ]
 
 
 def _tokens_to_walk(model: CheckpointModel) -> int:
@@ -186,9 +234,9 @@ def _tokens_to_walk(model: CheckpointModel) -> int:
 
 
 def _window_length(model: CheckpointModel) -> int:
-    return min(_WINDOW, read_model_config(model.files.folder.path).max_positions or _WINDOW)
+    return min(WINDOW, read_model_config(model.files.folder.path).max_positions or WINDOW)
 
 
-def _window(position: int, tokens: np.ndarray, origin: str, samples: Sequence[Sample] = ()) -> Batch:
-    digest = xxhash.xxh3_64_intdigest(tokens.tobytes())
-    return Batch(BatchRecord(position, digest, 1, origin), {TOKENS: tokens}, tuple(samples) or (Sample(origin),))
+def _window(position: int, feed: Feed, origin: str, samples: Sequence[Sample]) -> Batch:
+    digest = xxhash.xxh3_64_intdigest(b"".join(array.tobytes() for array in feed.values()))
+    return Batch(BatchRecord(position, digest, 1, origin), feed, tuple(samples) or (Sample(origin),))

@@ -33,6 +33,8 @@ class WorkFolder:
         self._folder = folder
         self.shards = Shards(folder / "parts")
         self.draft = folder / "draft"  # the whole model, while it is verified
+        self.template = folder / "template.gguf"  # where llama.cpp's converter writes one
+        self.scratch = folder / "scratch"  # for what a killed run need not keep
 
     def save(self, name: str, arrays: Arrays) -> None:
         with atomic_write(self._file(name)) as temporary, temporary.open("wb") as file:
@@ -106,7 +108,7 @@ def _begin(folder: Path, job_digest: str, resume: bool) -> None:
     if earlier is not None:
         check_version(earlier.get("format_version"), FORMAT_VERSION, folder / _JOB)
         if earlier.get("job") == job_digest:
-            for leftover in [work.draft, *folder.rglob(".*.partial")]:
+            for leftover in [work.draft, work.scratch, *folder.rglob(".*.partial")]:
                 remove(leftover)
             return
         if resume or work.shards.types():

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
@@ -63,8 +64,14 @@ class ImageReader:
         return brightest
 
 
+def decoded_image(content: BinaryIO, origin: str) -> Image.Image:
+    """In RGB, from the bytes that a record holds."""
+    with _opened(content, f"The image in {origin}") as stored:
+        return ImageOps.exif_transpose(stored).convert("RGBA").convert("RGB")
+
+
 @contextmanager
-def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
+def _opened(file: Path | BinaryIO, name: str | None = None) -> Iterator[ImageFile.ImageFile]:
     try:
         with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
             image = Image.open(file, formats=_FORMATS)
@@ -73,4 +80,4 @@ def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
     except CalibrantError:
         raise
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
-        raise CalibrantError(f"{file} cannot be read as an image ({error}). Repair or remove it.") from error
+        raise CalibrantError(f"{name or file} cannot be read as an image ({error}). Repair or remove it.") from error

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,15 +18,11 @@ from calibrant.llm.checkpoint.model import DecoderLayer
 _INT8 = torch.iinfo(torch.int8)
 
 
-def rounding_inputs(layers: Collection[nn.Module]) -> AbstractContextManager[None]:
-    """These layers read their inputs as compressed-tensors rounds them: in int8, with a scale for each token."""
-
-    def round_and_run(forward: Callable[..., Any], inputs: torch.Tensor) -> torch.Tensor:
-        peak = inputs.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(inputs.dtype).eps)
-        scale = peak / ((_INT8.max - _INT8.min) / 2)
-        return forward((inputs / scale).round_().clamp_(_INT8.min, _INT8.max).mul_(scale))
-
-    return forwards_replaced({layer: partial(round_and_run, layer.forward) for layer in layers})
+def int8_for_each_token(inputs: torch.Tensor) -> torch.Tensor:
+    """A layer's input as compressed-tensors rounds it."""
+    peak = inputs.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(inputs.dtype).eps)
+    scale = peak / ((_INT8.max - _INT8.min) / 2)
+    return (inputs / scale).round_().clamp_(_INT8.min, _INT8.max).mul_(scale)
 
 
 def find_producer(decoder_layer: DecoderLayer, group: Sequence[str], candidates: Sequence[str]) -> str | None:

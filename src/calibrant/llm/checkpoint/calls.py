@@ -57,6 +57,7 @@ class LayerArguments:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     hidden_by_keyword: bool
+    added: torch.Tensor | None = None  # to the hidden states on their way here, as Qwen3-VL adds more of an image
 
     @classmethod
     def split(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, LayerArguments]:
@@ -69,10 +70,11 @@ class LayerArguments:
     def run(self, layer_module: nn.Module, state: State, gives: Mapping[str, str]) -> dict[str, torch.Tensor]:
         """The tensors that the decoder layer makes. `gives` names the carried ones by their place in `left_by`."""
         call = map_leaves(lambda _, leaf: state[leaf] if isinstance(leaf, Carried) else leaf, self)
+        hidden = state[HIDDEN] if self.added is None else state[HIDDEN] + self.added
         if self.hidden_by_keyword:
-            result = layer_module(**{_HIDDEN_KEYWORD: state[HIDDEN]}, **call.kwargs)
+            result = layer_module(**{_HIDDEN_KEYWORD: hidden}, **call.kwargs)
         else:
-            result = layer_module(state[HIDDEN], *call.args, **call.kwargs)
+            result = layer_module(hidden, *call.args, **call.kwargs)
         carried = {gives[place]: tensor for place, tensor in call.left_by(result).items() if place in gives}
         return {HIDDEN: first_output(result), **carried}
 

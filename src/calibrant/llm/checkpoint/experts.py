@@ -43,7 +43,8 @@ class Experts:
     def matrix(self, name: str) -> torch.Tensor:
         """A float matrix, while its decoder layer is loaded."""
         stack, expert, part, parts = self._places[name]
-        return getattr(self.module, stack)[expert].chunk(parts)[part]
+        matrices = getattr(self.module, stack)[expert]
+        return (matrices.T if self.module.is_transposed else matrices).chunk(parts)[part]
 
     def routed(self, chosen: torch.Tensor, weights: torch.Tensor) -> list[Routed]:
         """For each expert. Both arguments have a row for each token, and a column for each expert that it goes to."""
@@ -56,7 +57,7 @@ class Experts:
 
     def activations(self, multiply: Multiply, expert: Expert, rows: torch.Tensor) -> torch.Tensor:
         """What an expert's last matrix reads."""
-        projected = torch.cat([multiply(name, rows) for name in expert.first], dim=-1)
+        projected = self._biased(expert.first[0], torch.cat([multiply(name, rows) for name in expert.first], dim=-1))
         return self.module._apply_gate(projected) if self.module.has_gate else self.module.act_fn(projected)
 
     def run(
@@ -66,7 +67,8 @@ class Experts:
 
         def output_of(task: tuple[Expert, Routed]) -> torch.Tensor:
             expert, routed = task
-            return multiply(expert.down, self.activations(multiply, expert, hidden[routed.tokens])) * routed.weights
+            output = multiply(expert.down, self.activations(multiply, expert, hidden[routed.tokens]))
+            return self._biased(expert.down, output) * routed.weights
 
         tasks = [task for task in zip(self.members, self.routed(chosen, weights), strict=True) if len(task[1].tokens)]
         # Gradients are traced by thread, so with them the experts run on this one.
@@ -82,6 +84,11 @@ class Experts:
 
     def multiplying(self, rounded: Mapping[str, torch.Tensor]) -> Multiply:
         return lambda name, rows: linear(rows, rounded[name] if name in rounded else self.matrix(name))
+
+    def _biased(self, name: str, output: torch.Tensor) -> torch.Tensor:
+        """An expert's output from the stack that holds this matrix, with its bias."""
+        stack, expert, *_ = self._places[name]
+        return output + getattr(self.module, f"{stack}_bias")[expert] if self.module.has_bias else output
 
     @cached_property
     def _places(self) -> Mapping[str, tuple[str, int, int, int]]:

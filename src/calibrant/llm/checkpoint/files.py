@@ -27,12 +27,25 @@ class CheckpointFiles:
         self.name = folder.name
         check_layer_counts(folder)
         self.config = _causal_config(folder)
+        self.takes_images = _takes_images(self.config)
+        self.is_causal_lm = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        self.auto_class = (
+            transformers.AutoModelForCausalLM if self.is_causal_lm else transformers.AutoModelForImageTextToText
+        )
         self.config_json: Mapping[str, Any] = folder.config
         self._hold(tensors_of(folder))
+        if folder.pools_tokens and not any(name.endswith("lm_head.weight") for name in self.shapes):
+            self.config.tie_word_embeddings = True  # an embedding model needs no head, and llama.cpp ties a missing one
         if packed := next((name for name, dtype in self.dtypes.items() if dtype == np.int8), None):
             raise CalibrantError(
                 f"{self.name} stores {packed!r} as I8, so it is quantized already. Give the float checkpoint."
             )
+
+    def with_vision(self) -> CheckpointFiles:
+        """To be loaded with its vision encoder, also where transformers has a class for its language model alone."""
+        other = copy.copy(self)
+        other.auto_class = transformers.AutoModelForImageTextToText
+        return other
 
     def seen_as(
         self, tensors: Mapping[str, StoredTensor], config_json: Mapping[str, Any] | None = None
@@ -73,6 +86,11 @@ class CheckpointFiles:
         self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
 
 
+def _takes_images(config: Any) -> bool:
+    is_listed = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_listed and getattr(config, "vision_config", None) is not None
+
+
 def _causal_config(model: ModelFolder) -> Any:
     if "quantization_config" in model.config:
         raise CalibrantError(f"{model.name} is quantized already. Give the float checkpoint.")
@@ -86,7 +104,8 @@ def _causal_config(model: ModelFolder) -> Any:
         ) from error
     declared = config.architectures or []
     has_other_head = any(name.endswith(("Classification", "QuestionAnswering", "MaskedLM")) for name in declared)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+    generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _takes_images(config)
+    is_causal = generates and not config.is_encoder_decoder
     # BERT and its like are causal only where their config says so.
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         is_causal = is_causal and getattr(config, "is_decoder", False)

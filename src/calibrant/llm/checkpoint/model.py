@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,10 @@ from calibrant.llm.checkpoint.calls import (
 from calibrant.llm.checkpoint.device import Device, to_host
 from calibrant.llm.checkpoint.experts import Expert, Experts, Multiply
 from calibrant.llm.checkpoint.files import CheckpointFiles
-from calibrant.llm.checkpoint.parameters import Parameters, Read
+from calibrant.llm.checkpoint.parameters import Held, Parameters, Read
 from calibrant.llm.checkpoint.probe import Probe, Probed
-from calibrant.llm.checkpoint.stacks import is_plain_experts, stacks_of
+from calibrant.llm.checkpoint.stacks import is_experts, stacks_of
+from calibrant.llm.checkpoint.vision import Images, Vision
 
 _PROBE_TOKENS = 8
 _final_hidden: ContextVar[torch.Tensor] = ContextVar("the hidden states that this thread turns into logits")
@@ -91,14 +93,15 @@ class CheckpointModel:
         self.device = device or Device.named()
         self.parameters = Parameters(files, self.device)
         self.module = self.parameters.module
-        self.decoder_layers = _decoder_layers(self.module, files.name)
+        self._vision = Vision(self.parameters, files, self.device)
+        self.decoder_layers = _decoder_layers(self.module, self._vision.encoders, files.name)
         names = {part: name for name, part in self.module.named_modules()}
         self.embedding = names[self.module.get_input_embeddings()]
         self.head = names.get(self.module.get_output_embeddings())
         self.layers = {name: part for part, name in names.items() if _is_linear(part) and self.weight_name(name)}
         self.experts = {name: found for part, name in names.items() if (found := self._experts_in(name, part))}
         self._inner = {name: self.parameters.names_in(name) for name in self.decoder_layers}
-        self._outer = self.parameters.names_in("").difference(*self._inner.values())
+        self._outer = self.parameters.names_in("").difference(self._vision.parameter_names, *self._inner.values())
 
     @property
     def depth(self) -> int:
@@ -148,6 +151,10 @@ class CheckpointModel:
         axis = output_axis(self.layers[self.layer_of[name].name]) if name in self.layer_of else 0
         return self.device.tensor(self.files.read(name)).movedim(axis, 0)
 
+    def product(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        """A `Multiply` by a `loaded_matrix`, on all cores."""
+        return self.device.linear(rows, self.loaded_matrix(name))
+
     def multiplying(self, anatomies: Sequence[Anatomy], multiply: Multiply) -> AbstractContextManager[None]:
         """Within this context, the linear layers and experts of these decoder layers get their products from there."""
 
@@ -167,26 +174,25 @@ class CheckpointModel:
             }
         return forwards_replaced(forwards)
 
-    def check(self) -> None:
-        """Raise if the model gives NaN, or cannot be run layer by layer. The first call reads all weights."""
-        _ = self._probed
-
     @cached_property
     def anatomies(self) -> Sequence[Anatomy]:
-        """One for each decoder layer."""
+        """One for each decoder layer. It reads all weights, and refuses a model that cannot be run layer by layer."""
         last = Anatomy([[self.head]] if self.head and self.head in self.layers else [])
         return [*(probed.anatomy for probed in self._probed), last]
 
-    def enter(self, batches: Sequence[np.ndarray], read: Read) -> Iterator[tuple[State, BatchContext]]:
-        """For each batch of tokens, the input of the first decoder layer. Exhaust it before any other use."""
+    def enter(
+        self, batches: Sequence[np.ndarray], read: Read, images: Sequence[Images] = ()
+    ) -> Iterator[tuple[State, BatchContext]]:
+        """For each batch of tokens with its images, the first decoder layer's input. Exhaust it before other use."""
         handovers = [probed.handover for probed in self._probed]
         with self.parameters.loaded(self._without([self.head], but=self.embedding), read):
-            for tokens in batches:
-                hidden, context = self._enter(self.device.copy(tokens), handovers)
+            for tokens, seen in zip_longest(batches, images):
+                with self._vision.seeing(seen) as arguments:
+                    hidden, context = self._enter(self.device.copy(tokens), handovers, arguments)
                 yield {HIDDEN: to_host(hidden)}, context
 
     @contextmanager
-    def loaded(self, index: int, read: Read) -> Iterator[DecoderLayer]:
+    def loaded(self, index: int, read: Read, held: Held | None = None) -> Iterator[DecoderLayer]:
         """Holds the decoder layer's weights for as long as the context lasts."""
         states = [*(probed.state for probed in self._probed), {HIDDEN: self._probed[-1].output}, {HIDDEN: None}]
         example = (states[index], BatchContext(self._probe_tokens, [probed.call for probed in self._probed]))
@@ -197,7 +203,7 @@ class CheckpointModel:
             def forward(state: State, context: BatchContext) -> State:
                 return context.calls[index].run(layer_module, state, self._probed[index].handover.gives)
 
-            with self.parameters.loaded(self._inner[name], read):
+            with self.parameters.loaded(self._inner[name], read, held):
                 yield DecoderLayer(self, index, forward, handed_on, example)
             return
 
@@ -207,7 +213,7 @@ class CheckpointModel:
         pairs = zip(self.decoder_layers.values(), self._probed, strict=True)
         stand_ins = {layer_module: partial(give_final_hidden, probed.handover) for layer_module, probed in pairs}
         tables = [name for name, part in self.module.named_modules() if isinstance(part, nn.Embedding)]
-        with self.parameters.loaded(self._without(tables, but=self.head), read), forwards_replaced(stand_ins):
+        with self.parameters.loaded(self._without(tables, but=self.head), read, held), forwards_replaced(stand_ins):
             yield DecoderLayer(self, index, self._logits, handed_on, example)
 
     @contextmanager
@@ -227,9 +233,10 @@ class CheckpointModel:
 
     def _experts_in(self, name: str, part: nn.Module) -> Experts | None:
         """Those of this part, if it is a mixture's and the checkpoint has a name for each matrix."""
-        if not is_plain_experts(part):
+        if not is_experts(part):
             return None
-        first, down = (self.parameters.stacked_names(f"{name}.{stack}") for stack in stacks_of(part))
+        is_transposed = bool(part.is_transposed)
+        first, down = (self.parameters.stacked_names(f"{name}.{stack}", is_transposed) for stack in stacks_of(part))
         if not first or len(first) != len(down):
             return None
         return Experts(part, [Expert(names, down_name) for names, (down_name,) in zip(first, down, strict=True)])
@@ -252,21 +259,24 @@ class CheckpointModel:
             _final_hidden.reset(token)
 
     @torch.no_grad()
-    def _enter(self, tokens: torch.Tensor, handovers: Sequence[Handover]) -> tuple[torch.Tensor, BatchContext]:
+    def _enter(
+        self, tokens: torch.Tensor, handovers: Sequence[Handover], images: Mapping[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, BatchContext]:
         """Each decoder layer hands on what it got, so whatever the model does between them shows in the result."""
         calls: list[LayerArguments] = []
         inputs: list[torch.Tensor] = []
 
         def note_call(*args: Any, **kwargs: Any) -> Any:
             hidden, call = LayerArguments.split(args, kwargs)
+            is_changed = bool(images and inputs) and not torch.equal(hidden, inputs[-1])
+            calls.append(marked(replace(call, added=hidden - inputs[-1]) if is_changed else call, {}))
             inputs.append(hidden)
-            calls.append(marked(call, {}))
             if len(calls) == len(handovers):
                 raise Interrupt
-            return handovers[len(calls) - 1].imitate(call, hidden)
+            return handovers[len(calls) - 1].imitate(call, hidden.clone() if images else hidden)
 
         with forwards_replaced(dict.fromkeys(self.decoder_layers.values(), note_call)), suppress(Interrupt):
-            self.module(input_ids=tokens, use_cache=False)
+            self.module(input_ids=tokens, use_cache=False, **images)
         return inputs[0], BatchContext(tokens, calls)
 
     @property
@@ -304,7 +314,7 @@ class CheckpointModel:
     def _enters_alike(self, tokens: torch.Tensor, probed: Sequence[Probed]) -> bool:
         """Whether the decoder layers' other arguments are the same when the decoder layers before them do not run."""
         try:
-            _, entered = self._enter(tokens, [each.handover for each in probed])
+            _, entered = self._enter(tokens, [each.handover for each in probed], {})
         except (AttributeError, TypeError):  # the model computes with what a decoder layer returned
             return False
         really = BatchContext(tokens, [each.call for each in probed])
@@ -316,12 +326,13 @@ def _is_linear(part: nn.Module) -> bool:
     return isinstance(part, nn.Linear) or is_transposed_linear(part)
 
 
-def _decoder_layers(module: nn.Module, model_name: str) -> Mapping[str, nn.Module]:
-    """The members of the list that holds the most parameters, by name."""
+def _decoder_layers(module: nn.Module, encoders: Sequence[str], model_name: str) -> Mapping[str, nn.Module]:
+    """The members of the list that holds the most parameters, outside the encoders, by name."""
+    prefixes = tuple(f"{encoder}." for encoder in encoders)
     sizes = {
         name: sum(parameter.numel() for parameter in part.parameters())
         for name, part in module.named_modules()
-        if isinstance(part, nn.ModuleList) and len(part)
+        if isinstance(part, nn.ModuleList) and len(part) and not name.startswith(prefixes)
     }
     if not sizes:
         raise CalibrantError(f"{model_name} has no list of decoder layers. Check the number of layers in its config.")

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import nn
 from transformers.core_model_loading import WeightConverter, dot_natural_key
 
@@ -31,6 +30,9 @@ _SECONDS_BETWEEN_TRIMS = 0.25  # each takes some milliseconds, and makes the nex
 Read = Callable[[str], np.ndarray]
 """Gives a tensor by its name in the checkpoint: as the checkpoint has it, or as a written file does."""
 
+Held = dict[str, torch.Tensor]
+"""Keeps the parameters that were loaded, for the next time."""
+
 
 @dataclass(frozen=True)
 class _Conversion:
@@ -45,11 +47,11 @@ class Parameters:
     """The module, whose parameters take no memory and hold NaN, except while they are `loaded`."""
 
     def __init__(self, files: CheckpointFiles, device: Device) -> None:
-        check_config_fits(files.folder, lambda: _empty_module(files.config))
+        check_config_fits(files.folder, lambda: _empty_module(files))
         self._device = device
         self._trimmed_at = time.monotonic()
         self._shapes = files.shapes
-        self.module = _empty_module(files.config)
+        self.module = _empty_module(files)
         # A tied parameter has several names in the module, and is known here by the first.
         self._aliases: dict[str, list[str]] = {}
         first_names: dict[nn.Parameter, str] = {}
@@ -71,7 +73,7 @@ class Parameters:
         aliases = self._aliases[self._first_name[name]] if name in self._first_name else []
         return next((self._stored_names[alias] for alias in aliases if alias in self._stored_names), None)
 
-    def stacked_names(self, name: str) -> list[tuple[str, ...]]:
+    def stacked_names(self, name: str, is_transposed: bool) -> list[tuple[str, ...]]:
         """For a stack that is joined from its experts' matrices as they are stored, each expert's names. Else none."""
         conversion = self._conversions.get(name)
         if conversion is None:
@@ -79,7 +81,8 @@ class Parameters:
         patterns = conversion.converter.source_patterns
         kinds = [[stored for stored, matched in conversion.stored if matched == pattern] for pattern in patterns]
         kinds = [names for names in kinds if names]
-        count, rows, columns = self.module.get_parameter(name).shape
+        count, *sides = self.module.get_parameter(name).shape
+        rows, columns = reversed(sides) if is_transposed else sides
         is_plain = all(
             len(names) == count and all(self._shapes[each] == (rows // len(kinds), columns) for each in names)
             for names in kinds
@@ -92,11 +95,15 @@ class Parameters:
         return {self._first_name[name] for name, _ in parameters}
 
     @contextmanager
-    def loaded(self, names: Collection[str], read: Read) -> Iterator[None]:
+    def loaded(self, names: Collection[str], read: Read, held: Held | None = None) -> Iterator[None]:
         """These parameters have their values, in float32 on the device, for as long as the context lasts."""
-        names = list(names)
+        values = {} if held is None else held
+        missing = [name for name in names if name not in values]
         try:
-            parallel_map(lambda name: self._assign(name, self._values(name, read)), names)
+            values.update(zip(missing, parallel_map(lambda name: self._values(name, read), missing), strict=True))
+            for name in names:
+                self._assign(name, values[name])
+            del values
             yield
         finally:
             for name in names:
@@ -149,7 +156,7 @@ class Parameters:
                 )
 
 
-def _empty_module(config: Any) -> Any:
+def _empty_module(files: CheckpointFiles) -> Any:
     """Parameters go to the meta device as they are made. Buffers, such as rotary frequencies, get their values."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
@@ -159,9 +166,7 @@ def _empty_module(config: Any) -> Any:
 
     # PyTorch's annotation leaves out the replacement that such a hook may return.
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        module = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
-        )
+        module = files.auto_class.from_config(copy.deepcopy(files.config), dtype=torch.float32, trust_remote_code=False)
     return module.eval()
 
 

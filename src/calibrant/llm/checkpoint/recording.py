@@ -28,15 +28,16 @@ def sections_of(
     model = decoder_layer.model
     anatomy = decoder_layer.anatomy
     linear = [name for group in anatomy.groups for name in group if model.weight_name(name) in weights]
-    experts = {name: model.experts[name] for name in anatomy.experts if next(model.experts[name].names) in weights}
+    experts = {
+        name: model.experts[name]
+        for name in anatomy.experts
+        if any(each in weights for each in model.experts[name].names)
+    }
     modules = {name: model.module.get_submodule(name) for name in (*linear, *experts)}
-
-    def on_all_cores(name: str, rows: torch.Tensor) -> torch.Tensor:
-        return model.device.linear(rows, model.loaded_matrix(name))
 
     tapes: dict[int, Tape] = {}
     general: list[Tape] = []
-    with model.multiplying([Anatomy([linear], experts=list(experts))], on_all_cores), torch.no_grad():
+    with model.multiplying([Anatomy([linear], experts=list(experts))], model.product), torch.no_grad():
         for stream in streams:
             position = stream.batch.record.position
             context = contexts[position]

@@ -41,16 +41,28 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     factor: float = 1.0
+    column_step: int | None = None  # of a matrix that is stored transposed: the values from one column to the next
 
     def read(self) -> np.ndarray:
         """Mapped, so that only the rows which are used take memory, and only while the array lasts."""
         if not math.prod(self.shape):
             return np.empty(self.shape, self.dtype)
+        if self.column_step is None:
+            return self._mapped(math.prod(self.shape)).reshape(self.shape)
+        rows, columns = self.shape
+        values = self._mapped((columns - 1) * self.column_step + rows)
+        return np.ndarray(
+            self.shape,
+            self.dtype,
+            values.view(np.uint8).data,
+            strides=(values.itemsize, values.itemsize * self.column_step),
+        )
+
+    def _mapped(self, count: int) -> np.ndarray:
         try:
-            mapped = np.memmap(self.path, self.dtype, "c", self.offset, (math.prod(self.shape),))
+            return np.asarray(np.memmap(self.path, self.dtype, "c", self.offset, (count,)))
         except (OSError, ValueError) as error:
             raise _unreadable(self.path, error) from error
-        return np.asarray(mapped).reshape(self.shape)
 
 
 def tensors_of(folder: ModelFolder) -> dict[str, StoredTensor]:

@@ -1,10 +1,10 @@
-"""Lays a checkpoint out as a GGUF file, and writes it."""
+"""Writes a checkpoint's GGUF file, by its layout."""
+
+from __future__ import annotations
 
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 
@@ -13,135 +13,128 @@ import numpy as np
 
 from calibrant.core.numerics.blocks import BlockMatrix
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
-from calibrant.errors import printable
 from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, MatrixRole, Slot, StorageType
-from calibrant.llm.gguf.checking import ROPE_DIVISORS, differences
-from calibrant.llm.gguf.families import EMBEDDING, HEAD, GgufTensor, entries_of, family_of
-from calibrant.llm.gguf.hyperparameters import hyperparameters_of
-from calibrant.llm.gguf.reading import WrittenGguf, file_order
-from calibrant.llm.gguf.vocabulary import vocabulary_keys
+from calibrant.llm.gguf.header import TensorInfo, encoded, ggml_type, header_bytes, padding
+from calibrant.llm.gguf.kernels import input_rounding
+from calibrant.llm.gguf.layout import FileTensor, GgufLayout, Matrix
+from calibrant.llm.gguf.reading import WrittenGguf
 from calibrant.llm.shards import Shards
-from calibrant.llm.tensors import are_tied, check_types, float_tensor, pack_slot
+from calibrant.llm.tensors import check_types, float_tensor, narrowed, pack_slot, row_chunks
 from calibrant.support.files import atomic_write, refuse_overwrite
 from calibrant.support.progress import track
 
-_VECTOR_TYPE = "f32"  # of norms and biases
-_FLOAT_TYPES = {"f16": np.float16, _VECTOR_TYPE: np.float32}
+_PROJECTOR = (
+    "The file holds the language model. For images, give llama.cpp the model's projector too, as --mmproj FILE. "
+    "convert_hf_to_gguf.py --mmproj writes that."
+)
 
 
 class GgufContainer:
-    """A GGUF file for one checkpoint. See `Container`.
-
-    Args:
-        source: The checkpoint. One that llama.cpp would not compute as transformers does is refused.
-    """
+    """A GGUF file for one checkpoint. See `Container`."""
 
     float_type = "f16"
     loader = None
 
-    def __init__(self, source: FloatCheckpoint) -> None:
+    def __init__(self, source: FloatCheckpoint, layout: GgufLayout) -> None:
         self._source = source
-        self._family = family_of(source.config)
-        self._hyperparameters = hyperparameters_of(source.config, self._family)
-        self.tied = are_tied(source, EMBEDDING, HEAD)
-        self._entries = entries_of(source, self._family, self.tied)
-        self._vocabulary = vocabulary_keys(source)
-        self.slots = {entry.name: self._slot(entry, entry.role) for entry in self._entries if entry.role}
-        self.left_in_float: dict[str, str] = {}  # a matrix that no block divides is a slot that has only f16
+        self._layout = layout
+        self._matrix_tensors = layout.matrix_tensors()
+        self.left_in_float = layout.left_in_float  # a matrix that no block divides is a slot that has only f16
+        self.facts = [("images", _PROJECTOR)] if getattr(source.config, "vision_config", None) else []
+        fused = _fused_names(self._matrix_tensors)
+        written_rows = {name: sum(len(part.rows) for _, part in places) for name, places in layout.places_of().items()}
+        self.slots = {
+            name: self._slot(name, matrix, written_rows[name], fused[name]) for name, matrix in layout.matrices.items()
+        }
 
     def size(self, types: Mapping[str, str]) -> int:
-        check_types(self.slots, types)
-        sizes = [_tensor_size(shape, type_name) for shape, type_name in self._directory(types).values()]
-        return sum(map(_aligned, [self._header_size, *sizes]))
+        sizes = [tensor.size for tensor in self._directory(types)]
+        return self._header_size + sum(size + len(padding(size)) for size in sizes)
+
+    def float_rows(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
+        return self._layout.matrices[name].read(rows)
 
     def store(self, shards: Shards, name: str, matrices: Iterable[BlockMatrix]) -> None:
         shards.put(name, *pack_slot(self.slots[name], matrices, with_scales=False))
 
     def restore(self, shards: Shards, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
-        return gguf.dequantize(shards.get(name, "packed", rows), _ggml_type(shards.stored_type(name)))
+        values = gguf.dequantize(shards.get(name, "packed", rows), ggml_type(shards.stored_type(name)))
+        return self.slots[name].in_own_order(values)
 
     def finish(self, shards: Shards, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
-        check_types(self.slots, types)
+        directory = self._directory(types)
         refuse_overwrite(path, self._source.folder.files)
-        with atomic_write(path) as temporary, closing(self._start(temporary, types)) as writer:
-            for entry in track(self._entries, "Writing", len(self._entries)):
-                tensor = self._tensor(shards, entry.name, types.get(entry.name, _VECTOR_TYPE))
-                if entry.interleaved_heads:
-                    tensor = tensor[file_order(entry)]
-                writer.write_tensor_data(tensor)
-            if self._hyperparameters.rope_divisors is not None:
-                writer.write_tensor_data(self._hyperparameters.rope_divisors)
+        with atomic_write(path) as temporary, temporary.open("wb") as file:
+            file.write(self._header(types))
+            for tensor, info in track(zip(self._layout.tensors, directory, strict=True), "Writing", len(directory)):
+                file.write(self._content(shards, tensor, info).data)
+                file.write(padding(info.size))
 
     def open(self, path: Path) -> WrittenGguf:
-        architecture = self._family.architecture
-        keys = {**self._hyperparameters.keys, **self._vocabulary}
-        divisors = self._hyperparameters.rope_divisors
-        return WrittenGguf(path, self._entries, lambda reader: differences(reader, architecture, keys, divisors))
+        return WrittenGguf(path, self._layout, self._source)
 
-    def _slot(self, entry: GgufTensor, role: MatrixRole) -> Slot:
-        options = {self.float_type: StorageType(_tensor_size(entry.shape, self.float_type), None)}
-        for name, block_format in GGUF_TYPES.items():
-            if name != self.float_type and block_format.fits(entry.shape[1]):
-                options[name] = StorageType(_tensor_size(entry.shape, name), block_format)
+    def _slot(self, name: str, matrix: Matrix, written_rows: int, fused: str) -> Slot:
+        columns = matrix.shape[1]
+        options = {}
+        for type_name, block_format in GGUF_TYPES.items():
+            if block_format.fits(columns):
+                size = TensorInfo(name, (written_rows, columns), type_name).size
+                rounding = input_rounding(type_name)
+                options[type_name] = StorageType(size, None if type_name == self.float_type else block_format, rounding)
         by_size = dict(sorted(options.items(), key=lambda item: item[1].size))
-        return Slot(entry.name, entry.shape, role, by_size, fused=entry.name)
+        return Slot(name, matrix.shape, matrix.role, by_size, fused, matrix.column_order)
 
-    def _tensor(self, shards: Shards, name: str, type_name: str) -> np.ndarray:
-        if type_name in _FLOAT_TYPES:
-            return float_tensor(self._source, shards, name, _FLOAT_TYPES[type_name])
-        shards.require(name, type_name)
-        return shards.get(name, "packed")
+    def _content(self, shards: Shards, tensor: FileTensor, info: TensorInfo) -> np.ndarray:
+        if tensor.fixed:
+            return tensor.fixed()
+        if tensor.parts[0].name not in self.slots:
+            (part,) = tensor.parts
+            return float_tensor(self._source, shards, part.name, np.float32)[part.rows]
+        content = np.zeros((tensor.row_count, info.size // tensor.row_count), np.uint8)
+        for part in tensor.parts:
+            content[part.places] = self._packed(shards, part.name, info.type)[part.rows]
+        return content
 
-    def _directory(self, types: Mapping[str, str]) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and type of each tensor, in the file's order and by its names."""
-        directory = {entry.file_name: (entry.shape, types.get(entry.name, _VECTOR_TYPE)) for entry in self._entries}
-        if self._hyperparameters.rope_divisors is not None:
-            directory[ROPE_DIVISORS] = (self._hyperparameters.rope_divisors.shape, _VECTOR_TYPE)
-        return directory
+    def _packed(self, shards: Shards, name: str, type_name: str) -> np.ndarray:
+        if type_name != self.float_type:
+            shards.require(name, type_name)
+            return shards.get(name, "packed")
+        slot = self.slots[name]
+        values = np.empty(slot.shape, np.float16)
+        for rows in row_chunks(slot.shape):
+            values[rows] = slot.in_stored_order(narrowed(name, self.float_rows(name, rows), np.float16))
+        return values.view(np.uint8)
 
-    def _start(self, path: Path, types: Mapping[str, str]) -> gguf.GGUFWriter:
-        """Write all that comes before the tensors' values."""
-        folder = self._source.folder
-        writer = gguf.GGUFWriter(path, self._family.architecture)
-        writer.add_name(printable(folder.public_name))
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        writer.add_file_type(self._label(types))
-        for key, value in {**self._hyperparameters.keys, **self._vocabulary}.items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
-        for name, (shape, type_name) in self._directory(types).items():
-            size = _tensor_size(shape, type_name)
-            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=_ggml_type(type_name))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        return writer
+    def _directory(self, types: Mapping[str, str]) -> list[TensorInfo]:
+        check_types(self.slots, types)
+        chosen = {tensor.name: types[tensor.parts[0].name] for tensor in self._matrix_tensors}
+        return [TensorInfo(each.name, each.shape, chosen.get(each.name, each.type)) for each in self._layout.tensors]
+
+    def _header(self, types: Mapping[str, str]) -> bytes:
+        own = {"general.quantization_version": gguf.GGML_QUANT_VERSION, "general.file_type": int(self._label(types))}
+        keys = {**self._layout.keys, **{key: encoded(value) for key, value in own.items()}}
+        return header_bytes(keys, self._directory(types))
 
     @cached_property
     def _header_size(self) -> int:
         """The same for any types, since each takes a number of fixed width."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "header.gguf"
-            self._start(path, dict.fromkeys(self.slots, self.float_type)).close()
-            return path.stat().st_size
+        return len(self._header(dict.fromkeys(self.slots, self.float_type)))
 
     def _label(self, types: Mapping[str, str]) -> gguf.LlamaFileType:
-        """What tools show as the file's type: that of most of the blocks' weights."""
+        """What tools show as the file's type: that of most of the decoder layers' weights."""
         weights: Counter[str] = Counter()
         for name, slot in self.slots.items():
-            if slot.role is MatrixRole.LINEAR:
+            if slot.role in (MatrixRole.LINEAR, MatrixRole.EXPERT):
                 weights[types[name]] += math.prod(slot.shape)
         label = f"MOSTLY_{weights.most_common(1)[0][0].upper()}"
         return gguf.LlamaFileType[label if label in gguf.LlamaFileType.__members__ else f"{label}_M"]
 
 
-def _ggml_type(name: str) -> gguf.GGMLQuantizationType:
-    return gguf.GGMLQuantizationType[name.upper()]
-
-
-def _tensor_size(shape: tuple[int, ...], type_name: str) -> int:
-    return math.prod(gguf.quant_shape_to_byte_shape(shape, _ggml_type(type_name)))
-
-
-def _aligned(size: int) -> int:
-    return gguf.GGUFWriter.ggml_pad(size, gguf.GGUF_DEFAULT_ALIGNMENT)
+def _fused_names(tensors: Iterable[FileTensor]) -> dict[str, str]:
+    """One name for all matrices that meet in the file's tensors, each of which has one type."""
+    groups: dict[str, frozenset[str]] = {}
+    for tensor in tensors:
+        joined = frozenset().union(*(groups.get(part.name, {part.name}) for part in tensor.parts))
+        groups |= dict.fromkeys(joined, joined)
+    first_of = {group: min(group) for group in set(groups.values())}
+    return {name: first_of[group] for name, group in groups.items()}

@@ -7,11 +7,12 @@ from typing import Any
 import gguf
 
 from calibrant.errors import CalibrantError, some_names
-from calibrant.llm.container import FloatCheckpoint, MatrixRole
+from calibrant.llm.container import FloatCheckpoint, MatrixRole, NeedsTemplate
+from calibrant.llm.tensors import are_tied
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-USE_ANOTHER_FORMAT = "Use --target compressed-tensors, or llama.cpp's own converter."
+_PREFIX = "model."  # which a checkpoint that was saved without its head lacks
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 # Old checkpoints store the rotary frequencies. transformers ignores them, and works them out from the config.
 _DERIVED = ".rotary_emb.inv_freq"
@@ -23,7 +24,7 @@ class Family:
 
     Args:
         architecture: llama.cpp's name for it.
-        model_class: transformers' name for it.
+        model_class: How transformers' classes for it begin.
         interleaves_rope: llama.cpp rotates neighbouring channels, where transformers pairs the halves of a head.
         rope_types: The scalings of the rotary embedding that llama.cpp applies for it.
         biased: The layers that always have a bias.
@@ -44,7 +45,7 @@ class Family:
 
 _LLAMA = Family(
     "llama",
-    "LlamaForCausalLM",
+    "Llama",
     interleaves_rope=True,
     rope_types=("default", "linear", "yarn", "llama3"),
     bias_switches=("attention_bias", "mlp_bias"),
@@ -53,9 +54,9 @@ _LLAMA = Family(
 # By the config's `model_type`. SmolLM and SmolLM2 are "llama".
 FAMILIES = {
     "llama": _LLAMA,
-    "mistral": replace(_LLAMA, model_class="MistralForCausalLM", bias_switches=()),
-    "qwen2": Family("qwen2", "Qwen2ForCausalLM", biased=("q_proj", "k_proj", "v_proj"), free_head_size=False),
-    "qwen3": Family("qwen3", "Qwen3ForCausalLM", normalizes_heads=True),
+    "mistral": replace(_LLAMA, model_class="Mistral", bias_switches=()),
+    "qwen2": Family("qwen2", "Qwen2", biased=("q_proj", "k_proj", "v_proj"), free_head_size=False),
+    "qwen3": Family("qwen3", "Qwen3", normalizes_heads=True),
 }
 
 _SWITCHED_BIASES = {
@@ -87,13 +88,10 @@ def family_of(config: Any) -> Family:
     """The family of a config, if llama.cpp computes its layers as transformers does."""
     family = FAMILIES.get(config.model_type)
     if family is None:
-        raise CalibrantError(
-            f"Calibrant writes GGUF for models of the types {', '.join(FAMILIES)}, and this one is "
-            f"{config.model_type!r}. {USE_ANOTHER_FORMAT}"
-        )
+        raise NeedsTemplate(f"the model type {config.model_type!r}")
     for name in config.architectures or ():
-        if name.lower() != family.model_class.lower():
-            raise unsupported(f"the class {name!r}, where {family.model_class} is expected")
+        if name.lower().removeprefix(family.model_class.lower()) not in ("forcausallm", "model"):
+            raise NeedsTemplate(f"the class {name!r}")
     if config.hidden_act not in ("silu", "swish"):
         raise unsupported(f"the activation {config.hidden_act!r}, where llama.cpp applies SiLU")
     if not family.free_head_size and head_size(config) * config.num_attention_heads != config.hidden_size:
@@ -103,19 +101,22 @@ def family_of(config: Any) -> Family:
 
 def unsupported(feature: str) -> CalibrantError:
     """The error for a model that llama.cpp would not load, or would compute differently."""
-    return CalibrantError(f"This model cannot be written as GGUF: it has {feature}. {USE_ANOTHER_FORMAT}")
+    return CalibrantError(f"This model cannot be written as GGUF: it has {feature}. Use --target compressed-tensors.")
 
 
 def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def entries_of(source: FloatCheckpoint, family: Family, tied: bool) -> list[GgufTensor]:
+def entries_of(source: FloatCheckpoint, family: Family) -> list[GgufTensor]:
     """The file's tensors in order, once the checkpoint is seen to hold just those."""
-    entries = list(_expected(source.config, family, tied))
-    known = {entry.name for entry in entries} | {HEAD}
+    missing_prefix = _PREFIX if _EMBEDDING.removeprefix(_PREFIX) in source.shapes else ""
+    tied = are_tied(source, _EMBEDDING.removeprefix(missing_prefix), _HEAD)
+    expected = _expected(source.config, family, tied)
+    entries = [replace(entry, name=entry.name.removeprefix(missing_prefix)) for entry in expected]
+    known = {entry.name for entry in entries} | {_HEAD}
     if unknown := [name for name in source.shapes if name not in known and not name.endswith(_DERIVED)]:
-        raise unsupported(f"tensors that llama.cpp's {family.architecture} does not use: {some_names(unknown, 3)}")
+        raise NeedsTemplate(f"tensors that llama.cpp's {family.architecture} does not use: {some_names(unknown, 3)}")
     if missing := [entry.name for entry in entries if entry.name not in source.shapes]:
         raise CalibrantError(f"{source.folder.name} lacks {some_names(missing, 3)}. Download or save it again.")
     for entry in entries:
@@ -153,7 +154,7 @@ def _expected(config: Any, family: Family, tied: bool) -> Iterator[GgufTensor]:
         if name.rpartition(".")[2] in biased:
             yield tensor(f"{name}.bias", (outputs,), interleaved_heads=heads)
 
-    yield tensor(EMBEDDING, (config.vocab_size, width), MatrixRole.EMBEDDING)
+    yield tensor(_EMBEDDING, (config.vocab_size, width), MatrixRole.EMBEDDING)
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
         yield tensor(f"{layer}.input_layernorm.weight", (width,))
@@ -170,4 +171,4 @@ def _expected(config: Any, family: Family, tied: bool) -> Iterator[GgufTensor]:
         yield from linear(f"{layer}.mlp.down_proj", width, inner)
     yield tensor("model.norm.weight", (width,))
     if not tied:
-        yield tensor(HEAD, (config.vocab_size, width), MatrixRole.HEAD)
+        yield tensor(_HEAD, (config.vocab_size, width), MatrixRole.HEAD)

@@ -1,12 +1,16 @@
-"""A config as GGUF's keys: the sizes, the context and the rotary embedding."""
+"""A config as GGUF's keys: the sizes, the context, the rotary embedding, and what an embedding model adds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import gguf
 import numpy as np
 
 from calibrant.errors import warn
+from calibrant.hub import ModelFolder
+from calibrant.hub.folder import read_modules
+from calibrant.llm.container import FloatCheckpoint, NeedsTemplate
 from calibrant.llm.gguf.families import Family, head_size, unsupported
 
 # The parameters that each scaling has in the file.
@@ -19,6 +23,12 @@ _ROPE_PARAMETERS = {
 _ROPE_BASICS = ("rope_type", "type", "rope_theta")
 # What llama.cpp assumes of the others.
 _ROPE_ASSUMPTIONS = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+# By sentence-transformers' names for them: as the value of "pooling_mode", and as the switches of older versions.
+_POOLINGS = {
+    **dict.fromkeys(("mean", "mean_tokens"), gguf.PoolingType.MEAN),
+    **dict.fromkeys(("cls", "cls_token"), gguf.PoolingType.CLS),
+    "lasttoken": gguf.PoolingType.LAST,
+}
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,9 @@ class Hyperparameters:
     rope_divisors: np.ndarray | None
 
 
-def hyperparameters_of(config: Any, family: Family) -> Hyperparameters:
-    """The keys of a config, unless its rotary embedding is one that llama.cpp would compute differently."""
+def hyperparameters_of(source: FloatCheckpoint, family: Family) -> Hyperparameters:
+    """The keys of a checkpoint's configs, unless they ask for something that these cannot hold."""
+    config = source.config
     rope = _checked_rope(config.rope_parameters, family)
     keys: dict[str, int | float | str] = {
         "block_count": config.num_hidden_layers,
@@ -56,21 +67,43 @@ def hyperparameters_of(config: Any, family: Family) -> Hyperparameters:
         keys["rope.scaling.factor"] = float(rope["factor"])
     if rope["rope_type"] == "yarn":
         keys["rope.scaling.original_context_length"] = int(rope["original_max_position_embeddings"])
+    if not getattr(config, "is_causal", True):
+        keys["attention.causal"] = False
+    if source.folder.pools_tokens:
+        keys["pooling_type"] = int(_pooling(source.folder))
     divisors = _llama3_divisors(rope, head_size(config)) if rope["rope_type"] == "llama3" else None
     return Hyperparameters({f"{family.architecture}.{key}": value for key, value in keys.items()}, divisors)
+
+
+def _pooling(folder: ModelFolder) -> gguf.PoolingType:
+    """llama.cpp pools in one way, and then can only normalize."""
+    steps = {str(step.get("type")).rpartition(".")[2]: step for step in read_modules(folder.path)}
+    if others := sorted(steps.keys() - {"Transformer", "Pooling", "Normalize"}):
+        raise unsupported(f"the sentence-transformers step {others[0]}, which llama.cpp would leave out")
+    config = folder.read_config(f"{steps['Pooling'].get('path') or '.'}/config.json")
+    switched_on = [
+        key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on
+    ]
+    named = config.get("pooling_mode") or switched_on or "mean"
+    modes = [named] if isinstance(named, str) else list(named)
+    if len(modes) > 1 or modes[0] not in _POOLINGS:
+        raise unsupported(f"the pooling {' and '.join(map(str, modes))}, where llama.cpp has mean, cls and lasttoken")
+    return _POOLINGS[modes[0]]
 
 
 def _checked_rope(parameters: Mapping[str, Any], family: Family) -> dict[str, Any]:
     rope = {key: value for key, value in parameters.items() if value is not None}
     kind = rope.setdefault("rope_type", "default")
+    if kind == "dynamic":
+        raise unsupported("the rope type 'dynamic', which llama.cpp does not apply")
     if kind not in family.rope_types:
-        raise unsupported(f"the rope type {kind!r}, where {', '.join(family.rope_types)} are known")
+        raise NeedsTemplate(f"the rope type {kind!r}")
     for key in _ROPE_PARAMETERS[kind]:
         if key not in rope:
             raise unsupported(f"the rope type {kind!r} without its {key}")
     for key, value in rope.items():
         if key not in (*_ROPE_BASICS, *_ROPE_PARAMETERS[kind]) and _ROPE_ASSUMPTIONS.get(key) != value:
-            raise unsupported(f"the rope parameter {key} = {value!r}, which the file cannot hold")
+            raise NeedsTemplate(f"the rope parameter {key} = {value!r}")
     return rope
 
 

@@ -1,89 +1,65 @@
 """Reads a GGUF file's tensors back under their checkpoint's names, through the `gguf` package's own dequantization."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from __future__ import annotations
+
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from calibrant.errors import CalibrantError
-from calibrant.llm.container import ALL_ROWS
-from calibrant.llm.gguf.checking import ROPE_DIVISORS
-from calibrant.llm.gguf.families import GgufTensor
-from calibrant.support.files import existing_file
-
-
-def file_order(entry: GgufTensor) -> np.ndarray:
-    """The checkpoint's row for each row of the file. Within a head, the rows of its two halves take turns."""
-    rows = np.arange(entry.shape[0])
-    if not entry.interleaved_heads:
-        return rows
-    return rows.reshape(entry.interleaved_heads, 2, -1).swapaxes(1, 2).ravel()
-
-
-@dataclass(frozen=True)
-class _Location:
-    """Where a tensor's bytes are, and what they mean."""
-
-    offset: int
-    size: int
-    shape: tuple[int, ...]
-    type: gguf.GGMLQuantizationType
+from calibrant.core.stats import as_float32
+from calibrant.errors import CalibrantError, some_names
+from calibrant.llm.container import ALL_ROWS, FloatCheckpoint
+from calibrant.llm.gguf.header import ggml_type, read_header
+from calibrant.llm.gguf.kernels import input_rounding
+from calibrant.llm.gguf.layout import GgufLayout
 
 
 class WrittenGguf:
-    """A GGUF file, by any writer, of a known checkpoint. See `Written`.
+    """A GGUF file, by any writer, of a known checkpoint. See `WrittenModel`.
 
     Args:
         path: The file.
-        entries: The tensors that it must hold.
-        check_keys: Tells how its keys differ from the checkpoint's.
+        layout: The tensors that it must hold.
+        source: The checkpoint. It stands in for the small tensors that a template holds in a form of llama.cpp's own.
     """
 
-    rounds_inputs = False
-
-    def __init__(
-        self, path: Path, entries: Sequence[GgufTensor], check_keys: Callable[[gguf.GGUFReader], Iterable[str]]
-    ) -> None:
-        self._path = existing_file(path)
-        self._entries = {entry.name: entry for entry in entries}
-        reader = _opened(self._path)
-        self._locations = _locations(reader)
-        for entry in entries:
-            location = self._locations.get(entry.file_name)
-            if location is None or location.shape != entry.shape:
+    def __init__(self, path: Path, layout: GgufLayout, source: FloatCheckpoint) -> None:
+        header = read_header(path)
+        self._stored = header.tensors
+        self._layout = layout
+        self._source = source
+        self._places = layout.places_of()
+        for tensor in layout.tensors:
+            stored = self._stored.get(tensor.name)
+            if tensor.parts and (stored is None or stored.info.shape != tensor.shape):
                 raise CalibrantError(
-                    f"{path} has no {entry.file_name} of the shape {entry.shape}. Give a file made from this model."
+                    f"{path} has no {tensor.name} of the shape {tensor.shape}. Give a file made from this model."
                 )
-        self.types = {entry.name: self._locations[entry.file_name].type.name.lower() for entry in entries if entry.role}
-        others = self._locations.keys() - {entry.file_name for entry in entries} - {ROPE_DIVISORS}
-        self.differences = [
-            *check_keys(reader),
-            *(f"the checkpoint has no tensor like its {name}" for name in sorted(others)),
-        ]
+        self.types = {name: self._stored[self._places[name][0][0].name].info.type for name in layout.matrices}
+        roundings = {name: input_rounding(type_name) for name, type_name in self.types.items()}
+        self.input_roundings = {name: rounding for name, rounding in roundings.items() if rounding}
+        self.differences = list(layout.differences(header))
+        unmatched = [name for name in layout.matrices if name not in source.shapes and self.types[name] != "f16"]
+        self.unread = some_names(unmatched, 1) if unmatched else None
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
-        entry = self._entries[name]
-        location = self._locations[entry.file_name]
-        count = entry.shape[0]
-        # A map of its own for each read, so that the pages of earlier tensors do not stay in memory.
-        stored = np.memmap(self._path, np.uint8, "r", location.offset, (count, location.size // count))
-        packed = np.asarray(stored[np.argsort(file_order(entry))[rows]])
-        return gguf.dequantize(packed, location.type).reshape(-1, *entry.shape[1:])
+        if name not in self._places:
+            return as_float32(self._source.read(name, rows))
+        matrix = self._layout.matrices.get(name)
+        if matrix is None:
+            ((tensor, part),) = self._places[name]
+            return self._dequantized(tensor.name, ALL_ROWS)[0, np.argsort(part.rows)][rows]
+        values = np.empty(matrix.shape, np.float32)
+        is_missing = np.ones(len(values), bool)
+        columns = ALL_ROWS if matrix.column_order is None else np.argsort(matrix.column_order)
+        for tensor, part in self._places[name]:
+            values[part.rows] = self._dequantized(tensor.name, part.places)[:, columns]
+            is_missing[part.rows] = False
+        if is_missing.any():  # as the rows of an embedding that is longer than the vocabulary
+            values[is_missing] = matrix.read(ALL_ROWS)[is_missing]
+        return (values.T if matrix.is_transposed else values)[rows]
 
-
-def _opened(path: Path) -> gguf.GGUFReader:
-    try:
-        return gguf.GGUFReader(path)
-    except (ValueError, IndexError, KeyError) as error:
-        raise CalibrantError(f"{path} is damaged or is not a GGUF file: {error}. Write it again.") from error
-
-
-def _locations(reader: gguf.GGUFReader) -> dict[str, _Location]:
-    return {
-        tensor.name: _Location(
-            tensor.data_offset, tensor.n_bytes, tuple(reversed(tensor.shape.tolist())), tensor.tensor_type
-        )
-        for tensor in reader.tensors
-    }
+    def _dequantized(self, file_name: str, places: np.ndarray | slice) -> np.ndarray:
+        stored = self._stored[file_name]
+        return gguf.dequantize(stored.read()[places], ggml_type(stored.info.type))

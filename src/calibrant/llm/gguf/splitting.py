@@ -1,6 +1,6 @@
 """Recognises a tokenizer by what it does, among the ways of splitting text that are built into llama.cpp.
 
-The file holds only a name for the way, so any step or setting that is not the known one is refused.
+The file holds only a name for the way, so any step or setting that is not the known one needs a template.
 """
 
 import json
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from calibrant.llm.gguf.families import unsupported
+from calibrant.llm.container import NeedsTemplate
 
 SPACE = "\u2581"  # SentencePiece's mark for a space
 
@@ -81,17 +81,17 @@ def splitting_of(tokenizer: Mapping[str, Any]) -> Splitting:
     """The way of a tokenizer, given in the form of tokenizer.json."""
     model = tokenizer["model"]
     if model["type"] != "BPE":
-        raise unsupported(f"a {model['type']} tokenizer, where BPE is known")
+        raise NeedsTemplate(f"a {model['type']} tokenizer")
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(setting):
-            raise unsupported(f"a tokenizer with {setting} = {model[setting]!r}")
+            raise NeedsTemplate(f"a tokenizer with {setting} = {model[setting]!r}")
     steps = _steps(tokenizer["normalizer"]) + _steps(tokenizer["pre_tokenizer"])
     settings = {"ignore_merges": model["ignore_merges"], "byte_fallback": model["byte_fallback"]}
     for known in SPLITTINGS:
         expected = {"ignore_merges": known.whole_words_first, "byte_fallback": known.sentencepiece}
         if steps == known.steps and settings == expected:
             return known
-    raise unsupported(f"a tokenizer that splits text in an unknown way: {json.dumps([*steps, settings])}")
+    raise NeedsTemplate(f"a tokenizer that splits text in an unknown way: {json.dumps([*steps, settings])}")
 
 
 def _steps(step: Step | None) -> list[Step]:

@@ -3,15 +3,16 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from calibrant.data.tokenizer import sentencepiece_in
 from calibrant.errors import CalibrantError, some_names, warn
-from calibrant.llm.container import FloatCheckpoint
-from calibrant.llm.gguf.families import unsupported
+from calibrant.llm.container import FloatCheckpoint, NeedsTemplate
 from calibrant.llm.gguf.splitting import SPACE, splitting_of
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
@@ -26,7 +27,7 @@ def vocabulary_keys(source: FloatCheckpoint) -> dict[str, Any]:
     tokens, kinds = _tokens(model["vocab"], tokenizer.added_tokens_decoder, source.config.vocab_size)
     keys: dict[str, Any] = {"pre": splitting.name}
     if splitting.sentencepiece:
-        keys |= _sentencepiece_keys(tokens, kinds, model)
+        keys |= _sentencepiece_keys(tokens, kinds, model, _own_scores(source.folder.path))
         keys["add_space_prefix"] = splitting.prepends_space
     else:
         merges = [f"{left} {right}" for left, right in model["merges"]]
@@ -70,17 +71,27 @@ def _tokens(vocabulary: Mapping[str, int], added: Mapping[int, Any], rows: int) 
         kinds[index] = int(TokenType.NORMAL)
     for index, token in added.items():
         if token.lstrip or token.rstrip or token.single_word:
-            raise unsupported(f"the added token {token.content!r}, which depends on the text around it")
+            raise NeedsTemplate(f"the added token {token.content!r}, which depends on the text around it")
         tokens[index] = token.content
         kinds[index] = int(TokenType.CONTROL if token.special else TokenType.USER_DEFINED)
     if len(set(tokens)) < rows:
-        raise unsupported("a tokenizer that gives one text two ids")
+        raise NeedsTemplate("a tokenizer that gives one text two ids")
     return tokens, kinds
 
 
-def _sentencepiece_keys(tokens: Sequence[str], kinds: Sequence[int], model: Mapping[str, Any]) -> dict[str, Any]:
+def _own_scores(folder: Path) -> dict[str, float]:
+    """Those of its SentencePiece model, if it has one. transformers' merges do not keep the order that they give."""
+    model = sentencepiece_in(folder)
+    return (
+        {model.id_to_piece(index): model.get_score(index) for index in range(model.get_piece_size())} if model else {}
+    )
+
+
+def _sentencepiece_keys(
+    tokens: Sequence[str], kinds: Sequence[int], model: Mapping[str, Any], own_scores: Mapping[str, float]
+) -> dict[str, Any]:
     if not _BYTE_TOKENS.issubset(tokens):
-        raise unsupported("a SentencePiece tokenizer without a token for each byte")
+        raise NeedsTemplate("a SentencePiece tokenizer without a token for each byte")
     texts = list(tokens)
     refined = list(kinds)
     for index, text in enumerate(tokens):
@@ -91,7 +102,7 @@ def _sentencepiece_keys(tokens: Sequence[str], kinds: Sequence[int], model: Mapp
         elif kinds[index] == TokenType.USER_DEFINED:
             texts[index] = text.replace(SPACE, " ")  # llama.cpp looks for these before it marks the spaces
     pieces = {text for text, kind in zip(tokens, refined, strict=True) if kind == TokenType.NORMAL}
-    scores = _scores(pieces, model["merges"])
+    scores = own_scores if pieces.issubset(own_scores) else _scores(pieces, model["merges"])
     last = -float(len(model["merges"]))
     return {
         "model": "llama",
@@ -112,7 +123,7 @@ def _scores(pieces: set[str], merges: Sequence[Sequence[str]]) -> dict[str, floa
         for cut in range(1, len(piece)):
             pair = (piece[:cut], piece[cut:])
             if pair not in listed and pieces.issuperset(pair):
-                raise unsupported(f"a tokenizer that never merges {pair}, which llama.cpp would")
+                raise NeedsTemplate(f"a tokenizer that never merges {pair}, which llama.cpp would")
     scores: dict[str, float] = {}
     for rank, (left, right) in enumerate(merges):
         scores.setdefault(left + right, -float(rank))
@@ -145,7 +156,7 @@ def _special_tokens(tokenizer: Any, source: FloatCheckpoint) -> dict[str, int | 
         for after in ([], [keys["eos_token_id"]]):
             if framed == [*before, *plain, *after]:
                 return keys | {"add_bos_token": bool(before), "add_eos_token": bool(after)}
-    raise unsupported("a tokenizer that adds other tokens to a text than one at its start and one at its end")
+    raise NeedsTemplate("a tokenizer that adds other tokens to a text than one at its start and one at its end")
 
 
 def _ids(rows: int, *mentions: int | list[int] | None) -> list[int]:
