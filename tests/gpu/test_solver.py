@@ -1,5 +1,6 @@
 """The solver on a GPU's tensors, whose innermost loops are PyTorch's, against NumPy with the compiled ones."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import round_blocks
 from calibrant.core.algorithms.row_feedback import worthwhile_feedback
 from calibrant.core.numerics.blocks import Scales
+from calibrant.core.numerics.float_blocks import FP4, FP8, FloatBlocks
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.core.stats import GramStats
@@ -20,7 +22,9 @@ MATRIX = normal(48, 256)
 ROWS = correlated_rows(600, 256)
 ERROR = ROWS @ normal(256, 256, scale=0.01)
 FORMATS = [
-    *(GGUF_TYPES[name] for name in ("q4_1", "iq4_xs", "q4_k", "q6_k")),
+    *(GGUF_TYPES[name] for name in ("q4_1", "iq4_xs", "q4_k", "q6_k", "q2_k", "mxfp4")),
+    FloatBlocks("nvfp4", FP4, 16, FP8, global_scale=128),
+    FloatBlocks("fp8", FP8, None, ml_dtypes.bfloat16),
     IntegerBlocks.symmetric(4, 64, "bfloat16"),
     IntegerBlocks.symmetric(8),
     IntegerBlocks(Scheme("int4", granularity="block", block_size=128)),
@@ -65,6 +69,18 @@ def test_a_gpu_gives_numpys_bytes(gpu, number):
         assert not rounded.dequantize().is_cpu
         # Sums in another order may flip a code, and so change the rest of its row.
         assert np.all(rounded.pack() == expected, axis=1).mean() > 0.6
+
+
+@pytest.mark.parametrize("name", ["iq3_s", "iq2_xs"])
+def test_a_gpu_that_scores_every_entry_of_a_codebook_does_no_better_than_the_cpu(gpu, name):
+    def error(rounded):
+        return np.sum((ROWS @ (MATRIX - rounded.in_numpy().dequantize()).T) ** 2)
+
+    expected = error(round_blocks(MATRIX, GGUF_TYPES[name], Hessian(GramStats.of(ROWS))))
+    with gpu.running():
+        matrix, rows = (torch.tensor(array).to(gpu.place) for array in (MATRIX, ROWS))
+        rounded = round_blocks(matrix, GGUF_TYPES[name], Hessian(GramStats.of(rows)))
+        assert rounded.pack().size and error(rounded) == pytest.approx(expected, rel=0.05)
 
 
 def test_feedback_between_rows_is_numpys(gpu):

@@ -40,7 +40,22 @@ def quality(rounded, rows=HELD_OUT):
 @pytest.mark.parametrize(
     "number",
     [
-        *(GGUF_TYPES[name] for name in ("q4_1", "iq4_nl", "q4_k", "q6_k")),
+        *(
+            GGUF_TYPES[name]
+            for name in (
+                "q4_1",
+                "iq4_nl",
+                "q4_k",
+                "q6_k",
+                "q2_k",
+                "mxfp4",
+                "iq3_s",
+                "iq3_xxs",
+                "iq2_s",
+                "iq2_xs",
+                "iq2_xxs",
+            )
+        ),
         IntegerBlocks.symmetric(4, 128),
         IntegerBlocks.symmetric(8),
     ],
@@ -137,7 +152,7 @@ def test_a_gain_on_the_input_leaves_the_correction_as_it_was():
 
 
 @pytest.mark.parametrize("hessian", [HESSIAN, HESSIAN.uncorrelated()], ids=["Gram matrix", "energies"])
-@pytest.mark.parametrize("name", ["q3_k", "q5_0", "f16"])
+@pytest.mark.parametrize("name", ["iq2_xxs", "q2_k", "iq3_s", "q3_k", "q5_0", "f16"])
 def test_the_estimate_is_near_the_error_of_the_output(name, hessian):
     errors = round_blocks(MATRIX, GGUF_TYPES[name], hessian).dequantize() - MATRIX
     measured = np.sum((HELD_OUT @ errors.T) ** 2) / len(HELD_OUT)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from calibrant import CalibrantError
 from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import round_blocks
+from calibrant.core.numerics.codebooks import CODEBOOK_TYPES
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.core.stats import GramStats
@@ -71,7 +72,9 @@ def test_any_weights_within_float16_are_stored_finite_and_close(name, matrix, mo
     rounded = round_blocks(matrix, GGUF_TYPES[name], moments)
     values = as_gguf_reads(rounded)
     assert_same_bits(values, rounded.dequantize())
-    assert np.linalg.norm(values - matrix.astype(float)) <= 0.3 * np.linalg.norm(matrix.astype(float)) + 1e-4
+    # A codebook has no zero, so a lone weight among zeros leaves an error in all the others of its block.
+    share = 0.8 if GGUF_TYPES[name] in CODEBOOK_TYPES else 0.3
+    assert np.linalg.norm(values - matrix.astype(float)) <= share * np.linalg.norm(matrix.astype(float)) + 1e-4
 
 
 @each_type

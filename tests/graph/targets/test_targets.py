@@ -9,7 +9,7 @@ from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.normalize import with_types
 from calibrant.graph.targets import TARGETS
 from calibrant.graph.targets.check import broken_rules
-from tests.support import build, cnn, feeds, initializers, mlp, session, sqnr
+from tests.support import build, cnn, correlated_rows, feeds, initializers, mlp, session, sqnr
 
 DATA, TEST = feeds(8, 3, 12, 12), feeds(8, 3, 12, 12, seed=1)
 
@@ -67,6 +67,20 @@ def test_fp8_is_what_ml_dtypes_computes():
     weight, peak = initializers(model)["w"], np.abs([feed["x"] for feed in data]).max()
     expected = rounded(data[0]["x"], peak) @ rounded(weight, np.abs(weight).max(0))
     np.testing.assert_allclose(session(result, optimize=False).run(None, data[0])[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("step", ["error_feedback", "clipping"])
+def test_fp8_weights_gain_from_each_step_of_the_solver(step):
+    model = build("(float[N, 32] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=(32, 64))
+    rows = correlated_rows(1024, 32)
+    data, test = ([{"x": part} for part in np.split(half, 8)] for half in np.split(rows, 2))
+
+    def quality(**settings):
+        recipe = calibrant.Recipe(**{"error_feedback": False, "clipping": False} | settings)
+        options = {"target": "tensorrt", "weights": "fp8", "activations": "none", "verify": False}
+        return sqnr(model, calibrant.quantize(model, data, recipe=recipe, **options), test, optimize=False)
+
+    assert quality(**{step: True}) > quality() + 0.5
 
 
 def test_fp8_with_auto_on_convolutions():

@@ -1,7 +1,8 @@
 """GPTQ for formats with blocks, with each block's scale searched when its turn comes.
 
 The blocks are rounded from the busiest to the quietest, and so are the columns within each, with error feedback
-(`gptq`). Each block's scale is the best of those that the format can store (`scale_search`).
+(`gptq`). Each block's scale is the best of those that the format can store (`scale_search`). A codebook's
+block is rounded a vector at a time (`vector_search`).
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ import numpy as np
 from calibrant.core.algorithms.gptq import Span
 from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.scale_search import RoundedSpan, best_rounding, extremes, round_span, spanning_scales
+from calibrant.core.algorithms.vector_search import best_vectors
 from calibrant.core.numerics.arrays import Array, beside, cast, contiguous, library_of, zeros_beside
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat, Scales
+from calibrant.core.numerics.codebooks import CodebookType
 
 # Trying a scale with feedback takes time in proportion to the block's width. Wider blocks get theirs without it.
 _WIDEST_SPAN = 128
@@ -40,6 +43,13 @@ def block_gptq(weights: Array, number: ScaledFormat, hessian: Hessian) -> BlockM
     return BlockMatrix(number, contiguous(codes.T), scale, offset, units)
 
 
+def _best(number: ScaledFormat, span: Span, units: Scales, places: np.ndarray) -> RoundedSpan:
+    """`places` are those of the span's columns in their block."""
+    if isinstance(number, CodebookType):
+        return best_vectors(number, span, units, places)
+    return best_rounding(number, span, units)
+
+
 def _in_blocks(matrix: Array, block_size: int) -> Array:
     """As (rows, blocks, block_size). Zeros fill a last block that is shorter."""
     if missing := -matrix.shape[1] % block_size:
@@ -54,7 +64,7 @@ def _all_blocks_at_once(blocks: Array, number: ScaledFormat, hessian: Hessian, u
     importance = library_of(blocks).broadcast_to(importance, blocks.shape).reshape(-1, block_size).T
     weights = contiguous(blocks.reshape(-1, block_size).T)
     flat_units = Scales(units.scale.reshape(-1), units.offset.reshape(-1))
-    rounding = best_rounding(number, Span(weights, weights, contiguous(importance)), flat_units)
+    rounding = _best(number, Span(weights, weights, contiguous(importance)), flat_units, np.arange(block_size))
     codes = number.codes_of(rounding.levels).T.reshape(rows, -1)[:, : len(hessian.importance)]
     scale, offset = (each.reshape(rows, count) for each in rounding.scales)
     return BlockMatrix(number, contiguous(codes), scale, offset, units)
@@ -91,7 +101,7 @@ def _roundings(
         for stop in range(block_stop, block_start, -_WIDEST_SPAN):
             own = slice(max(stop - _WIDEST_SPAN, block_start), stop)
             if frozen is None:
-                rounding = best_rounding(number, span(own), block_units)
+                rounding = _best(number, span(own), block_units, order[own] % block_size)
             else:
                 rounding = round_span(number, span(own), frozen)
             errors[0, own] -= rounding.values()

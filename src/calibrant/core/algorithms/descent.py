@@ -7,13 +7,27 @@ by d lowers tr((W - Q) H (W - Q)') by d (2 g_k - d H_kk). As in Behdin et al. 20
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from calibrant.core.algorithms.hessian import Hessian
+from calibrant.core.algorithms.nearest_vectors import nearest_vectors
 from calibrant.core.algorithms.weight_method import WeightMethod
-from calibrant.core.numerics.arrays import Array, beside, cast, contiguous, is_on_cpu, library_of, product, to_numpy
+from calibrant.core.numerics.arrays import (
+    Array,
+    beside,
+    cast,
+    contiguous,
+    copied,
+    is_on_cpu,
+    library_of,
+    looked_up,
+    product,
+    to_numpy,
+)
 from calibrant.core.numerics.blocks import BlockMatrix, ScaledFormat
+from calibrant.core.numerics.codebooks import SIGN_GROUP, CodebookType
 from calibrant.core.stats.compiling import kernel
 from calibrant.support.parallel import even_slices
 
@@ -38,6 +52,8 @@ def _descended(rounded: BlockMatrix, weights: Array, number: ScaledFormat, hessi
     errors = weights - rounded.dequantize()
     table = beside(weights, np.array(number.levels, np.float32))
     loop = _descend_compiled if is_on_cpu(weights) else _descend_column_by_column
+    if isinstance(number, CodebookType):
+        loop = partial(_descend_vector_by_vector, number)
     codes = []
     for span in even_slices(width, _SPAN):
         own_rows = hessian.rows(np.arange(width)[span])
@@ -47,6 +63,30 @@ def _descended(rounded: BlockMatrix, weights: Array, number: ScaledFormat, hessi
         errors[:, span] -= changes
         codes.append(moved)
     return replace(rounded, codes=library_of(weights).hstack(codes))
+
+
+def _descend_vector_by_vector(
+    number: CodebookType, codes: Array, slopes: Array, scales: Array, table: Array, hessian: Array
+) -> tuple[Array, Array]:
+    """As `_descend_column_by_column`. Each eight weights are searched anew, and move if that lowers the error."""
+    if library_of(slopes) is not np and is_on_cpu(slopes):  # NumPy starts a small operation much faster
+        moved, changes = _descend_vector_by_vector(number, *map(to_numpy, (codes, slopes, scales, table, hessian)))
+        return beside(slopes, moved), beside(slopes, changes)
+    library = library_of(slopes)
+    before = looked_up(table, codes)
+    levels = copied(before)
+    for start in range(0, codes.shape[1], SIGN_GROUP):
+        own = slice(start, start + SIGN_GROUP)
+        level, slope, scale = levels[:, own], slopes[:, own], scales[:, own]
+        importance = hessian[own, own].diagonal()
+        proposed = nearest_vectors(
+            number, level + slope / (importance * library.where(scale == 0, 1, scale)), importance
+        )
+        change = scale * (proposed - level)
+        moves = (change * (2 * slope - change @ hessian[own, own])).sum(axis=1, keepdims=True) > 0
+        levels[:, own] = library.where(moves, proposed, level)
+        slopes -= (change * moves) @ hessian[own]
+    return number.codes_of(levels), (levels - before) * scales
 
 
 def _descend_column_by_column(

@@ -22,6 +22,7 @@ from calibrant.core.algorithms.pairing import PAIR_LIMIT
 from calibrant.core.numerics import Grid
 from calibrant.core.numerics.arrays import Array, beside, is_on_cpu, library_of, to_numpy, zeros_beside
 from calibrant.core.numerics.blocks import ScaledFormat, Scales
+from calibrant.core.numerics.formats import float_levels
 from calibrant.core.stats.compiling import kernel
 from calibrant.support.parallel import even_slices
 
@@ -68,7 +69,7 @@ def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | Non
 def round_with_feedback(
     matrix: np.ndarray, grid: Grid, factors: list[HessianFactor], partner: np.ndarray | None = None
 ) -> np.ndarray:
-    """Integer codes on `grid` that keep the layer's output, rather than each weight, close.
+    """Codes on `grid` that keep the layer's output, rather than each weight, close.
 
     `partner` gives for each column the one whose code it must not overflow a 16-bit sum with; see `pairing`.
     """
@@ -90,7 +91,8 @@ def round_with_feedback(
     if partner is None:
         partner = np.full(width, NO_PARTNER)
     lowest, highest = grid.scheme.bounds
-    table = np.arange(lowest, highest + 1, dtype=np.float32)
+    number = grid.scheme.format
+    table = float_levels(number.element_type) if number.is_float else np.arange(lowest, highest + 1, dtype=np.float32)
     offset = -zero_point * scale
 
     weights = by_column(matrix)

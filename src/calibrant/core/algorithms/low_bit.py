@@ -22,6 +22,7 @@ from calibrant.core.algorithms.weight_method import WeightMethod
 from calibrant.core.numerics import Grid, Scheme
 from calibrant.core.numerics.arrays import Array, beside, cast, is_on_cpu, product, zeros_beside
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix, HalfPrecision, ScaledFormat
+from calibrant.core.numerics.float_blocks import FloatBlocks
 from calibrant.core.numerics.integer_blocks import IntegerBlocks
 from calibrant.errors import CalibrantError
 from calibrant.support.parallel import even_slices, parallel_map
@@ -35,7 +36,7 @@ USUAL_STRENGTH = 0.6
 _ROWS_AT_ONCE = 768
 _WEIGHTS_AT_ONCE = 1 << 22
 _WEIGHTS_AT_ONCE_ON_A_GPU = 1 << 26
-_SAMPLED_ROWS = 64  # for an estimate; more are slower, and rank formats of nearly equal error more surely
+_SAMPLED_ROWS = 32  # for an estimate; more are slower, and rank formats of nearly equal error more surely
 
 
 def round_blocks(
@@ -113,11 +114,19 @@ def round_low_bit(
 
     Args:
         matrix: The weight, of shape (outputs, inputs).
-        hessian: What is known of the layer's input. A float format takes it without a Gram matrix.
+        hessian: What is known of the layer's input.
         scheme: The number format, and which weights share a scale.
         clipping: Search the scales, rather than span each block's weights.
     """
     if clipping and _has_scales_to_search(scheme):
+        if scheme.format.is_float:
+            block_size = scheme.block_size if scheme.granularity == "block" else None
+            floats = FloatBlocks(scheme.dtype, scheme.format.element_type, block_size, np.float32)
+            rounded = round_blocks(matrix, floats, hessian)
+            scale = rounded.scale if block_size else rounded.scale[:, 0]
+            return Grid(scheme, scale, np.zeros(scale.shape, np.int32)), floats.elements(rounded).view(
+                floats.element_type
+            )
         number = IntegerBlocks(scheme)
         return number.grid_and_codes(round_blocks(matrix, number, hessian))
 
@@ -138,7 +147,7 @@ def clipped_grid(matrix: np.ndarray, energy: np.ndarray, scheme: Scheme) -> Grid
 
 
 def _has_scales_to_search(scheme: Scheme) -> bool:
-    return scheme.granularity != "tensor" and not scheme.format.is_float
+    return scheme.granularity != "tensor"
 
 
 def _round_rows(weights: Array, number: BlockFormat, hessian: Hessian, method: WeightMethod) -> BlockMatrix:

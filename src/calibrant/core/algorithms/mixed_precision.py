@@ -29,6 +29,8 @@ _COST_OF_SIZE = 0.5
 # The estimates vary by about this share of the time with the samples, so a tie goes to a choice that is 1 dB better.
 _TIE = 0.01
 _CLEARLY_BETTER = 10**0.1
+_PRICE_EXPONENTS = (-60.0, 60.0)
+_HALVINGS = 40
 _LEAST_COST = 1e-4  # so that a move that is free by this count still has to remove some error
 
 
@@ -174,6 +176,28 @@ def shrunk_to(choice: Choice, most_size: float) -> Choice:
         losses = [appraiser.gain(choice, move) / appraiser.growth(choice, move) for move in moves]
         choice = choice.moved(moves[int(np.argmin(losses))])
     return choice
+
+
+def priced_within(table: OptionTable, most_size: float) -> Choice:
+    """Each unit takes the least error plus size, at the lowest price of a byte that makes all fit. It is fast.
+
+    Shared roundings are not looked at. If nothing fits, each takes its smallest.
+    """
+    most = max(len(unit.precisions) for unit in table.units.values())
+    errors, sizes = np.full((2, len(table.units), most), np.inf)
+    for row, unit in enumerate(table.units.values()):
+        errors[row, : len(unit.precisions)] = [precision.error for precision in unit.precisions]
+        sizes[row, : len(unit.precisions)] = [precision.size for precision in unit.precisions]
+
+    def indices_at(exponent: float) -> np.ndarray:
+        return (errors + 10.0**exponent * sizes).argmin(axis=1)
+
+    low, high = _PRICE_EXPONENTS
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        fits = np.take_along_axis(sizes, indices_at(middle)[:, None], axis=1).sum() <= most_size
+        low, high = (low, middle) if fits else (middle, high)
+    return Choice(table, dict(zip(table.units, indices_at(high).tolist(), strict=True)))
 
 
 Move = Mapping[str, int]  # the new index of some units

@@ -89,7 +89,8 @@ def _candidates(number: ScaledFormat, values: Array) -> Scales:
         return spanning_scales(number, low * low_shares, high * high_shares)
 
     clipped = _CLIPPED_LEVELS if count <= 16 else _CLIPPED_LEVELS_ABOVE_4_BITS
-    shares = beside(values, count / (count + np.array(clipped, np.float32)[:, None]))
+    tried = number.scale_shares or count / (count + np.array(clipped, np.float32))
+    shares = beside(values, np.array(tried, np.float32)[:, None])
     scale = spanning_scales(number, low, high).scale * shares
     if number.signed_scale:
         mirrored = -spanning_scales(number, -high, -low).scale * shares

@@ -84,7 +84,7 @@ class ScaledFormat(BlockFormat):
     """A format with levels, and a scale for each block.
 
     Attributes:
-        levels: The integers that codes stand for, in ascending order.
+        levels: The numbers that codes stand for, in ascending order.
         block_size: How many neighbouring weights share a scale. None means the whole row.
         has_offset: Whether blocks have an offset too.
         signed_scale: Whether a scale may be negative, which mirrors the levels.
@@ -93,13 +93,18 @@ class ScaledFormat(BlockFormat):
     if TYPE_CHECKING:
 
         @property
-        def levels(self) -> Sequence[int]: ...
+        def levels(self) -> Sequence[float]: ...
         @property
         def block_size(self) -> int | None: ...
         @property
         def has_offset(self) -> bool: ...
         @property
         def signed_scale(self) -> bool: ...
+
+    @property
+    def scale_shares(self) -> Sequence[float] | None:
+        """The multiples of a block's spanning scale that are worth trying, where they are not those of integers."""
+        return None
 
     def units(self, spanning: Scales) -> Scales:
         """For each block, the steps in which its scale and offset are stored. They are zero where these are floats.
@@ -143,7 +148,7 @@ class ScaledFormat(BlockFormat):
         above_lowest = levels - self.levels[0]
         if self.is_evenly_spaced:
             return cast(above_lowest, np.uint8)
-        table = np.searchsorted(self.levels, range(self.levels[0], self.levels[-1] + 1)).astype(np.uint8)
+        table = np.searchsorted(self.levels, np.arange(self.levels[0], self.levels[-1] + 1)).astype(np.uint8)
         return looked_up(beside(levels, table), above_lowest)
 
     def dequantize(self, matrix: BlockMatrix) -> Array:

@@ -6,7 +6,7 @@ one more entry in `FORMATS`: its width and its range are read from its NumPy typ
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar
 
 import ml_dtypes
@@ -178,6 +178,13 @@ FORMATS: dict[str, NumberFormat] = {
 def number_format(name: str) -> NumberFormat:
     """The format of this name, in any letter case."""
     return FORMATS[choose("number format", name, FORMATS)]
+
+
+@cache
+def float_levels(element_type: type) -> np.ndarray:
+    """The finite values of a float type of at most 8 bits, as ascending float32."""
+    values = np.arange(2 ** ml_dtypes.finfo(element_type).bits, dtype=np.uint8).view(element_type).astype(np.float32)
+    return np.unique(values[np.isfinite(values)]) + np.float32(0)  # which turns a negative zero into zero
 
 
 def bit_fields(values: np.ndarray, bits: int, run: int) -> np.ndarray:

@@ -14,11 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant.core.numerics.arrays import Array, cast, dtype_for, library_of, repeated
+from calibrant.core.numerics.arrays import Array, cast, library_of
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix, HalfPrecision, ScaledFormat, Scales, rounded_to
+from calibrant.core.numerics.codebooks import CODEBOOK_TYPES
+from calibrant.core.numerics.float_blocks import FP4, POWER_OF_TWO, FloatBlocks
 from calibrant.core.numerics.formats import bit_fields
+from calibrant.core.numerics.superblocks import SUPERBLOCK, float16_bytes, least_unit
 
-_SUPERBLOCK = 256
 # Closer together near zero, where most weights are.
 _NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -68,7 +70,7 @@ class PlainType(ScaledFormat):
     def pack(self, matrix: BlockMatrix) -> np.ndarray:
         codes = matrix.codes.reshape(-1, self.block_size)
         none = codes[:, :0]
-        fields = _Fields(codes, _float16_bytes(matrix.scale), _float16_bytes(matrix.offset), none, none)
+        fields = _Fields(codes, float16_bytes(matrix.scale), float16_bytes(matrix.offset), none, none)
         return np.hstack(self.layout(fields)).reshape(len(matrix.codes), -1)
 
 
@@ -100,26 +102,18 @@ class TwoLevelType(ScaledFormat):
 
     @property
     def bits_per_weight(self) -> float:
-        return 8 * self.record_bytes / _SUPERBLOCK
+        return 8 * self.record_bytes / SUPERBLOCK
 
     @property
     def _blocks_per_record(self) -> int:
-        return _SUPERBLOCK // self.block_size
+        return SUPERBLOCK // self.block_size
 
     def fits(self, columns: int) -> bool:
-        return columns % _SUPERBLOCK == 0
+        return columns % SUPERBLOCK == 0
 
     def units(self, spanning: Scales) -> Scales:
-        return Scales(self._unit(spanning.scale), -self._unit(spanning.offset))
-
-    def _unit(self, values: Array) -> Array:
-        """The least float16 whose highest multiple reaches the largest value of each superblock."""
-        by_record = abs(values).reshape(len(values), -1, self._blocks_per_record)
-        exact = library_of(values).amax(by_record, axis=2) / self.multiples[-1]
-        nearest = cast(exact, np.float16)
-        # Units are often subnormal, where rounding down would clip the largest block, or lose all of them.
-        bits = nearest.view(dtype_for(values, np.int16)) + cast(nearest < exact, np.int16)
-        return repeated(cast(bits.view(nearest.dtype), np.float32), self._blocks_per_record)
+        scale, offset = (least_unit(each, self._blocks_per_record, self.multiples[-1]) for each in spanning)
+        return Scales(scale, -offset)
 
     def storable(self, wanted: Scales, units: Scales) -> Scales:
         scale = self._multiple(wanted.scale, units.scale) * units.scale
@@ -138,17 +132,23 @@ class TwoLevelType(ScaledFormat):
 
         units = matrix.units
         fields = _Fields(
-            matrix.codes.reshape(-1, _SUPERBLOCK),
-            _float16_bytes(units.scale[:, :: self._blocks_per_record]),
-            _float16_bytes(-units.offset[:, :: self._blocks_per_record]),
+            matrix.codes.reshape(-1, SUPERBLOCK),
+            float16_bytes(units.scale[:, :: self._blocks_per_record]),
+            float16_bytes(-units.offset[:, :: self._blocks_per_record]),
             from_lowest(matrix.scale, units.scale),
             from_lowest(matrix.offset, units.offset),
         )
         return np.hstack(self.layout(fields)).reshape(len(matrix.codes), -1)
 
 
-def _float16_bytes(values: np.ndarray) -> np.ndarray:
-    return values.astype("<f2").reshape(-1, 1).view(np.uint8)
+@dataclass(frozen=True)
+class Mxfp4Type(FloatBlocks):
+    """MXFP4, with each block's scale before its weights."""
+
+    def pack(self, matrix: BlockMatrix) -> np.ndarray:
+        scale = matrix.scale.astype(POWER_OF_TWO).reshape(-1, 1).view(np.uint8)
+        weights = bit_fields(self.elements(matrix).reshape(len(scale), -1), 4, run=16)
+        return np.hstack([scale, weights]).reshape(len(matrix.codes), -1)
 
 
 def _q4_0(fields: _Fields) -> list[np.ndarray]:
@@ -170,6 +170,11 @@ def _q5_1(fields: _Fields) -> list[np.ndarray]:
 
 def _q8_0(fields: _Fields) -> list[np.ndarray]:
     return [fields.scale, fields.codes - np.uint8(127)]  # wraps around to two's complement
+
+
+def _q2_k(fields: _Fields) -> list[np.ndarray]:
+    multiples = fields.scale_multiples | fields.offset_multiples << 4
+    return [multiples, bit_fields(fields.codes, 2, run=32), fields.scale, fields.offset]
 
 
 def _q3_k(fields: _Fields) -> list[np.ndarray]:
@@ -235,5 +240,8 @@ GGUF_TYPES: dict[str, BlockFormat] = {
         PlainType("q4_0", range(-8, 8), record_bytes=18, layout=_q4_0),
         TwoLevelType("iq4_xs", _NONLINEAR_LEVELS, 32, range(-32, 32), record_bytes=136, layout=_iq4_xs),
         TwoLevelType("q3_k", range(-4, 4), 16, range(-32, 32), record_bytes=110, layout=_q3_k),
+        TwoLevelType("q2_k", range(4), 16, range(16), record_bytes=84, layout=_q2_k, has_offset=True),
+        Mxfp4Type("mxfp4", FP4, 32, POWER_OF_TWO),
+        *CODEBOOK_TYPES,
     )
 }

@@ -17,6 +17,7 @@ from calibrant.support.validation import one_of, validated
 
 AUTO = "auto"
 DYNAMIC = "dynamic"  # activations get their range at run time
+NVFP4 = "nvfp4"  # only a language model's checkpoint takes it
 NONE = "none"  # activations stay float
 
 # The steps of the method "auto". Each is a setting that switches it off.
@@ -64,8 +65,8 @@ def method_document(method: Any) -> Any:
 
 
 Method = Annotated[Any, BeforeValidator(_as_method)]
-WeightFormat = Annotated[str, one_of("value for weights:", lambda: [*FORMATS, *GGUF_TYPES])]
-ActivationFormat = Annotated[str, one_of("value for activations:", lambda: [AUTO, *FORMATS, DYNAMIC, NONE])]
+WeightFormat = Annotated[str, one_of("value for weights:", lambda: [*FORMATS, *GGUF_TYPES, NVFP4])]
+ActivationFormat = Annotated[str, one_of("value for activations:", lambda: [AUTO, *FORMATS, NVFP4, DYNAMIC, NONE])]
 Granularity = Annotated[str, one_of("value for granularity:", lambda: GRANULARITIES)]
 BlockSize = Annotated[StrictInt, Field(ge=2, le=MAX_BLOCK_SIZE)]
 

@@ -60,13 +60,18 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
     matrix, bias = transformed_weights(layer, context)
     rows = _transformed_rows(placed, context, sample)
     scheme, partner = _safe_from_overflow(target, placed, placed.scheme)
-    if rows is not None and scheme.format.bits < 8 and settings.clipping and layer.groups == 1:
+    if (
+        rows is not None
+        and (scheme.format.bits < 8 or scheme.format.is_float)
+        and settings.clipping
+        and layer.groups == 1
+    ):
         grid = clipped_grid(matrix, np.mean(rows**2, axis=0), scheme)
     else:
         grid = scheme.fit(matrix, _smallest_scale(target, scheme, context, matrix, bias, partner))
 
     corrects_bias = settings.bias_correction and (layer.takes_bias or bias is not None)
-    gains_from_feedback = scheme.format.bits <= 8 and not scheme.format.is_float and not context.shares_weight
+    gains_from_feedback = scheme.format.bits <= 8 and not context.shares_weight
     if rows is not None and settings.error_feedback and gains_from_feedback:
         # The bias takes care of the mean error, which leaves the feedback free for the rest.
         centred = rows - rows.mean(axis=0) if corrects_bias else rows
@@ -103,7 +108,7 @@ def _solve_low_bit_layer(placed: PlacedLayer, hessian: Hessian, gain: np.ndarray
     layer = placed.layer
     assert placed.scheme
     clipping = placed.settings.clipping
-    feedback = placed.settings.error_feedback and not placed.scheme.format.is_float
+    feedback = placed.settings.error_feedback
     if not feedback:
         hessian = hessian.uncorrelated()
     matrix = layer.matrix() if gain is None else layer.matrix() / gain
