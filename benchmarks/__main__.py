@@ -11,6 +11,7 @@ SUITES = (
     "targets",
     "litert",
     "language",
+    "sizes",
     "memory",
     "gpu",
     "int4",

@@ -1,4 +1,4 @@
-"""GGUF beside llama.cpp at the same size, and W4A16 beside its peers.
+"""GGUF beside llama.cpp at the same size, and compressed-tensors beside its peers.
 
 llama.cpp's programs must be on the PATH, and LLAMA_CPP must name a checkout with its converter.
 """
@@ -6,6 +6,7 @@ llama.cpp's programs must be on the PATH, and LLAMA_CPP must name a checkout wit
 import json
 import os
 import sys
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -25,31 +26,45 @@ HEADER = ["tool", "MB", "KL, WikiText", "perplexity", "KL, code", "CPU seconds",
 class Model(NamedTuple):
     repository: str
     llama_types: tuple = ()
-    w4a16_peers: tuple = ()  # "nearest", or recipes of `language_peers`
+    peers: Mapping = {}  # for each type of compressed-tensors: "nearest", or recipes of `language_peers`
+    float_type: str = "f16"
 
 
+FP4_PEERS = ("plain", "gptq", "short-autoround")
 MODELS = {
-    "135m": Model("HuggingFaceTB/SmolLM2-135M-Instruct", ("IQ4_NL", "Q4_K_M"), ("gptq", "awq")),
-    "360m": Model("HuggingFaceTB/SmolLM2-360M-Instruct", ("IQ4_NL", "Q4_K_M"), ("gptq",)),
-    "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B", ("Q4_K_M",)),
-    "granite": Model("ibm-granite/granite-4.0-350m", ("Q4_K_M",), ("nearest", "gptq", "short-autoround")),
-    "experts": Model("ibm-granite/granite-3.1-1b-a400m-instruct", ("Q4_K_M",), ("nearest",)),
+    "135m": Model("HuggingFaceTB/SmolLM2-135M-Instruct", ("IQ4_NL", "Q4_K_M"), {"int4": ("gptq", "awq")}),
+    "360m": Model("HuggingFaceTB/SmolLM2-360M-Instruct", ("IQ4_NL", "Q4_K_M"), {"int4": ("gptq",)}),
+    "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B", ("Q2_K", "Q4_K_M")),
+    "granite": Model(
+        "ibm-granite/granite-4.0-350m",
+        ("IQ2_M", "Q2_K", "IQ3_XXS", "Q4_K_M"),
+        {
+            "int4": ("nearest", "gptq", "short-autoround"),
+            "nvfp4": FP4_PEERS,
+            "mxfp4": FP4_PEERS,
+            "fp8": ("plain", "gptq"),
+        },
+        float_type="f32",  # in float16 its activations overflow
+    ),
+    "experts": Model("ibm-granite/granite-3.1-1b-a400m-instruct", ("Q4_K_M",), {"int4": ("nearest",)}),
 }
 
 
 def run(*arguments):
-    """Arguments: models; "gguf" or "w4a16" for one table; +PEER for these of W4A16's peers alone;
-    +reuse to take the peers' rows from the last run.
+    """Arguments: models; "gguf", or types of llama.cpp's or of compressed-tensors, for those rows alone;
+    +PEER for these of compressed-tensors' peers alone; +reuse to take the peers' rows from the last run.
     """
     options = [argument[1:] for argument in arguments if argument.startswith("+")]
+    wanted = {argument for argument in arguments if argument not in MODELS and not argument.startswith("+")}
     for name in [argument for argument in arguments if argument in MODELS] or ["135m"]:
         model = MODELS[name]
         contest = Contest(name, reuse="reuse" in options)
-        if "w4a16" not in arguments and model.llama_types:
-            print_table(f"{model.repository}, GGUF", HEADER, map(_shown, contest.gguf_rows(model.llama_types)))
-        peers = [option for option in options if option != "reuse"] or model.w4a16_peers
-        if "gguf" not in arguments and peers:
-            print_table(f"{model.repository}, W4A16", HEADER, map(_shown, contest.w4a16_rows(peers)))
+        if llama_types := [kind for kind in model.llama_types if not wanted or wanted & {kind, "gguf"}]:
+            print_table(f"{model.repository}, GGUF", HEADER, map(_shown, contest.gguf_rows(llama_types)))
+        for weights, peers in model.peers.items():
+            if not wanted or weights in wanted:
+                rows = contest.compressed_rows(weights, [option for option in options if option != "reuse"] or peers)
+                print_table(f"{model.repository}, {weights}", HEADER, map(_shown, rows))
 
 
 class Contest:
@@ -58,7 +73,7 @@ class Contest:
         self.checkpoint = Path(snapshot_download(MODELS[name].repository, allow_patterns=files))
         self.folder = CACHE / "language" / name
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.float_file = self.folder / "f16.gguf"
+        self.float_file = self.folder / f"{MODELS[name].float_type}.gguf"
         self.reuse = reuse
         write_texts(self.checkpoint, self.folder)
 
@@ -69,14 +84,18 @@ class Contest:
             yield peer
             output = self.folder / f"calibrant-{kind}.gguf"
             cost = self.calibrant(output, "--data", self.folder / "calibration.txt", "--max-size", peer["bytes"])
-            yield self.gguf_row("Calibrant, at that size", output, cost)
+            row = self.gguf_row("Calibrant, at that size", output, cost)
+            output.with_suffix(".json").write_text(json.dumps(row))  # for the plot
+            yield row
 
-    def w4a16_rows(self, peers):
+    def compressed_rows(self, weights, peers):
         for peer in peers:
-            yield self.kept(peer, self.nearest_row if peer == "nearest" else partial(self.compressor_row, peer))
-        output = self.folder / "calibrant-w4a16"
-        settings = ("--target", "compressed-tensors", "--weights", "int4", "--block-size", GROUP_SIZE)
-        cost = self.calibrant(output, "--data", self.folder / "calibration.txt", *settings)
+            measure = self.nearest_row if peer == "nearest" else partial(self.compressor_row, peer, weights)
+            yield self.kept(f"{peer}-{weights}", measure)
+        output = self.folder / f"calibrant-{weights}"
+        settings = ("--target", "compressed-tensors", "--weights", weights)
+        groups = ("--block-size", GROUP_SIZE) if weights == "int4" else ()
+        cost = self.calibrant(output, "--data", self.folder / "calibration.txt", *settings, *groups)
         yield self.folder_row("Calibrant", output, cost)
 
     def calibrant(self, output, *arguments):
@@ -87,7 +106,9 @@ class Contest:
     def prepare_llama(self):
         """Writes the float file, its logits and the imatrix, and gives the imatrix's cost."""
         converter = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
-        program_cost(sys.executable, converter, self.checkpoint, "--outtype", "f16", "--outfile", self.float_file)
+        program_cost(
+            sys.executable, converter, self.checkpoint, "--outtype", self.float_file.stem, "--outfile", self.float_file
+        )
         for text in EVALUATED:
             write_float_logits(self.float_file, self.folder, text)
         source = ("-f", self.folder / "calibration.txt", "--chunks", WINDOWS["calibration"])
@@ -104,12 +125,14 @@ class Contest:
         }
         return self.gguf_row(f"llama.cpp {kind}, imatrix", output, both)
 
-    def compressor_row(self, recipe):
+    def compressor_row(self, recipe, weights):
         python = python_with("compressor", "llmcompressor==0.15.*")
         script = Path(__file__).with_name("language_peers.py")
-        output = self.folder / recipe
+        output = self.folder / f"{recipe}-{weights}"
         # -P keeps this folder's modules, such as datasets.py, off the peer's path.
-        cost = program_cost(python, "-P", script, recipe, self.checkpoint, self.folder / "calibration.npy", output)
+        cost = program_cost(
+            python, "-P", script, recipe, weights, self.checkpoint, self.folder / "calibration.npy", output
+        )
         return self.folder_row(f"llm-compressor, {recipe}", output, cost._asdict())
 
     def nearest_row(self):

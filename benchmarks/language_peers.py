@@ -1,51 +1,58 @@
-"""llm-compressor's W4A16 recipes. It runs as a script in their own environment: RECIPE CHECKPOINT TOKENS OUTPUT."""
+"""llm-compressor's recipes. It runs as a script in their own environment: RECIPE WEIGHTS CHECKPOINT TOKENS OUTPUT."""
 
 import sys
 
 import numpy as np
 
-SCHEME = {
-    "config_groups": {
-        "linear": {
-            "targets": ["Linear"],
-            "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64},
-        }
-    },
-    "ignore": ["lm_head"],
-}
+INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
+PRESETS = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16", "fp8": "FP8_DYNAMIC"}
 
 
-def gptq():
+def scheme_of(weights):
+    """With float activations."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    described = INT4 if weights == "int4" else preset_name_to_scheme(PRESETS[weights], ["Linear"]).weights
+    return {"config_groups": {"linear": {"targets": ["Linear"], "weights": described}}, "ignore": ["lm_head"]}
+
+
+def plain(scheme):
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    return [QuantizationModifier(**scheme)]
+
+
+def gptq(scheme):
     from llmcompressor.modifiers.quantization import GPTQModifier
 
-    return [GPTQModifier(**SCHEME)]
+    return [GPTQModifier(**scheme)]
 
 
-def awq():
+def awq(scheme):
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
     from llmcompressor.pipelines.cache import IntermediatesCache
 
     # Pinning only speeds copies to a GPU, and raises where there is none.
     IntermediatesCache.pin_memory = lambda *arguments: None
-    return [AWQModifier(), QuantizationModifier(**SCHEME)]
+    return [AWQModifier(), QuantizationModifier(**scheme)]
 
 
-def autoround(**settings):
+def autoround(scheme, **settings):
     from llmcompressor.modifiers.autoround import AutoRoundModifier
 
-    return [AutoRoundModifier(**SCHEME, enable_torch_compile=False, **settings)]
+    return [AutoRoundModifier(**scheme, enable_torch_compile=False, **settings)]
 
 
-def short_autoround():
+def short_autoround(scheme):
     """Its default of 200 steps on 8 windows each is 32 times this work."""
-    return autoround(iters=50, batch_size=1)
+    return autoround(scheme, iters=50, batch_size=1)
 
 
-RECIPES = {"gptq": gptq, "awq": awq, "autoround": autoround, "short-autoround": short_autoround}
+RECIPES = {"plain": plain, "gptq": gptq, "awq": awq, "autoround": autoround, "short-autoround": short_autoround}
 
 
-def main(recipe, checkpoint, tokens, output):
+def main(recipe, weights, checkpoint, tokens, output):
     import torch
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -57,7 +64,7 @@ def main(recipe, checkpoint, tokens, output):
     oneshot(
         model=model,
         dataset=dataset,
-        recipe=RECIPES[recipe](),
+        recipe=RECIPES[recipe](scheme_of(weights)),
         num_calibration_samples=len(windows),
         max_seq_length=windows.shape[1],
     )

@@ -5,6 +5,7 @@ Both score the second half of each window, and give the mean KL divergence from 
 
 import re
 import subprocess
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -45,6 +46,11 @@ def loaded(folder):
     """The model as transformers loads it, which must find a value for every parameter."""
     module, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"], report
+    with torch.no_grad(), suppress(RuntimeError):  # the first call unpacks the weights, and FP4 into bfloat16
+        module(torch.zeros(1, 1, dtype=torch.long))
+    for parameter in module.parameters():
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.float()
     return module
 
 

@@ -176,8 +176,8 @@ def write(container, source, types, path):
         types = dict.fromkeys(container.slots, types)
     shards = Shards(path.with_name(f"{path.name}.parts"))
     rounded = {}
-    for name, slot in reversed(container.slots.items()):
-        if block_format := slot.options[types[name]].format:
+    for name in reversed(container.slots):
+        if block_format := container.number_format(name, types[name]):
             matrix = round_blocks(source.read(name).astype(np.float32), block_format)
             container.store(shards, name, [matrix])
             rounded[name] = matrix.dequantize()

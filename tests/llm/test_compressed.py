@@ -81,13 +81,13 @@ def test_weight_only_models_load_with_the_rounded_values(llama, weights, block_s
     container = COMPRESSED_TENSORS.container_for(llama, block_size=block_size)
     check_written(container, llama, weights, tmp_path / "out")
     assert config_of(tmp_path / "out")["config_groups"]["group_0"]["weights"]["group_size"] == group
-    assert not container.open(tmp_path / "out").rounds_inputs
+    assert not container.open(tmp_path / "out").input_roundings
 
 
 def test_w8a8_rounds_the_inputs_too(llama, tmp_path):
     container = COMPRESSED_TENSORS.container_for(llama, activations="int8")
     assert check_written(container, llama, "int8", tmp_path / "out", least_decibels=20) < 60
-    assert container.open(tmp_path / "out").rounds_inputs
+    assert container.open(tmp_path / "out").input_roundings.keys() == container.slots.keys()
     assert all(list(slot.options) == ["int8", "none"] for slot in container.slots.values())
 
 
@@ -98,7 +98,7 @@ def test_the_folder_has_the_tokenizer_and_a_card(llama, tmp_path):
     container.finish(Shards(tmp_path / "out.parts"), types, tmp_path / "out", evidence="KL divergence 0.25")
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == TEMPLATE
     assert "KL divergence 0.25" in (tmp_path / "out" / "README.md").read_text()
-    assert container.tied
+    assert "lm_head.weight" not in load_file(tmp_path / "out" / "model.safetensors")
     assert container.left_in_float == {"model.embed_tokens.weight": "it is an embedding"}
 
 
@@ -194,7 +194,7 @@ def test_a_model_of_conv1d_layers_is_sent_to_onnx(tmp_path):
         ({"block_size": 128}, "Use a block size of 64 or 32"),
         ({"block_size": 16}, "It takes: 128, 64, 32"),
         ({"block_size": 32, "activations": "int8"}, "one scale for each row"),
-        ({"activations": "fp8"}, "not fp8"),
+        ({"activations": "int16"}, "not int16"),
     ],
 )
 def test_what_vllm_does_not_take_is_refused(llama, settings, message):

@@ -66,9 +66,9 @@ def test_any_mix_has_the_promised_size_and_reads_back(source, container, seed, t
 
 def test_a_slot_offers_the_types_that_divide_its_rows(container):
     assert set(container.slots[QUERIES].options) == set(GGUF_TYPES)
-    assert set(container.slots[DOWN].options) == {"q4_0", "iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0", "f16"}
+    assert set(container.slots[DOWN].options) == {"mxfp4", "q4_0", "iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0", "f16"}
     assert container.slots[DOWN].options["q4_0"].size == 256 * 3 * 18
-    assert list(container.slots[QUERIES].options)[:: len(GGUF_TYPES) - 1] == ["q3_k", "f16"]
+    assert list(container.slots[QUERIES].options)[:: len(GGUF_TYPES) - 1] == ["iq2_xxs", "f16"]
     with pytest.raises(CalibrantError, match="rows of 96 values, cannot be q4_k"):
         container.size(dict.fromkeys(container.slots, "q4_k"))
 

@@ -69,7 +69,7 @@ def test_each_family_gives_the_tokens_and_logits_of_transformers(name, tmp_path)
 
 
 def test_every_type_computes_with_the_values_that_were_rounded(tmp_path):
-    folder = save_checkpoint(tmp_path / "model")
+    folder = save_checkpoint(tmp_path / "model", num_hidden_layers=3)
     source = Checkpoint(folder)
     container = GGUF.container_for(source)
     types = dict(zip(container.slots, cycle(GGUF_TYPES)))
@@ -143,12 +143,13 @@ def test_an_embedding_model_pools_as_sentence_transformers_does(kind, tmp_path):
     pooling, pool = POOLINGS[kind]
     folder = save_embedding_model(tmp_path / "model", pooling)
     calibrant.quantize(folder, weights="f16", verify=False, output=tmp_path / "model.gguf")
-    options = ["--embd-output-format", "array", "--embd-normalize", -1, "--threads", 1]
-    (got,) = json.loads(run("llama-embedding", "-m", tmp_path / "model.gguf", "-p", "the river's mouth", *options))
+    options = ["--embedding", "--embd-normalize", -1, "--threads", 1, "--save-logits", "--logits-output-dir", tmp_path]
+    run("llama-debug", "-m", tmp_path / "model.gguf", "-p", "the river's mouth", *options)
+    got = np.fromfile(tmp_path / "llamacpp-model-embeddings.bin", np.float32)
     tokens = AutoTokenizer.from_pretrained(folder).encode("the river's mouth")
     with torch.no_grad():
         want = pool(AutoModel.from_pretrained(folder)(torch.tensor([tokens])).last_hidden_state[0])
-    assert decibels(want.numpy(), np.array(got)) > 45
+    assert decibels(want.numpy(), got) > 45
 
 
 @pytest.mark.parametrize(

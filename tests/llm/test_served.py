@@ -138,6 +138,15 @@ def test_a_file_that_llama_cpp_does_not_load_is_not_passed_on_a_simulation(plain
     assert comparison.runtime.execution == "simulated"
 
 
+@needs_programs
+def test_an_odd_vocabulary_is_run_at_any_length(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", vocab_size=513, num_hidden_layers=1)
+    windows = [WINDOWS[0][:, :length] for length in range(5, 9)]
+    result = calibrant.quantize(folder, WINDOWS, eval_data=windows, weights="q8_0", target="gguf")
+    assert result.comparison.runtime.execution == "run"
+    assert result.comparison.outputs[0].kl_divergence < 1e-3
+
+
 def test_the_reason_for_staying_float_is_the_true_one(tmp_path):
     folder = save_checkpoint(tmp_path / "model", hidden_size=64, intermediate_size=72, num_hidden_layers=1)
     for options in ({}, {"weights": "q4_0"}):

@@ -158,11 +158,40 @@ def test_the_template_of_a_base_model_is_refused_for_its_fine_tuning(folder, tem
     assert list(tmp_path.iterdir()) == [tuned]
 
 
-def test_a_template_with_another_config_earns_no_verdict(folder, template, tmp_path):
-    changed = shutil.copytree(folder, tmp_path / "longer")
-    edit_json(changed / "config.json", lambda config: config["rope_parameters"].update(rope_theta=5e5))
+def test_a_known_familys_template_with_other_keys_earns_no_verdict(folder, template, tmp_path):
+    changed = shutil.copytree(folder, tmp_path / "changed")
+    edit_json(changed / "config.json", lambda config: config.update(rms_norm_eps=1e-4))
     result = quantized(changed, template, tmp_path / "out.gguf", weights="q8_0", verify=True)
-    assert any("rope.freq_base" in finding.cause for finding in result.comparison.findings)
+    assert any("rms_epsilon" in finding.cause for finding in result.comparison.findings)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", lambda config: config["rope_parameters"].update(rope_theta=5e5), "rope.freq_base"),
+        ("tokenizer_config.json", lambda config: config.update(eos_token="<think>"), "ends a text with"),
+    ],
+)
+def test_a_template_from_before_a_fix_of_the_configs_is_refused(
+    unknown_family, template, tmp_path, file, change, message
+):
+    edit_json(unknown_family / file, change)
+    with pytest.raises(CalibrantError, match=message):
+        quantized(unknown_family, template, tmp_path / "out.gguf")
+
+
+def test_a_template_without_the_chat_template_is_refused(folder, template, tmp_path):
+    (tmp_path / "t.gguf").write_bytes(
+        template.read_bytes().replace(b"tokenizer.chat_template", b"tokenizer.chat_templatf")
+    )
+    with pytest.raises(CalibrantError, match="chat template"):
+        quantized(folder, tmp_path / "t.gguf", tmp_path / "out.gguf")
+
+
+def test_all_parts_of_a_split_file_count_for_its_size(folder, template, tmp_path):
+    rewritten(template, tmp_path / "split.gguf", split_max_tensors=8)
+    comparison = calibrant.compare(folder, tmp_path / "split-00001-of-00003.gguf", WINDOWS[:1])
+    assert comparison.quantized_bytes == sum(part.stat().st_size for part in tmp_path.iterdir())
 
 
 def test_what_is_no_template_is_refused(folder, template, tmp_path):
@@ -260,6 +289,19 @@ shutil.copyfile({str(template)!r}, sys.argv[sys.argv.index("--outfile") + 1])
 """
     monkeypatch.setenv(variable, str(install_converter(tmp_path / "llama.cpp", body)))
     assert set(quantized(unknown_family, None, tmp_path / "out.gguf").plan.types.values()) == {"q4_0", "q8_0"}
+
+
+def test_the_converter_does_not_see_the_masks_of_an_old_checkpoint(unknown_family, template, tmp_path, monkeypatch):
+    edit_tensors(
+        unknown_family, lambda tensors: tensors.update({"model.layers.0.attn.bias": np.ones((1, 1, 4, 4), "f")})
+    )
+    body = f"""
+from safetensors.numpy import load_file
+assert len(load_file(sys.argv[1] + "/model.safetensors")) == 21
+shutil.copyfile({str(template)!r}, sys.argv[sys.argv.index("--outfile") + 1])
+"""
+    monkeypatch.setenv("LLAMA_CPP", str(install_converter(tmp_path / "llama.cpp", body)))
+    assert quantized(unknown_family, None, tmp_path / "out.gguf").saved_path.is_file()
 
 
 def test_a_converter_that_fails_is_quoted(unknown_family, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from tests.llm.families import needs_converter
 
 TEXT_MODEL = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3}
 TEXT_MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
-ENCODER = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 2}
+ENCODER = {"hidden_size": 96, "intermediate_size": 1024, "num_hidden_layers": 3, "num_attention_heads": 2}
 TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}:{% for part in message.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
@@ -108,7 +109,8 @@ def test_images_calibrate_and_are_reported_on(convert, few_tokens, tmp_path):
         "logits after images",
         "logits on Python code",
     ]
-    assert "samples with images" in str(result)
+    given, generated = re.search(r"on ([\d,]+) tokens .*samples with images\), and ([\d,]+) that", str(result)).groups()
+    assert int(generated.replace(",", "")) < int(given.replace(",", "")) < 1300  # the encoder's width plays no part
     assert "--mmproj" in str(result)
 
     held_out = {"eval_data": [picture(seed) for seed in range(50, 56)], **options}

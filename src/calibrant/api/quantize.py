@@ -79,8 +79,10 @@ def quantize(
             or "compressed-tensors". LiteRT, Circle and GGUF also follow from a file's suffix.
         recipe: A `Recipe` or its file, for settings that differ between layers.
         method: "auto" (the default), a calibrator, or a calibrator's name.
-        weights: "int8" (the default), "uint8", "int16", "int4" or "fp8"; for GGUF, one of its types, such as "q4_k".
-        activations: "auto" (the default), "uint8", "int8", "uint16", "int16", "fp8", "dynamic" or "none".
+        weights: "int8" (the default), "uint8", "int16", "int4" or "fp8"; for GGUF, one of its types, such as "q4_k";
+            for compressed-tensors also "nvfp4" or "mxfp4".
+        activations: "auto" (the default), "uint8", "int8", "uint16", "int16", "fp8", "dynamic" or "none"; for
+            compressed-tensors also "nvfp4".
         granularity: Which weights share a scale: "channel", "tensor" or "block".
         block_size: The weights in a block; 64 by default.
         symmetric_weights: Whether weights have a zero point of 0. By default all do but uint8 and int4 ones.

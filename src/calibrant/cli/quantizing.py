@@ -70,9 +70,11 @@ def quantize(
         auto (the default), minmax, percentile, percentile:99.99, batch-percentile, moving-average, entropy or mse.
     weights
         int8 (the default), uint8, int16, int4 or fp8. For GGUF: f16, q8_0, q6_k, q5_k, q4_k, q3_k, q5_0, q4_0, q4_1,
-        q5_1, iq4_nl or iq4_xs; by default a mix of about 4.5 bits.
+        q5_1, iq4_nl, iq4_xs, mxfp4, q2_k, iq3_s, iq3_xxs, iq2_s, iq2_xs or iq2_xxs; by default a mix of about 4.5 bits.
+        For compressed-tensors: int4 (the default), int8, fp8, nvfp4 or mxfp4.
     activations
-        auto (the default), uint8, int8, uint16, int16, fp8, dynamic or none.
+        auto (the default), uint8, int8, uint16, int16, fp8, dynamic or none. For compressed-tensors: int8, fp8 or
+        nvfp4.
     granularity
         Of weight scales: channel, tensor or block.
     block_size

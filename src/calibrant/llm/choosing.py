@@ -13,7 +13,14 @@ import torch
 
 from calibrant.core.algorithms.hessian import Hessian
 from calibrant.core.algorithms.low_bit import estimated_error
-from calibrant.core.algorithms.mixed_precision import Choice, OptionTable, Precision, Unit, shrunk_to, widening_choices
+from calibrant.core.algorithms.mixed_precision import (
+    Choice,
+    OptionTable,
+    Precision,
+    Unit,
+    priced_within,
+    widening_choices,
+)
 from calibrant.core.algorithms.row_feedback import RowFeedback, worthwhile_feedback
 from calibrant.core.algorithms.validation import share_left_by_feedback
 from calibrant.core.numerics.arrays import to_numpy
@@ -135,7 +142,7 @@ def _sampled(names: Sequence[str], container: Container, found: Mapping[str, Mat
 
 
 def types_within(container: Container, requests: Sequence[TypeRequest], errors: Errors, limit: int) -> dict[str, str]:
-    """Narrows from the widest types, and then spends what the last step left over."""
+    """Sets a price on size, and then spends what that leaves over."""
     units = [_unit(request, errors) for request in requests]
     table = OptionTable({unit.name: unit for unit in units}, roundings=())
     choice = Choice(table, {unit.name: len(unit.precisions) - 1 for unit in units})
@@ -146,7 +153,7 @@ def types_within(container: Container, requests: Sequence[TypeRequest], errors: 
     # The header's size can depend on the types, so the room for tensors is settled by trying.
     while (excess := container.size(types_of(choice)) - limit) > 0:
         room = choice.size - excess
-        *_, choice = widening_choices(shrunk_to(choice, room), room)
+        *_, choice = widening_choices(priced_within(table, room), room)
     return types_of(choice)
 
 

@@ -20,7 +20,7 @@ from calibrant.llm.container import NeedsTemplate
 from calibrant.llm.formats import format_of
 from calibrant.llm.texts import completed, windows_of
 from calibrant.llm.verification import with_accuracy
-from calibrant.support.files import PathLike, existing_file
+from calibrant.support.files import PathLike
 
 
 def compare_checkpoint(model: Any, quantized: PathLike, data: Data, device: str | None = None) -> Comparison:
@@ -45,9 +45,7 @@ def compare_checkpoint(model: Any, quantized: PathLike, data: Data, device: str 
     checkpoint = CheckpointModel(target.arranged(files, stay_float), chosen_device)
     text = completed(data, checkpoint)
     assert text
-    size = sum(
-        file.stat().st_size for file in (path.glob("*.safetensors") if target.is_folder else [existing_file(path)])
-    )
+    size = sum(file.stat().st_size for file in target.weight_files(path))
     comparison = Comparison(files.name, target.name, files.size, size, runtime=target.simulation)
     with chosen_device.working(), target.serving(path, None, chosen_device.threads) as server:
         try:

@@ -68,11 +68,13 @@ class StorageType:
         size: The bytes that its values take in the file.
         format: What to round it to. None leaves it in float, and then nothing needs to be stored.
         input_rounding: What comes with this type, unlike with the others.
+        is_mixed: A mix may choose it. Otherwise it is only for those who name it.
     """
 
     size: int
     format: BlockFormat | None
     input_rounding: InputRounding | None = None
+    is_mixed: bool = True
 
 
 @dataclass(frozen=True)
@@ -174,8 +176,7 @@ class Container(Protocol):
     def float_type(self) -> str:
         """The name of the option that leaves a slot in float."""
 
-    @property
-    def loader(self) -> str | None:
+    def loader(self, types: Mapping[str, str]) -> str | None:
         """What loads the finished model, if that is not what usually does for the format."""
 
     @property
@@ -184,6 +185,9 @@ class Container(Protocol):
 
     def size(self, types: Mapping[str, str]) -> int:
         """The exact bytes of the weights' file, with this type for each slot."""
+
+    def number_format(self, name: str, type_name: str) -> BlockFormat | None:
+        """What to round a slot to: the option's format, with any scale that is set for the whole tensor."""
 
     def float_rows(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         """Some of a slot's outputs, as they are before rounding."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from calibrant.core.numerics.blocks import BlockFormat
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
-from calibrant.core.recipes.settings import AUTO, NONE
+from calibrant.core.recipes.settings import AUTO, DYNAMIC, NONE
 from calibrant.errors import CalibrantError, import_extra
 from calibrant.evaluate.runtime import Execution, Runtime
 from calibrant.llm.compressed import GROUP_SIZES
@@ -28,7 +28,7 @@ StayFloat = Callable[[Collection[str]], bool]
 class Options(NamedTuple):
     """What decides a container's layout, besides the checkpoint."""
 
-    rounds_inputs: bool
+    activations: str | None  # their type, if they are rounded
     block_size: int | None
     template: Path | None  # the user's
     converted: Path | None  # where a template may be written
@@ -43,6 +43,7 @@ class CheckpointFormat:
         make_container: Lays a checkpoint out.
         arranged: The checkpoint with its experts as the format takes them. It is told which stacks are to stay float.
         is_folder: It is a folder, and not one file.
+        weight_files: Those of a finished model.
         serving: Opens a finished model in its own runtime, where that is installed.
         simulation: What the result says where it is not.
         activations: What `--activations` may be.
@@ -56,6 +57,7 @@ class CheckpointFormat:
     make_container: Callable[[CheckpointFiles, Options], Container]
     arranged: Callable[[CheckpointFiles, StayFloat], CheckpointFiles]
     is_folder: bool
+    weight_files: Callable[[Path], Iterable[Path]]
     serving: Serving = lambda path, scratch, threads: nullcontext()
     simulation: Runtime | None = None
     activations: tuple[str, ...] = (NONE,)
@@ -80,7 +82,8 @@ class CheckpointFormat:
             raise CalibrantError(f"{self.name} cannot take the block size {block_size}. It takes: {sizes}.")
         if getattr(source.config, "quantization_config", None):
             raise CalibrantError(f"{source.folder.name} is quantized already. Give the float checkpoint.")
-        return self.make_container(source, Options(activations not in (AUTO, NONE), block_size, template, converted))
+        rounded = {AUTO: None, NONE: None, DYNAMIC: "int8"}.get(activations, activations)
+        return self.make_container(source, Options(rounded, block_size, template, converted))
 
 
 def _gguf_container(source: CheckpointFiles, options: Options) -> Container:
@@ -107,6 +110,13 @@ def _arranged_for_compressed(files: CheckpointFiles, stay_float: StayFloat) -> C
     return files if stay_float(stacks) else with_packable_experts(files, stacks)
 
 
+def _gguf_parts(path: Path) -> set[Path]:
+    import_extra("gguf", "llm")
+    from calibrant.llm.gguf.header import read_header
+
+    return {path, *(tensor.path for tensor in read_header(path).tensors.values())}
+
+
 def _in_llama_cpp(path: Path, scratch: Path | None, threads: int) -> AbstractContextManager[Server | None]:
     import_extra("gguf", "llm")
     from calibrant.llm.gguf.llama_cpp import serving
@@ -117,7 +127,7 @@ def _in_llama_cpp(path: Path, scratch: Path | None, threads: int) -> AbstractCon
 def _compressed_container(source: CheckpointFiles, options: Options) -> Container:
     from calibrant.llm.compressed.container import CompressedContainer
 
-    return CompressedContainer(source, options.rounds_inputs, options.block_size)
+    return CompressedContainer(source, options.activations, options.block_size)
 
 
 # llama.cpp rounds activations as its kernels need, and the file has no say in that.
@@ -126,6 +136,7 @@ GGUF = CheckpointFormat(
     _gguf_container,
     _arranged_for_gguf,
     is_folder=False,
+    weight_files=_gguf_parts,
     serving=_in_llama_cpp,
     simulation=Runtime(
         "PyTorch", Execution.SIMULATED, advice="To verify it in llama.cpp, put its programs on the PATH."
@@ -139,7 +150,8 @@ COMPRESSED_TENSORS = CheckpointFormat(
     _compressed_container,
     _arranged_for_compressed,
     is_folder=True,
-    activations=(NONE, "int8", "dynamic"),  # the last two are one: int8, with a scale for each token
+    weight_files=lambda folder: folder.glob("*.safetensors"),
+    activations=(NONE, "int8", DYNAMIC, "fp8", "nvfp4"),  # "dynamic" is int8, which has a scale for each token
     block_sizes=GROUP_SIZES,
 )
 CHECKPOINT_FORMATS = {each.name: each for each in (GGUF, COMPRESSED_TENSORS)}

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from calibrant.core.recipes.settings import AUTO, NONE
+from calibrant.core.recipes.settings import AUTO, DYNAMIC, NONE, NVFP4
 from calibrant.core.stats import GramStats
 from calibrant.data import Data, describe_reading
 from calibrant.data.pictures import has_images
@@ -38,6 +38,7 @@ from calibrant.llm.outcome import CheckpointPlan, WrittenOutput, matrix_plans, u
 from calibrant.llm.prompts import can_generate
 from calibrant.llm.request import CheckpointJob, TypeRequest, are_excluded, check_experts_are_packed, requests_for
 from calibrant.llm.rounding import Rounder
+from calibrant.llm.solving import ForInputs
 from calibrant.llm.verification import with_accuracy
 from calibrant.llm.work import FORMAT_VERSION, WorkFolder, working_on
 from calibrant.support.files import PathLike, atomic_write, check_outputs
@@ -85,7 +86,14 @@ def quantize_checkpoint(
     read = [summary for summary in summaries if summary is not None]
     budget_met = True if job.max_bytes else None
     result = Result(
-        plan, None, comparison, budget_met, WrittenOutput(path, temporary), inputs, read, loader=run.container.loader
+        plan,
+        None,
+        comparison,
+        budget_met,
+        WrittenOutput(path, temporary),
+        inputs,
+        read,
+        loader=run.container.loader(plan.types),
     )
     return replace(result, saved_path=Path(output).with_name(path.name)) if output else result
 
@@ -164,8 +172,7 @@ class _CheckedJob:
         generated = work.once("generated", self._generate)
         all_texts = texts.with_generated(self.given, list(generated.values()), self.holds_out_generated)
         mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts, work))))
-        smooths = self._rounds_inputs and self.job.rules.defaults.smoothing
-        Rounder(self.model, self.container, mix, work, smooths).round_all(all_texts.calibration)
+        Rounder(self.model, self.container, mix, work, self._for_inputs).round_all(all_texts.calibration)
         if self.job.verify:
             self.container.finish(work.shards, mix.types, work.draft)
         comparison = self._measure(mix.types, all_texts, work)
@@ -186,6 +193,14 @@ class _CheckedJob:
     @property
     def _rounds_inputs(self) -> bool:
         return self.job.rules.defaults.activations not in (AUTO, NONE)
+
+    @property
+    def _for_inputs(self) -> ForInputs:
+        """Floats are as precise in a small channel as in a large one, so only integers gain from smoothing."""
+        settings = self.job.rules.defaults
+        return ForInputs(
+            settings.smoothing and settings.activations in ("int8", DYNAMIC), settings.activations == NVFP4
+        )
 
     @property
     def _rounds_weights(self) -> bool:

@@ -63,6 +63,10 @@ def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str
             "--max-size, --exclude, --recipe, --device and --workers. GGUF also takes --template, and "
             "compressed-tensors --activations and --block-size."
         )
+    if job.target.block_sizes and job.rules.defaults.block_size and "fp" in (job.rules.defaults.weights or ""):
+        raise CalibrantError(
+            f"The type {job.rules.defaults.weights} has a block size of its own. Leave out --block-size."
+        )
     for rule in job.rules.rules:
         if extra := sorted(set(rule.changes) - _RULE_SETTINGS):
             raise CalibrantError(
@@ -160,7 +164,8 @@ def _request(
     if asked is None and not job.target.mixes_by_default and not has_size:
         return TypeRequest([slot], [next(iter(slot.options))], "the target's default"), None
     if asked is None or (is_table and has_size and "weights" not in changes):
-        return TypeRequest([slot], list(slot.options), "chosen by its effect on the output"), None
+        mixed = [name for name, option in slot.options.items() if option.is_mixed]
+        return TypeRequest([slot], mixed, "chosen by its effect on the output"), None
 
     bits = _bits_of(asked, job.target, container)
     if is_table and "weights" not in changes and bits < _TABLE_BITS:

@@ -19,7 +19,7 @@ from calibrant.llm.checkpoint.model import BatchContext, CheckpointModel
 from calibrant.llm.checkpoint.recording import sections_of
 from calibrant.llm.choosing import Mix
 from calibrant.llm.container import Container
-from calibrant.llm.solving import GroupSolver, naming
+from calibrant.llm.solving import ForInputs, GroupSolver, naming
 from calibrant.llm.texts import images_of, kinds_of, tokens_of
 from calibrant.llm.work import WorkFolder
 from calibrant.support.progress import track
@@ -34,7 +34,7 @@ class Rounder:
     container: Container
     mix: Mix
     work: WorkFolder
-    smooths: bool  # for a runtime that rounds each layer's input too
+    for_inputs: ForInputs
 
     def round_all(self, windows: Sequence[Batch]) -> None:
         """Stores every slot that is not left in float. After a kill, it goes on from the last finished layer."""
@@ -50,8 +50,8 @@ class Rounder:
             self._walk(windows, walked)
 
     def _formats(self) -> dict[str, BlockFormat]:
-        options = {name: self.container.slots[name].options[chosen] for name, chosen in self.mix.types.items()}
-        return {name: option.format for name, option in options.items() if option.format}
+        formats = {name: self.container.number_format(name, chosen) for name, chosen in self.mix.types.items()}
+        return {name: each for name, each in formats.items() if each}
 
     def _walked(self, formats: Mapping[str, BlockFormat]) -> set[str]:
         """A tied head is rounded as the embedding, which the walk begins with."""
@@ -85,7 +85,7 @@ class Rounder:
                 is_last = index == depth - 1
                 with model.loaded(index, model.files.read) as decoder_layer:
                     sections = sections_of(decoder_layer, weights, streams, contexts, to_the_end=not is_last)
-                    solver = GroupSolver(decoder_layer, self.container, self.work, formats, kinds, self.smooths)
+                    solver = GroupSolver(decoder_layer, self.container, self.work, formats, kinds, self.for_inputs)
                     walk_through(sections, streams, solver)
                 self._save(index + 1, [] if is_last else streams)
 

@@ -15,6 +15,7 @@ from calibrant.support.files import atomic_write
 _FORMAT_VERSION = "1"
 _SUFFIX = ".part"
 _VALUES = "values"  # the type, and the one array, of a tensor that stays float
+_INPUT_PEAK = "input peak"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Shards:
     def put_values(self, name: str, values: np.ndarray) -> None:
         """Keep new values for a tensor that stays float, such as a norm that took a gain."""
         self.put(name, _VALUES, {_VALUES: values.astype(np.float32)})
+
+    def put_input_peak(self, name: str, peak: float) -> None:
+        """Keep the largest magnitude that a matrix's input had."""
+        self.put_values(f"{name} {_INPUT_PEAK}", np.array([peak]))
+
+    def input_peak(self, name: str) -> float | None:
+        peak = self.values(f"{name} {_INPUT_PEAK}")
+        return None if peak is None else float(peak[0])
 
     def get(self, name: str, key: str, rows: slice = slice(None)) -> np.ndarray:
         """Some rows of one of a tensor's arrays."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,13 @@ from calibrant.llm.work import WorkFolder
 from calibrant.support.parallel import parallel_map
 
 
+class ForInputs(NamedTuple):
+    """What is done for a runtime that rounds each layer's input too."""
+
+    smooths: bool = False
+    keeps_peaks: bool = False  # the largest magnitude of each input, for a scale that is set beforehand
+
+
 @dataclass(frozen=True)
 class GroupSolver:
     decoder_layer: DecoderLayer
@@ -39,7 +46,7 @@ class GroupSolver:
     work: WorkFolder
     formats: Mapping[str, BlockFormat]  # by the name of the weight
     kinds: Sequence[Sequence[int]]  # for each kind of text, the numbers of its streams
-    smooths: bool
+    for_inputs: ForInputs
     solved: dict[str, BlockMatrix] = field(default_factory=dict)  # by layer, if a later group's gain may change them
 
     def __call__(self, section: TapeSection, pairs: Sequence[Pair]) -> Mapping[str, Any]:
@@ -52,10 +59,15 @@ class GroupSolver:
     def _solve_group(self, group: Sequence[Layer], kinds: Sequence[Sequence[Pair]]) -> dict[str, torch.Tensor]:
         model = self.decoder_layer.model
         observed = _observed(model, group, kinds)
-        gain = self._smooth(group, observed.gram) if self.smooths and observed else None
+        gain = self._smooth(group, observed.gram) if self.for_inputs.smooths and observed else None
         names = {layer.name: self._weight_name(layer.name) for layer in group}
         rounded = self._solve_together(list(names.values()), observed, gain)
-        if self.smooths:
+        if self.for_inputs.keeps_peaks and observed:
+            inputs = (pair.rounded[group[0].input] for kind in kinds for pair in kind if group[0].input in pair.rounded)
+            peak = max(float(np.abs(each).max(initial=0)) for each in inputs)
+            for name in names.values():
+                self.work.shards.put_input_peak(name, peak)
+        if self.for_inputs.smooths:
             self.solved.update({layer: rounded[name].in_numpy() for layer, name in names.items()})
         matrices = dict(zip(names, self._values_of(rounded).values(), strict=True))
         return matrices if gain is None else {name: each * model.device.tensor(gain) for name, each in matrices.items()}

@@ -15,6 +15,7 @@ from calibrant.support.progress import track
 
 _WORD = 8  # the bytes of the header's length, and what the header is padded to
 _TYPE_PREFIXES = {"bfloat": "BF", "float": "F", "int": "I", "uint": "U"}
+_OTHER_TYPES = {"bool": "BOOL", "float8_e4m3fn": "F8_E4M3"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _header(tensors: Sequence[Pending]) -> bytes:
 
 
 def _type_name(dtype: np.dtype) -> str:
-    if dtype == np.bool_:
-        return "BOOL"
+    if dtype.name in _OTHER_TYPES:
+        return _OTHER_TYPES[dtype.name]
     bits = str(8 * dtype.itemsize)
     return _TYPE_PREFIXES[dtype.name.removesuffix(bits)] + bits

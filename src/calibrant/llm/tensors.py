@@ -66,7 +66,8 @@ def pack_slot(slot: Slot, matrices: Iterable[BlockMatrix], *, with_scales: bool)
     rows = 0
     for matrix in matrices:
         option = slot.options.get(matrix.format.name)
-        if option is None or option.format != matrix.format or matrix.shape[1] != slot.shape[1]:
+        is_offered = option and option.format and option.format.nbytes(slot.shape) == matrix.format.nbytes(slot.shape)
+        if not is_offered or matrix.shape[1] != slot.shape[1]:
             raise ValueError(f"{slot.name} cannot take a {matrix.shape} matrix of {matrix.format}.")
         formats.add(matrix.format.name)
         rows += matrix.shape[0]

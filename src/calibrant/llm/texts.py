@@ -230,7 +230,9 @@ def code_windows(model: CheckpointModel, most_tokens: int) -> list[Batch]:
 
 
 def _tokens_to_walk(model: CheckpointModel) -> int:
-    return rows_to_walk(max((layer.columns for layer in model.layer_of.values()), default=0))
+    in_decoder = tuple(f"{name}." for name in model.decoder_layers)
+    layers = (layer for layer in model.layer_of.values() if layer.name.startswith(in_decoder))
+    return rows_to_walk(max((layer.columns for layer in layers), default=0))
 
 
 def _window_length(model: CheckpointModel) -> int:

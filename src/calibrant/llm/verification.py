@@ -114,6 +114,7 @@ def with_accuracy(
             comparison = comparison.with_findings(
                 Finding(Verdict.UNMEASURED, f"{server.name} does not run it: {error}", remedy)
             )
+            comparison = replace(comparison, runtime=comparison.runtime and replace(comparison.runtime, advice=""))
             server = None
 
     meters: dict[str, AccuracyMeter] = {}
@@ -126,6 +127,8 @@ def with_accuracy(
             meter = meters.setdefault(name, _meter(name, model.vocabulary_size))
             meter.add(texts.reported_part(window, model), {name: want}, {name: got})
 
+    if server and LOGITS_AFTER_IMAGES in meters:
+        comparison = comparison.with_fact("simulated", f"The {LOGITS_AFTER_IMAGES} are not from {server.name}.")
     accuracy, *others = (
         meters[name].result() for name in (LOGITS, LOGITS_AFTER_IMAGES, LOGITS_ON_CODE) if name in meters
     )

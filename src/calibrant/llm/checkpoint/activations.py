@@ -1,4 +1,4 @@
-"""What W8A8 needs: layers that read their inputs in int8, and the parts that can scale those inputs at no cost."""
+"""Finds the part that can scale a group's input at no cost, which smoothing for int8 activations needs."""
 
 from __future__ import annotations
 
@@ -14,15 +14,6 @@ from torch import nn
 from calibrant.backends.torch.dispatch import forwards_replaced
 from calibrant.backends.torch.layers import is_transposed_linear
 from calibrant.llm.checkpoint.model import DecoderLayer
-
-_INT8 = torch.iinfo(torch.int8)
-
-
-def int8_for_each_token(inputs: torch.Tensor) -> torch.Tensor:
-    """A layer's input as compressed-tensors rounds it."""
-    peak = inputs.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(inputs.dtype).eps)
-    scale = peak / ((_INT8.max - _INT8.min) / 2)
-    return (inputs / scale).round_().clamp_(_INT8.min, _INT8.max).mul_(scale)
 
 
 def find_producer(decoder_layer: DecoderLayer, group: Sequence[str], candidates: Sequence[str]) -> str | None:

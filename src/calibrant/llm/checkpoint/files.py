@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import filterfalse
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import transformers
 import xxhash
@@ -17,6 +18,8 @@ from calibrant.errors import CalibrantError
 from calibrant.hub import ModelFolder
 from calibrant.hub.companions import is_licence
 from calibrant.llm.checkpoint.stored import StoredTensor, tensors_of
+
+_QUANTIZED = {np.dtype(np.int8): "I8", np.dtype(ml_dtypes.float8_e4m3fn): "F8_E4M3"}
 
 
 class CheckpointFiles:
@@ -36,9 +39,10 @@ class CheckpointFiles:
         self._hold(tensors_of(folder))
         if folder.pools_tokens and not any(name.endswith("lm_head.weight") for name in self.shapes):
             self.config.tie_word_embeddings = True  # an embedding model needs no head, and llama.cpp ties a missing one
-        if packed := next((name for name, dtype in self.dtypes.items() if dtype == np.int8), None):
+        if packed := next((name for name, dtype in self.dtypes.items() if dtype in _QUANTIZED), None):
             raise CalibrantError(
-                f"{self.name} stores {packed!r} as I8, so it is quantized already. Give the float checkpoint."
+                f"{self.name} stores {packed!r} as {_QUANTIZED[self.dtypes[packed]]}, so it is quantized already. "
+                "Give the float checkpoint."
             )
 
     def with_vision(self) -> CheckpointFiles:

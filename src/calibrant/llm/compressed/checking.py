@@ -13,11 +13,12 @@ from typing import Any
 import transformers
 
 from calibrant.hub import ModelFolder
+from calibrant.llm.compressed.stacked import GUARD
 
 # They say how the model was saved or is loaded, and not what it computes.
 _WITHOUT_EFFECT = (
     *("_name_or_path", "auto_map", "dtype", "torch_dtype", "transformers_version", "transformers.js_config"),
-    *("pad_token_id", "quantization_config", "use_cache", "fusion_config"),
+    *("pad_token_id", "quantization_config", "use_cache", GUARD),
 )
 
 
@@ -42,8 +43,8 @@ def _differences(given: Mapping[str, Any], wanted: Mapping[str, Any], prefix: st
             yield f"its config's {prefix}{key} is {given.get(key)!r:.60}, and the checkpoint's {wanted.get(key)!r:.60}"
 
 
-def declared_scheme(quantization: Mapping[str, Any], names: Collection[str]) -> tuple[int, int | None] | None:
-    """The bits and the group size that a `quantization_config` gives the linear layer with these names, if any."""
+def declared_group(quantization: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any] | None:
+    """The entry of `config_groups` that holds for the linear layer with these names, if any."""
 
     def matches(targets: Sequence[str]) -> bool:
         patterns = [target.removeprefix("re:") if target.startswith("re:") else None for target in targets]
@@ -55,7 +56,4 @@ def declared_scheme(quantization: Mapping[str, Any], names: Collection[str]) -> 
     groups = list((quantization.get("config_groups") or {}).values())
     by_name = [group for group in groups if matches(group.get("targets") or ())]
     by_class = [group for group in groups if "Linear" in (group.get("targets") or ())]
-    weights = next((group["weights"] for group in (*by_name, *by_class)), None)
-    if weights is None:
-        return None
-    return weights["num_bits"], weights.get("group_size") if weights["strategy"] == "group" else None
+    return next(iter((*by_name, *by_class)), None)

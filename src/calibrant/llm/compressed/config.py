@@ -4,23 +4,22 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from calibrant.core.numerics.integer_blocks import IntegerBlocks
+from calibrant.core.numerics.blocks import ScaledFormat
+from calibrant.llm.compressed.schemes import config_group
 from calibrant.llm.compressed.layers import EXPERTS, Survey
 from calibrant.llm.container import MatrixRole
 
-_INT8_FOR_EACH_TOKEN = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
 
-
-def quantization_config(found: Survey, formats: Mapping[str, IntegerBlocks], rounds_inputs: bool) -> dict[str, Any]:
+def quantization_config(found: Survey, formats: Mapping[str, ScaledFormat], activations: str | None) -> dict[str, Any]:
     """The config of a model.
 
     Args:
         found: Its matrices.
         formats: The format of each one that is quantized.
-        rounds_inputs: Whether their inputs, but for the experts', are rounded to int8 too.
+        activations: The type that their inputs, but for the experts', are rounded to, if any.
     """
     ignored = set(found.float_modules)
-    linear: dict[IntegerBlocks, set[str]] = defaultdict(set)
+    linear: dict[ScaledFormat, set[str]] = defaultdict(set)
     experts = set()
     for name, layer in found.layers.items():
         if name not in formats:
@@ -30,13 +29,13 @@ def quantization_config(found: Survey, formats: Mapping[str, IntegerBlocks], rou
         else:
             linear[formats[name]] |= layer.names
 
-    is_uniform = len(set(formats.values())) == 1 and not (experts and rounds_inputs)
+    is_uniform = len(set(formats.values())) == 1 and not (experts and activations)
     if is_uniform:
-        groups = [_group(next(iter(formats.values())), ["Linear"], rounds_inputs)]
+        groups = [config_group(next(iter(formats.values())), activations, ["Linear"])]
     else:
         # No group names the class, so that a layer whose name is not found fails to load and gets no other scheme.
-        groups = [_group(scheme, sorted(names), rounds_inputs) for scheme, names in linear.items()]
-        groups += [_group(scheme, [f"re:{EXPERTS}"], rounds_inputs=False) for scheme in experts]
+        groups = [config_group(scheme, activations, sorted(names)) for scheme, names in linear.items()]
+        groups += [config_group(scheme, None, [f"re:{EXPERTS}"]) for scheme in experts]
     storages = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
@@ -44,21 +43,4 @@ def quantization_config(found: Survey, formats: Mapping[str, IntegerBlocks], rou
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": sorted(ignored),
-    }
-
-
-def _group(scheme: IntegerBlocks, targets: list[str], rounds_inputs: bool) -> dict[str, Any]:
-    weights = {
-        "num_bits": scheme.bits,
-        "type": "int",
-        "symmetric": True,
-        "strategy": "group" if scheme.block_size else "channel",
-        "group_size": scheme.block_size,
-        "dynamic": False,
-    }
-    return {
-        "targets": targets,
-        "format": "int-quantized" if rounds_inputs else "pack-quantized",
-        "weights": weights,
-        "input_activations": _INT8_FOR_EACH_TOKEN if rounds_inputs else None,
     }

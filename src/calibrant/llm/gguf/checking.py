@@ -13,6 +13,8 @@ from typing import Any
 import gguf
 import numpy as np
 
+from calibrant.data.tokenizer import Tokenizer, holds_tokenizer
+from calibrant.llm.container import FloatCheckpoint
 from calibrant.llm.gguf.header import Header
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -60,6 +62,27 @@ def differences(
     if divisors.shape != wanted_divisors.shape or not np.allclose(divisors, wanted_divisors, rtol=1e-4):
         yield f"its {ROPE_DIVISORS} does not scale the rotary frequencies as the checkpoint does"
     yield from _tokenizer_differences(header, keys)
+
+
+def stale_keys(header: Header, source: FloatCheckpoint) -> Iterator[str]:
+    """The same for a file of any family, as far as all share their keys. It may predate a fix of a config."""
+    config = source.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    key = f"{header.value('general.architecture')}.rope.freq_base"
+    is_plain = rope.get("rope_theta") and rope.get("rope_type") != "dynamic"  # for which the converter works out a base
+    if is_plain and key in header.keys and not _is_same(header.value(key), float(rope["rope_theta"])):
+        yield f"its {key} is {header.value(key)}, and the checkpoint's {rope['rope_theta']}"
+    if not holds_tokenizer(source.folder.path):
+        return
+    tokenizer = Tokenizer(source.folder.path)
+    if "default" in tokenizer.config.templates and "tokenizer.chat_template" not in header.keys:
+        yield "it lacks the checkpoint's chat template"
+    end = tokenizer.bare_ids(tokenizer.config.special_tokens.get("eos_token", ""))
+    generation = source.folder.read_config("generation_config.json").get("eos_token_id")
+    wanted = {*end, *np.ravel(generation if generation is not None else []).tolist()}
+    given = {header.value(f"{_TOKENIZER}{kind}_token_id") for kind in ("eos", "eot", "eom")} - {None}
+    if len(end) == 1 and given and given.isdisjoint(wanted):
+        yield f"it ends a text with the token {min(given)}, and the checkpoint with {end[0]}"
 
 
 def _assumed(keys: Mapping[str, Any]) -> dict[str, Any]:

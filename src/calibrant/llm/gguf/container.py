@@ -11,7 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from calibrant.core.numerics.blocks import BlockMatrix
+from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix
 from calibrant.core.numerics.gguf_types import GGUF_TYPES
 from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, MatrixRole, Slot, StorageType
 from calibrant.llm.gguf.header import TensorInfo, encoded, ggml_type, header_bytes, padding
@@ -33,7 +33,6 @@ class GgufContainer:
     """A GGUF file for one checkpoint. See `Container`."""
 
     float_type = "f16"
-    loader = None
 
     def __init__(self, source: FloatCheckpoint, layout: GgufLayout) -> None:
         self._source = source
@@ -47,9 +46,15 @@ class GgufContainer:
             name: self._slot(name, matrix, written_rows[name], fused[name]) for name, matrix in layout.matrices.items()
         }
 
+    def loader(self, types: Mapping[str, str]) -> None:
+        return None
+
     def size(self, types: Mapping[str, str]) -> int:
         sizes = [tensor.size for tensor in self._directory(types)]
         return self._header_size + sum(size + len(padding(size)) for size in sizes)
+
+    def number_format(self, name: str, type_name: str) -> BlockFormat | None:
+        return self.slots[name].options[type_name].format
 
     def float_rows(self, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
         return self._layout.matrices[name].read(rows)
@@ -126,8 +131,8 @@ class GgufContainer:
         for name, slot in self.slots.items():
             if slot.role in (MatrixRole.LINEAR, MatrixRole.EXPERT):
                 weights[types[name]] += math.prod(slot.shape)
-        label = f"MOSTLY_{weights.most_common(1)[0][0].upper()}"
-        return gguf.LlamaFileType[label if label in gguf.LlamaFileType.__members__ else f"{label}_M"]
+        labels = (f"MOSTLY_{weights.most_common(1)[0][0].upper()}{ending}" for ending in ("", "_M", "_MOE"))
+        return gguf.LlamaFileType[next(label for label in labels if label in gguf.LlamaFileType.__members__)]
 
 
 def _fused_names(tensors: Iterable[FileTensor]) -> dict[str, str]:

@@ -16,16 +16,20 @@ from pathlib import Path
 from calibrant.errors import CalibrantError, printable
 from calibrant.hub import ModelFolder
 from calibrant.hub.companions import copy_companions, tidy_configs
-from calibrant.hub.layouts import SHARD_INDEX
+from calibrant.hub.layouts import SHARD_INDEX, SINGLE_SHARD
 from calibrant.llm.checkpoint.files import CheckpointFiles
+from calibrant.llm.checkpoint.stored import tensors_of
 from calibrant.llm.gguf.builtin import name_in_file
 from calibrant.llm.gguf.llama_cpp import CHECKOUT
+from calibrant.llm.streaming import Pending, write_file
 from calibrant.support.files import atomic_write, without_folders
 from calibrant.support.progress import announce
 
 SCRIPT = "convert_hf_to_gguf.py"
 _PROGRAMS = (SCRIPT, "llama-convert-hf-to-gguf")
 _DRAFTING = re.compile(r"mtp|nextn|eh_proj")
+# Old checkpoints store the causal mask. transformers ignores it, and the converter fails on it.
+_OLD_MASK = re.compile(r"\.(attn|attention)\.(masked_)?bias$")
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,20 @@ class Converter:
         announce("running llama.cpp's converter")
         if not any(map(_DRAFTING.search, source.shapes)):
             with suppress(CalibrantError):
-                return self._convert(source.folder, path, "--no-mtp")
-        return self._convert(source.folder, path)
+                return self._convert(source, path, "--no-mtp")
+        return self._convert(source, path)
 
-    def _convert(self, folder: ModelFolder, path: Path, *options: str) -> None:
+    def _convert(self, source: CheckpointFiles, path: Path, *options: str) -> None:
         """It sees only the weights and the configs, so it runs none of the checkpoint's code and copies no paths."""
+        folder = source.folder
         # A script on the PATH asks for `python3`, which must be the one that has PyTorch.
         programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         environment = os.environ | {"PATH": programs, "HF_HUB_OFFLINE": "1"}
-        with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch, atomic_write(path) as temporary:
-            staged = _staged(folder, Path(scratch, "model"))
+        with (
+            tempfile.TemporaryDirectory(prefix="calibrant-", dir=path.parent) as scratch,
+            atomic_write(path) as temporary,
+        ):
+            staged = _staged(source, Path(scratch, "model"))
             arguments = [staged, "--outtype", "auto", "--model-name", name_in_file(folder), "--outfile", temporary]
             command = [*self.command, *map(str, arguments), *options]
             done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
@@ -74,10 +82,16 @@ def command_for(folder: ModelFolder, output: str) -> str:
     return shlex.join(["python", f"llama.cpp/{SCRIPT}", *model, "--outfile", output])
 
 
-def _staged(folder: ModelFolder, staged: Path) -> Path:
+def _staged(source: CheckpointFiles, staged: Path) -> Path:
+    folder = source.folder
     staged.mkdir()
     copy_companions(folder, staged)
     tidy_configs(staged)
+    masks = {name for name, shape in source.shapes.items() if _OLD_MASK.search(name) and len(shape) != 1}
+    if masks:
+        kept = [tensor for name, tensor in tensors_of(folder).items() if name not in masks]
+        write_file(staged / SINGLE_SHARD, [Pending(each.name, each.shape, each.dtype, each.read) for each in kept])
+        return staged
     index = [folder.path / SHARD_INDEX] if len(folder.weights) > 1 else []
     for file in (*folder.weights, *index):
         link = staged / file.relative_to(folder.path)

@@ -69,30 +69,30 @@ class LlamaCpp:
     def logits(self, tokens: np.ndarray) -> np.ndarray:
         if self._rounding_matters is None and tokens.size > _FEW_TOKENS:
             self._rounding_matters = self._is_causal and self._differs_in_small_batches(tokens[:, :_TRIED_TOKENS])
-        return self._logits(tokens, _FEW_TOKENS if self._rounding_matters else tokens.size)
+        return self._logits(tokens, in_small_batches=bool(self._rounding_matters))
 
-    @property
+    @cached_property
     def _is_causal(self) -> bool:
         """Any other model needs a whole window at once."""
         return self._header.value(f"{self._header.value('general.architecture')}.attention.causal") is not False
 
     def _differs_in_small_batches(self, tokens: np.ndarray) -> bool:
-        whole, in_parts = (
-            torch.from_numpy(self._logits(tokens, count)).log_softmax(-1) for count in (tokens.size, _FEW_TOKENS)
-        )
+        whole, in_parts = (torch.from_numpy(self._logits(tokens, small)).log_softmax(-1) for small in (False, True))
         divergence = float((whole.exp() * (whole - in_parts)).sum(-1).mean())
         return not divergence <= _NEGLIGIBLE_DIVERGENCE  # which also holds for NaN
 
-    def _logits(self, tokens: np.ndarray, at_once: int) -> np.ndarray:
-        count = tokens.size
+    def _logits(self, tokens: np.ndarray, in_small_batches: bool) -> np.ndarray:
+        # Where the vocabulary is odd, llama-results has room for its output only with a multiple of four tokens.
+        filled = np.pad(tokens.ravel(), (0, -tokens.size % 4 if self._is_causal else 0), "edge")
+        count = len(filled)
         results = self._scratch / "results.gguf"
-        prompt = self._file_with("".join(map(self._numeral, tokens.ravel().tolist())))
-        sizes = ["-c", count, "-b", max(count, 32), "-ub", at_once]
+        prompt = self._file_with("".join(map(self._numeral, filled.tolist())))
+        sizes = ["-c", count, "-b", max(count, 32), "-ub", _FEW_TOKENS if in_small_batches else count]
         self._run("llama-results", "-m", self._reading_ids, "-f", prompt, "-o", results, "-t", self._threads, *sizes)
         found = read_header(results).tensors
-        if not np.array_equal(found["tokens"].read().view(np.int32).ravel(), tokens.ravel()):
+        if not np.array_equal(found["tokens"].read().view(np.int32).ravel(), filled):
             raise ServerError("llama-results read other tokens than it was given")
-        return found["logits"].read().view(np.float32).reshape(*tokens.shape, -1).copy()
+        return found["logits"].read().view(np.float32).reshape(1, count, -1)[:, : tokens.size].copy()
 
     def speed(self) -> Speed:
         lengths = ["-p", _TIMED_PROMPT, "-n", _TIMED_ANSWER]

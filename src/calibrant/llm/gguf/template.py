@@ -19,6 +19,7 @@ from calibrant.errors import CalibrantError, some_names
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.roles import TensorUse, uses_of
 from calibrant.llm.container import MatrixRole
+from calibrant.llm.gguf.checking import stale_keys
 from calibrant.llm.gguf.header import Header, StoredGgufTensor, read_header
 from calibrant.llm.gguf.layout import FileTensor, FloatRows, GgufLayout, Matrix, whole
 from calibrant.llm.gguf.matching import Matches, Patterns, match
@@ -26,6 +27,10 @@ from calibrant.llm.gguf.origin import Values, foreign_tensors
 
 _FLOAT_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _INTEGER_TYPES = ("i8", "i16", "i32", "i64")
+_MAKE_ANOTHER = (
+    "Convert this very checkpoint, or let Calibrant run the converter: set LLAMA_CPP to a checkout of llama.cpp, and "
+    "leave out --template."
+)
 _EMBEDDING = "token_embd.weight"
 # The weights that llama.cpp's own quantizer leaves alone: its kernels read them as floats, or they are tiny and decide
 # much, as routers do.
@@ -39,6 +44,10 @@ def template_layout(source: CheckpointFiles, path: Path, is_own: bool = False) -
     """One of other weights is refused. `is_own` says that it was just made from this checkpoint."""
     header = read_header(path)
     _check_is_float_model(header, path)
+    if not is_own and (stale := next(stale_keys(header, source), None)):
+        raise CalibrantError(
+            f"{path} was made from other configs than those of {source.name}: {stale}. {_MAKE_ANOTHER}"
+        )
     has_16_bits = {each.info.type for each in header.tensors.values()} & {"f16", "bf16"}
     pair = _Pair(source, header, uses_of(source), _FLOAT_TYPES[min(has_16_bits, default="bf16")])
     quantizable = [name for name, each in header.tensors.items() if _is_quantizable(each, bool(has_16_bits))]
@@ -48,8 +57,7 @@ def template_layout(source: CheckpointFiles, path: Path, is_own: bool = False) -
     if not is_own and (foreign := pair.foreign_tensors(matches, unmatched)):
         raise CalibrantError(
             f"{path} holds other weights than {source.name}: no tensor there has the values of "
-            f"{some_names(foreign, 2)}. Convert this very checkpoint, or let Calibrant run the converter: set "
-            "LLAMA_CPP to a checkout of llama.cpp, and leave out --template."
+            f"{some_names(foreign, 2)}. {_MAKE_ANOTHER}"
         )
 
     parts = {**matches.parts, **{name: [whole(name, pair.in_template(name).patterns.row_count)] for name in unmatched}}
