@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from calibrant.core.numerics.blocks import ScaledFormat
-from calibrant.llm.compressed.schemes import config_group
 from calibrant.llm.compressed.layers import EXPERTS, Survey
+from calibrant.llm.compressed.schemes import config_group
 from calibrant.llm.container import MatrixRole
 
 

@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix, ScaledFormat
 from calibrant.core.numerics.float_blocks import FP8, FloatBlocks
-from calibrant.llm.compressed.schemes import FLOAT8, INT4, INT8, MXFP4, NVFP4, NVFP4_BLOCK, global_scale, weight_format
 from calibrant.core.stats import as_float32
 from calibrant.errors import CalibrantError, warn
 from calibrant.hub import model_card, write_folder
@@ -22,10 +21,11 @@ from calibrant.llm.compressed.config import quantization_config
 from calibrant.llm.compressed.in_vllm import family_warning
 from calibrant.llm.compressed.layers import survey
 from calibrant.llm.compressed.reading import FLOAT_TYPE, WrittenFolder, input_scale_name, scaled, unpacked
+from calibrant.llm.compressed.schemes import FLOAT8, INT4, INT8, MXFP4, NVFP4, NVFP4_BLOCK, global_scale, weight_format
 from calibrant.llm.compressed.stacked import GUARD, GUARD_VALUE
-from calibrant.llm.streaming import Pending, file_size, write_file
 from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, MatrixRole, Slot, StorageType
 from calibrant.llm.shards import Shards
+from calibrant.llm.streaming import Pending, file_size, write_file
 from calibrant.llm.tensors import check_types, float_tensor, pack_slot, row_chunks
 
 _WORD_BITS = 32
@@ -47,7 +47,9 @@ class CompressedContainer:
     def __init__(self, source: FloatCheckpoint, activations: str | None, group_size: int | None) -> None:
         if activations and group_size:
             scales = f"each {NVFP4_BLOCK} weights" if activations == NVFP4 else "each row"
-            raise CalibrantError(f"With {activations} activations, vLLM takes one scale for {scales}. Leave the block size out.")
+            raise CalibrantError(
+                f"With {activations} activations, vLLM takes one scale for {scales}. Leave the block size out."
+            )
         self._source = source
         self._activations = activations
         self._global_scales: dict[str, float] = {}
@@ -65,7 +67,10 @@ class CompressedContainer:
         if message := family_warning(source.config):
             warn(message)
         if activations and any(slot.role is MatrixRole.EXPERT for slot in self.slots.values()):
-            warn(f"The experts get {activations} weights and keep float activations, since transformers rounds none of theirs.")
+            warn(
+                f"The experts get {activations} weights and keep float activations, since transformers rounds none of "
+                "theirs."
+            )
 
     def loader(self, types: Mapping[str, str]) -> str | None:
         experts = {types[name] for name, slot in self.slots.items() if slot.role is MatrixRole.EXPERT}
@@ -146,12 +151,19 @@ class CompressedContainer:
         if isinstance(number, FloatBlocks) and number.name in (NVFP4, MXFP4):
             tensors = [_pending(f"{name}_packed", (rows, columns // 2), np.uint8, packed)]
             if number.name == MXFP4:
-                return [*tensors, _pending(f"{name}_scale", scales, np.uint8, lambda: scale().astype(number.scale_type).view(np.uint8))]
+                return [
+                    *tensors,
+                    _pending(
+                        f"{name}_scale", scales, np.uint8, lambda: scale().astype(number.scale_type).view(np.uint8)
+                    ),
+                ]
             tensors += [
                 _pending(f"{name}_scale", scales, FP8, lambda: scale() * self._global_scale(name)),
                 _pending(f"{name}_global_scale", (1,), np.float32, lambda: [self._global_scale(name)]),
             ]
-            input_scale = _pending(input_scale_name(name), (1,), np.float32, lambda: [global_scale(shards.input_peak(name) or 0)])
+            input_scale = _pending(
+                input_scale_name(name), (1,), np.float32, lambda: [global_scale(shards.input_peak(name) or 0)]
+            )
             return [*tensors, input_scale] if rounds_inputs else tensors
 
         wide_scale = _pending(f"{name}_scale", scales, self._source.dtypes[name], scale)
@@ -170,7 +182,9 @@ class CompressedContainer:
         """vLLM keeps one for all the matrices that it joins."""
         joined = _joined_as(self.slots[name])
         if joined not in self._global_scales:
-            chunks = (self.float_rows(each.name, rows) for each in self._joined[joined] for rows in row_chunks(each.shape))
+            chunks = (
+                self.float_rows(each.name, rows) for each in self._joined[joined] for rows in row_chunks(each.shape)
+            )
             self._global_scales[joined] = global_scale(max(float(np.abs(as_float32(chunk)).max()) for chunk in chunks))
         return self._global_scales[joined]
 

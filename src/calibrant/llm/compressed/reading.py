@@ -7,13 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from calibrant.core.numerics.float_blocks import FP4, FP8, POWER_OF_TWO
 from calibrant.errors import CalibrantError
 from calibrant.hub import find_folder
-from calibrant.core.numerics.float_blocks import FP4, FP8, POWER_OF_TWO
-from calibrant.llm.compressed.schemes import FLOAT8, INT4, INT8, MXFP4, NVFP4, activations_in, fp8_for_each_token, in_nvfp4, int8_for_each_token, weights_in
 from calibrant.llm.checkpoint.stored import tensors_of
 from calibrant.llm.compressed.checking import config_differences, declared_group
-from calibrant.llm.compressed.layers import EXPERTS, Survey
+from calibrant.llm.compressed.layers import Survey
+from calibrant.llm.compressed.schemes import (
+    FLOAT8,
+    INT4,
+    INT8,
+    MXFP4,
+    NVFP4,
+    activations_in,
+    fp8_for_each_token,
+    in_nvfp4,
+    int8_for_each_token,
+    weights_in,
+)
 from calibrant.llm.container import ALL_ROWS, FloatCheckpoint, InputRounding, MatrixRole
 
 FLOAT_TYPE = "none"

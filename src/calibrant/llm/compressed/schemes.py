@@ -44,7 +44,11 @@ def weight_format(name: str, model_type: np.dtype, group_size: int | None = None
         return IntegerBlocks.symmetric(int(name.removeprefix("int")), group_size, scale_type=model_type.name)
     if name == FLOAT8:
         return FloatBlocks(name, FP8, None, model_type.type)
-    return FloatBlocks(name, FP4, NVFP4_BLOCK, FP8) if name == NVFP4 else FloatBlocks(name, FP4, _MXFP4_BLOCK, POWER_OF_TWO)
+    return (
+        FloatBlocks(name, FP4, NVFP4_BLOCK, FP8)
+        if name == NVFP4
+        else FloatBlocks(name, FP4, _MXFP4_BLOCK, POWER_OF_TWO)
+    )
 
 
 def global_scale(peak: float) -> float:
@@ -74,7 +78,7 @@ def config_group(weights: ScaledFormat, activations: str | None, targets: list[s
 
 
 def weights_in(group: Mapping[str, Any]) -> tuple[str, int | None] | None:
-    """The type and the group size that an entry of `config_groups`, by any writer, gives. None if it is no known one."""
+    """The type and the group size that an entry of `config_groups`, by any writer, gives. None if it is unknown."""
     weights = group.get("weights") or {}
     if weights.get("symmetric") is not True or weights.get("actorder") in ("group", "dynamic", True):
         return None
@@ -83,14 +87,18 @@ def weights_in(group: Mapping[str, Any]) -> tuple[str, int | None] | None:
         is_known = weights.get("num_bits") in (4, 8) and weights.get("strategy") in ("group", "channel")
         return (f"int{weights['num_bits']}", group_size) if is_known else None
     found = (weights.get("type"), weights.get("num_bits"), weights.get("strategy"), group_size)
-    known = {("float", each["num_bits"], each["strategy"], each["group_size"]): name for name, each in _FLOAT_WEIGHTS.items()}
+    known = {
+        ("float", each["num_bits"], each["strategy"], each["group_size"]): name for name, each in _FLOAT_WEIGHTS.items()
+    }
     return (known[found], group_size) if found in known else None
 
 
 def activations_in(group: Mapping[str, Any]) -> str | None:
     """The same for its activations. None also if it has none."""
     given = group.get("input_activations") or {}
-    matching = (name for name, known in _ACTIVATIONS.items() if all(given.get(key) == known[key] for key in _DECIDING_KEYS))
+    matching = (
+        name for name, known in _ACTIVATIONS.items() if all(given.get(key) == known[key] for key in _DECIDING_KEYS)
+    )
     return next(matching, None)
 
 

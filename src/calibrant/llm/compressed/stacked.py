@@ -19,9 +19,9 @@ from calibrant.hub import find_folder
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.stacks import LoadingRules, Stack, skeleton, stacking_rules, with_separate_experts
 from calibrant.llm.checkpoint.stored import StoredTensor, tensors_of
-from calibrant.llm.compressed.schemes import LARGEST_NVFP4
 from calibrant.llm.compressed.granite import as_mixtral, has_equal_mixtral
 from calibrant.llm.compressed.in_vllm import FAMILIES_WITH_STACKS_ONLY
+from calibrant.llm.compressed.schemes import LARGEST_NVFP4
 from calibrant.support.files import PathLike
 
 # transformers refuses a fusion that it does not know, and quotes its name. vLLM does not read the key.
