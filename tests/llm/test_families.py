@@ -8,7 +8,10 @@ import transformers
 
 import calibrant
 from calibrant import CalibrantError
-from tests.llm.checkpoints import hide_llama_cpp
+from calibrant.hub import find_folder
+from calibrant.llm.checkpoint.files import CheckpointFiles
+from calibrant.llm.gguf import converter
+from tests.llm.checkpoints import edit_json, hide_llama_cpp
 from tests.llm.families import FAMILIES, in_llama_cpp, needs_converter, needs_programs, save_family
 from tests.support import decibels
 
@@ -102,3 +105,13 @@ def test_one_command_runs_the_converter_and_leaves_only_the_file(tmp_path):
     assert agreement_with_transformers(folder, tmp_path / "model.gguf") > 20
     compared = calibrant.compare(folder, tmp_path / "model.gguf", WINDOWS)
     assert compared.outputs[0].kl_divergence == pytest.approx(result.comparison.outputs[0].kl_divergence, rel=1)
+
+
+@needs_programs
+def test_a_granite_that_transformers_saved_is_converted_rightly_or_refused_at_once(convert, tmp_path):
+    folder = save_family(tmp_path / "model", "granitemoehybrid")
+    edit_json(folder / "config.json", lambda config: config.update(layer_types=["linear_attention", "full_attention"]))
+    with pytest.raises(CalibrantError, match=r"does not load the model's template.*ssm_in"):
+        calibrant.quantize(folder, WINDOWS, template=convert(folder), output=tmp_path / "model.gguf")
+    staged = converter._staged(CheckpointFiles(find_folder(folder, checkpoint=True)), tmp_path / "staged")
+    assert agreement_with_transformers(folder, convert(staged)) > 30

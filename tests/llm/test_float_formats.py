@@ -63,6 +63,27 @@ def divergence_in_transformers(folder, output):
     return float((want.exp() * (want - log_probabilities(output))).sum(-1).mean())
 
 
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("llama", {"weights": "mxfp4"}),
+        ("llama", {"activations": "nvfp4"}),
+        ("falcon", {"weights": "nvfp4"}),
+        ("falcon", {"weights": "int4"}),
+        ("falcon", {"activations": "fp8"}),
+        ("falcon", {"activations": "int8"}),
+    ],
+    ids=str,
+)
+def test_the_printed_line_loads_a_model_that_runs(family, scheme, tmp_path):
+    folder = save_checkpoint(tmp_path / "float", family, None, **SMALL | {"dtype": torch.float16})
+    line = quantized(folder, tmp_path / "out", **scheme)._loading().removeprefix("Load it with ")
+    with torch.no_grad():
+        got = eval(line)(torch.tensor(np.concatenate(TEST))).logits.float().log_softmax(-1)
+    want = log_probabilities(folder)
+    assert (want.exp() * (want - got)).sum(-1).mean() < 0.05
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_transformers_finds_what_was_reported(llama, scheme, tmp_path):
     result = quantized(llama, tmp_path / "out", **scheme)

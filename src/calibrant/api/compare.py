@@ -19,7 +19,7 @@ def compare(
     quantized_model: Any,
     data: Any,
     *,
-    target: str = "onnxruntime",
+    target: str | None = None,
     batch_size: int | None = None,
     providers: Providers = None,
     task: str | None = None,
@@ -32,7 +32,8 @@ def compare(
         float_model: The reference, in any form that `quantize` takes.
         quantized_model: The model to judge, from any tool: a file, a folder, a Hub name or a `Result`.
         data: The samples: a path, an iterable of batches, or `Data`.
-        target: The runtime that an ONNX model is meant for. It is simulated if its package is not installed.
+        target: The runtime that an ONNX model is meant for: by default "onnxruntime", or "tensorrt" if it holds fp8.
+            It is simulated if its package is not installed.
         batch_size: Cut or join the data into batches of this many samples.
         providers: ONNX Runtime's execution providers. By default the CPU's.
         task: What the outputs mean: "classification", "token-classification", "segmentation", "detection",
@@ -41,7 +42,7 @@ def compare(
         labels: The right answers, for the task's metric, in any form that `Data` takes.
         device: For a language model: where both are run: "cpu" (the default), "cuda", "cuda:N" or "mps".
     """
-    chosen = target_named(target)
+    chosen = None if target is None else target_named(target)
     given = Data.of(data, batch_size)
     if labels is not None:
         given = replace(given, labels=labels)

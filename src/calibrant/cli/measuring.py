@@ -19,7 +19,7 @@ def compare(
     /,
     *,
     data: Path,
-    target: str = "onnxruntime",
+    target: str | None = None,
     task: str | None = None,
     report: Path | None = None,
     report_samples: bool = True,
@@ -39,7 +39,7 @@ def compare(
     data
         Samples to run both on.
     target
-        The runtime that the quantized model is meant for.
+        The runtime that an ONNX model is meant for: by default onnxruntime, or tensorrt if it holds fp8.
     task
         What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
         regression, language-modelling, transcription, generation, speech or generic. By default it is recognised.

@@ -74,7 +74,8 @@ class Comparison:
     def findings(self) -> list[Finding]:
         """All that keeps the verdict from being "close", the gravest first."""
         if self.accuracy is None:
-            remedy = "Verify it before you ship it: calibrant compare FLOAT QUANTIZED --data SAMPLES."
+            target = "" if self.target == "onnxruntime" else f" --target {self.target}"
+            remedy = f"Verify it before you ship it: calibrant compare FLOAT QUANTIZED --data SAMPLES{target}."
             return [Finding(Verdict.UNMEASURED, "it was not run on any samples", remedy)]
         findings = [*self.job_findings, *self.accuracy.findings]
         return sorted(findings, key=lambda finding: -list(Verdict).index(finding.verdict))

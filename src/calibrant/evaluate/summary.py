@@ -136,10 +136,11 @@ def describe_budget(budget: BudgetOutcome) -> str:
 
 
 def describe_weights(weights: WeightAccount) -> str:
-    stored = f"{percent(weights.integer_bytes_share or 0)} of their bytes are stored as integers"
+    stored = f"{percent(weights.integer_bytes_share or 0)} of their bytes are quantized"
     if weights.integer_multiply_adds_share is None:
         return f"{stored}; multiply-adds were not counted"
-    return f"{stored}, and {percent(weights.integer_multiply_adds_share)} of their multiply-adds run on integers"
+    share = percent(weights.integer_multiply_adds_share)
+    return f"{stored}, and {share} of their multiply-adds run on quantized kernels"
 
 
 def _accuracy_rows(comparison: Comparison) -> Iterator[Row]:

@@ -8,15 +8,13 @@ from pathlib import PurePath
 
 from calibrant.hub import GraphRole, Layout, ModelFolder
 
-# For a file of each target, and for the loaders that some need. Python takes {text}, and a shell {word}.
+# For a file of each target. Python takes {text}, and a shell {word}.
 _BY_TARGET = {
     "onnxruntime": "onnxruntime.InferenceSession({text})",
     "openvino": "openvino.compile_model({text})",
     "tensorrt": "trtexec --onnx={word} --stronglyTyped",
     "litert": "ai_edge_litert.interpreter.Interpreter({text})",
     "gguf": "llama-cli -m {word}",
-    "compressed-tensors": "transformers.AutoModelForCausalLM.from_pretrained({text})",
-    "load_compressed": "calibrant.torch.load_compressed({text})",
 }
 # optimum's class for each ending of an architecture's name. Those that it names alike are not listed.
 _OPTIMUM_CLASSES = {"LMHeadModel": "CausalLM", "Model": "FeatureExtraction"}
@@ -26,9 +24,16 @@ _NAMED_ALIKE = (
 )
 
 
-def how_to_load(path: PurePath, target: str, folder: ModelFolder | None) -> str | None:
-    """`folder` is the float model's, if the result is saved as a folder of ONNX graphs. None if no one line does it."""
-    template = _for_folder(folder) if folder and target == "onnxruntime" else None
+def how_to_load(path: PurePath, target: str, folder: ModelFolder | None, loader: str | None = None) -> str | None:
+    """None if no one line does it.
+
+    Args:
+        path: Where the result is saved.
+        target: Its runtime.
+        folder: The float model's, if the result is a folder of ONNX graphs.
+        loader: The line, with {text} for the path, where it depends on the model.
+    """
+    template = _for_folder(folder) if folder and target == "onnxruntime" else loader
     if template is None and folder and GraphRole.MODEL in folder.graphs:
         path = path / folder.place(GraphRole.MODEL)
     template = template or _BY_TARGET.get(target)

@@ -55,7 +55,7 @@ class Result:
     read: Sequence[ReadingSummary]
     folder: ModelFolder | None = None  # the float model's, if the result is saved as a folder like it
     saved_path: Path | None = None  # where `quantize` has saved it
-    loader: str | None = None  # what loads it, if that is not what usually does for its target
+    loader: str | None = None  # the line that loads it, where that depends on the model
 
     @property
     def model(self) -> Any:
@@ -109,7 +109,7 @@ class Result:
     def _loading(self) -> str:
         path = self.saved_path or Path("PATH")
         folder = None if path.suffix.lower() == ".onnx" else self.folder
-        line = how_to_load(path, self.loader or self.comparison.target, folder)
+        line = how_to_load(path, self.comparison.target, folder, self.loader)
         if line is None:
             return ""
         return f"Load it with {line}" if self.saved_path else f"Save it with result.save(PATH), and load it with {line}"

@@ -179,7 +179,7 @@ class Container(Protocol):
         """The name of the option that leaves a slot in float."""
 
     def loader(self, types: Mapping[str, str]) -> str | None:
-        """What loads the finished model, if that is not what usually does for the format."""
+        """The Python that loads the finished model, with {text} for its path, if that depends on the model."""
 
     @property
     def facts(self) -> Sequence[tuple[str, str]]:

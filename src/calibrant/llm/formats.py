@@ -51,6 +51,7 @@ class CheckpointFormat:
         types: Types that `--weights` may name even where no matrix divides into their blocks.
         mixes_by_default: Each matrix gets a type of its own, also where no size is given.
         takes_templates: It can be laid out by `--template`, and so holds any family.
+        check_template: Refuses one that the runtime does not load.
     """
 
     name: str
@@ -65,6 +66,7 @@ class CheckpointFormat:
     types: Mapping[str, BlockFormat] = field(default_factory=dict)
     mixes_by_default: bool = False
     takes_templates: bool = False
+    check_template: Callable[[Path], None] = lambda template: None
 
     def container_for(
         self,
@@ -124,6 +126,12 @@ def _in_llama_cpp(path: Path, scratch: Path | None, threads: int) -> AbstractCon
     return serving(path, scratch, threads)
 
 
+def _check_in_llama_cpp(template: Path) -> None:
+    from calibrant.llm.gguf.llama_cpp import check_template_loads
+
+    check_template_loads(template)
+
+
 def _compressed_container(source: CheckpointFiles, options: Options) -> Container:
     from calibrant.llm.compressed.container import CompressedContainer
 
@@ -144,6 +152,7 @@ GGUF = CheckpointFormat(
     types=GGUF_TYPES,
     mixes_by_default=True,
     takes_templates=True,
+    check_template=_check_in_llama_cpp,
 )
 COMPRESSED_TENSORS = CheckpointFormat(
     "compressed-tensors",

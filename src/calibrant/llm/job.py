@@ -169,6 +169,8 @@ class _CheckedJob:
         container = job.target.container_for(
             files, settings.activations, settings.block_size, job.template, work.template
         )
+        if job.verify and (template := job.template or work.template).exists():
+            job.target.check_template(template)
         requests = requests_for(job, container, files.stored_as)
         check_experts_are_packed(job, container, files.shapes)
         if job.tunes:
@@ -206,6 +208,12 @@ class _CheckedJob:
     @property
     def _rounds_inputs(self) -> bool:
         return self.job.rules.defaults.activations not in (AUTO, NONE)
+
+    @property
+    def _remedy(self) -> str:
+        if self._rounds_inputs:
+            return "Rerun without --activations, or with wider --weights."
+        return f"Rerun with {'a larger --max-size' if self.job.max_bytes else 'wider --weights'}."
 
     @property
     def _for_inputs(self) -> ForInputs:
@@ -278,7 +286,7 @@ class _CheckedJob:
         if not job.verify:
             return comparison
         windows, role, mostly_seen = texts.to_report_on(all_texts)
-        comparison = replace(comparison, runtime=job.target.simulation)
+        comparison = replace(comparison, runtime=job.target.simulation, remedy=self._remedy)
         with job.target.serving(work.draft, work.scratch, self.model.device.threads) as server:
             comparison = with_accuracy(comparison, self.model, windows, self.container.open(work.draft), server)
         return comparison.with_role(role, mostly_seen)

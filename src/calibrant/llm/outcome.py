@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from calibrant.core.recipes.settings import NONE
 from calibrant.errors import CalibrantError, printable
 from calibrant.evaluate.comparison import Comparison
 from calibrant.evaluate.kernels import FloatWeight, WeightAccount
@@ -124,7 +125,8 @@ def unmeasured(
 def _describe_types(container: Container, types: Mapping[str, str]) -> str:
     slots = container.slots.values()
     bits = 8 * sum(slot.options[types[slot.name]].size for slot in slots) / sum(math.prod(slot.shape) for slot in slots)
-    counts = ", ".join(f"{count} {name}" for name, count in Counter(types.values()).most_common())
+    names = Counter("float" if name == NONE else name for name in types.values())
+    counts = ", ".join(f"{count} {name}" for name, count in names.most_common())
     return f"The matrices take {bits:.2f} bits for each weight: {counts}."
 
 

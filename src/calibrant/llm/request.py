@@ -66,7 +66,7 @@ def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str
         )
     if job.target.block_sizes and job.rules.defaults.block_size and "fp" in (job.rules.defaults.weights or ""):
         raise CalibrantError(
-            f"The type {job.rules.defaults.weights} has a block size of its own. Leave out --block-size."
+            f"The type {job.rules.defaults.weights} fixes which weights share a scale. Leave out --block-size."
         )
     if job.tunes and job.rules.defaults.activations not in (AUTO, NONE):
         raise CalibrantError("--effort high is for models whose activations stay float. Leave out one of the two.")
@@ -170,7 +170,7 @@ def _request(
         mixed = [name for name, option in slot.options.items() if option.is_mixed]
         return TypeRequest([slot], mixed, "chosen by its effect on the output"), None
 
-    bits = _bits_of(asked, job.target, container)
+    bits = _bits_of(asked, job, container)
     if is_table and "weights" not in changes and bits < _TABLE_BITS:
         wide_enough = [name for name in slot.options if _bits(slot, name) >= _TABLE_BITS]
         return TypeRequest([slot], wide_enough[:1], f"a table gets at least {_TABLE_BITS} bits"), None
@@ -185,16 +185,18 @@ def _bits(slot: Slot, type_name: str) -> float:
     return block_format.bits_per_weight if block_format else 16.0
 
 
-def _bits_of(type_name: str, target: CheckpointFormat, container: Container) -> float:
+def _bits_of(type_name: str, job: CheckpointJob, container: Container) -> float:
     """Of a type that the user named, which must be one that the container offers."""
+    target, activations = job.target, job.rules.defaults.activations
     if type_name in target.types:
         return target.types[type_name].bits_per_weight
     for slot in container.slots.values():
         if type_name in slot.options:
             return _bits(slot, type_name)
     offered = dict.fromkeys(name for slot in container.slots.values() for name in slot.options)
+    settings = "these settings" if activations in (AUTO, NONE) else f"--activations {activations}"
     raise CalibrantError(
-        f"With these settings, {target.name} takes no {type_name} weights. Choose from {', '.join(offered)}, "
+        f"With {settings}, {target.name} takes no {type_name} weights. Choose from {', '.join(offered)}, "
         "or another --target."
     )
 

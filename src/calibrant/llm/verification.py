@@ -34,7 +34,7 @@ LOGITS = "logits"
 LOGITS_AFTER_IMAGES = "logits after images"
 LOGITS_ON_CODE = "logits on Python code"
 
-_REMEDY = "Rerun with a larger --max-size, or wider --weights."
+_REMEDY = "Make it again with more bits for each weight."
 _TOKENS_AT_ONCE = 8192  # whose hidden states are held; with fewer, the weights are read more often
 _TOKENIZED = 2048  # tokens of the text whose splitting is compared, beside the code's
 
@@ -134,7 +134,8 @@ def with_accuracy(
     )
     unlike = [evidence for other in others for evidence in other.evidence]
     outputs = [*accuracy.outputs, *(each.figures for each in unlike)]
-    measured = replace(comparison, samples=accuracy.task.samples, outputs=outputs, accuracy=accuracy, remedy=_REMEDY)
+    remedy = comparison.remedy or _REMEDY
+    measured = replace(comparison, samples=accuracy.task.samples, outputs=outputs, accuracy=accuracy, remedy=remedy)
     measured = measured.with_findings(*(finding for each in unlike for finding in findings_on_unlike_text(each)))
     return measured.with_findings(*_doubts(written, server)) if written else measured
 

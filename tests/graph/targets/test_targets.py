@@ -27,6 +27,14 @@ def test_each_target_meets_its_rules(target):
     assert sqnr(cnn(8), result, TEST, optimize=False) > 28
 
 
+def test_fp8_is_compared_as_tensorrt_runs_it_and_the_advice_names_the_target():
+    result = calibrant.quantize(cnn(8), DATA, target="tensorrt", weights="fp8", activations="fp8", verify=False)
+    assert "SAMPLES --target tensorrt" in str(result)
+    comparison = calibrant.compare(cnn(8), result.model, TEST)
+    assert comparison.target == "tensorrt"
+    assert comparison.outputs[0].sqnr_db > sqnr(cnn(8), result, TEST, optimize=False) - 10 > 10
+
+
 @pytest.mark.parametrize(
     ("target", "made_with", "rule"),
     [

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 from calibrant.backends.onnx.analysis import analyse
 from calibrant.backends.onnx.describe import describe
@@ -21,7 +22,7 @@ from calibrant.backends.onnx.session import Providers
 from calibrant.data import Batch
 from calibrant.evaluate.analysis import Analysis
 from calibrant.graph.planning.target import Target
-from calibrant.graph.targets import ONNXRUNTIME
+from calibrant.graph.targets import ONNXRUNTIME, TENSORRT
 from calibrant.graph.targets.check import broken_rules
 from calibrant.support.files import PathLike
 
@@ -39,7 +40,9 @@ class OnnxBackend:
         return load(model)
 
     def default_target(self, stored: LoadedModel) -> str:
-        return ONNXRUNTIME.name
+        """ONNX Runtime has no fp8 kernels for a CPU, and its optimizer breaks such a model."""
+        has_fp8 = any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in stored.model.graph.initializers.values())
+        return (TENSORRT if has_fp8 else ONNXRUNTIME).name
 
     def prepare(self, stored: LoadedModel, providers: Providers, fingerprint: str | None) -> OnnxModel:
         return prepare(stored, providers, fingerprint)

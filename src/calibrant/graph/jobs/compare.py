@@ -18,7 +18,7 @@ from calibrant.graph.targets import ONNXRUNTIME, as_target
 
 
 def compare_graphs(
-    float_model: Any, quantized_model: Any, given: Data, runtime: Target, providers: Providers, task: str | None
+    float_model: Any, quantized_model: Any, given: Data, runtime: Target | None, providers: Providers, task: str | None
 ) -> Comparison:
     """`quantized_model` may also be a `Result`."""
     made = _stored_in(quantized_model) if isinstance(quantized_model, Result) else None
@@ -26,7 +26,7 @@ def compare_graphs(
     assert source.data is not None
     quantized = open_model(quantized_model) if made is None else OpenedModel(made)
     backend = backend_of(quantized.stored)
-    if runtime is ONNXRUNTIME:
+    if runtime is None or (runtime is ONNXRUNTIME and backend.name != runtime.backend):
         runtime = as_target(backend.default_target(quantized.stored))
     check_target(quantized.stored, runtime)
     if backend is not backend_of(source.stored):

@@ -29,6 +29,8 @@ from calibrant.llm.streaming import Pending, file_size, write_file
 from calibrant.llm.tensors import check_types, float_tensor, pack_slot, row_chunks
 
 _WORD_BITS = 32
+# transformers 5.27 reads these families' weights as it loads them, so they cannot stay packed until the first call.
+_READING_WEIGHTS_ON_LOADING = ("falcon", "gpt_bigcode", "mamba2", "recurrent_gemma", "rwkv", "xlstm")
 
 
 class CompressedContainer:
@@ -72,9 +74,16 @@ class CompressedContainer:
                 "theirs."
             )
 
-    def loader(self, types: Mapping[str, str]) -> str | None:
-        experts = {types[name] for name, slot in self.slots.items() if slot.role is MatrixRole.EXPERT}
-        return "load_compressed" if self._survey.needs_stacking_rules or NVFP4 in experts else None
+    def loader(self, types: Mapping[str, str]) -> str:
+        arguments = ["{text}"]
+        if {NVFP4, MXFP4} & set(types.values()):  # transformers unpacks them to this type, whatever the model's is
+            arguments.append('dtype="bfloat16"')
+        is_packed = self._activations in (None, NVFP4) and not set(types.values()) <= {FLOAT8, FLOAT_TYPE}
+        if is_packed and self._source.config.model_type in _READING_WEIGHTS_ON_LOADING:
+            arguments.append("quantization_config=transformers.CompressedTensorsConfig(dequantize=True)")
+        if self._needs_load_compressed(types):
+            return f"calibrant.torch.load_compressed({', '.join(arguments)})"
+        return f"transformers.AutoModelForCausalLM.from_pretrained({', '.join(arguments)})"
 
     def size(self, types: Mapping[str, str]) -> int:
         return file_size(self._tensors(Shards(Path()), self._formats(types)))
@@ -99,7 +108,7 @@ class CompressedContainer:
             shards.require(name, types[name])
         folder = self._source.folder
         config = dict(self._source.config_json)
-        if self.loader(types):
+        if self._needs_load_compressed(types):
             config[GUARD] = GUARD_VALUE
         if formats:
             config["quantization_config"] = quantization_config(self._survey, formats, self._activations)
@@ -109,6 +118,10 @@ class CompressedContainer:
 
     def open(self, path: Path) -> WrittenFolder:
         return WrittenFolder(path, self._survey, self._source)
+
+    def _needs_load_compressed(self, types: Mapping[str, str]) -> bool:
+        experts = {types[name] for name, slot in self.slots.items() if slot.role is MatrixRole.EXPERT}
+        return self._survey.needs_stacking_rules or NVFP4 in experts
 
     def _slot(self, name: str) -> Slot:
         layer = self._survey.layers[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
@@ -22,11 +23,12 @@ from calibrant.llm.checkpoint.stored import tensors_of
 from calibrant.llm.gguf.builtin import name_in_file
 from calibrant.llm.gguf.llama_cpp import CHECKOUT
 from calibrant.llm.streaming import Pending, write_file
-from calibrant.support.files import atomic_write, without_folders
+from calibrant.support.files import atomic_write, read_json, without_folders, write_text
 from calibrant.support.progress import announce
 
 SCRIPT = "convert_hf_to_gguf.py"
 _PROGRAMS = (SCRIPT, "llama-convert-hf-to-gguf")
+_OLD_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 _DRAFTING = re.compile(r"mtp|nextn|eh_proj")
 # Old checkpoints store the causal mask. transformers ignores it, and the converter fails on it.
 _OLD_MASK = re.compile(r"\.(attn|attention)\.(masked_)?bias$")
@@ -87,6 +89,8 @@ def _staged(source: CheckpointFiles, staged: Path) -> Path:
     staged.mkdir()
     copy_companions(folder, staged)
     tidy_configs(staged)
+    if source.config.model_type == "granitemoehybrid":
+        _restore_layer_types(staged / "config.json")
     masks = {name for name, shape in source.shapes.items() if _OLD_MASK.search(name) and len(shape) != 1}
     if masks:
         kept = [tensor for name, tensor in tensors_of(folder).items() if name not in masks]
@@ -98,6 +102,13 @@ def _staged(source: CheckpointFiles, staged: Path) -> Path:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(file.absolute())
     return staged
+
+
+def _restore_layer_types(file: Path) -> None:
+    """transformers saves them under new names, and the converter would take every layer for a state-space one."""
+    config = read_json(file)
+    if types := config.get("layer_types"):
+        write_text(file, json.dumps(config | {"layer_types": [_OLD_LAYER_TYPES.get(each, each) for each in types]}))
 
 
 def _failure(folder: ModelFolder, printed: str, status: int) -> CalibrantError:

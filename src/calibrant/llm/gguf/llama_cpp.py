@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from calibrant.errors import printable
+from calibrant.errors import CalibrantError, printable
 from calibrant.llm.container import ServerError, Speed
 from calibrant.llm.gguf.header import encoded, header_bytes, padding, read_header
 from calibrant.support.files import without_folders
@@ -48,6 +48,20 @@ def serving(path: Path, scratch: Path | None, threads: int) -> Iterator[LlamaCpp
         yield LlamaCpp(programs, path.absolute(), Path(folder), threads)
 
 
+def check_template_loads(template: Path) -> None:
+    """Its result would not load either. A build that is too old for the family fails in other ways, and may pass."""
+    with serving(template, None, threads=1) as server:
+        try:
+            if server:
+                server.load()
+        except ServerError as error:
+            if "tensor" in str(error):
+                raise CalibrantError(
+                    f"llama.cpp does not load the model's template: {error}. Take the converter and the programs from "
+                    "one version of llama.cpp, and let Calibrant run the converter. --no-verify skips this check."
+                ) from error
+
+
 class LlamaCpp:
     """One file in llama.cpp. See `Server`."""
 
@@ -61,6 +75,9 @@ class LlamaCpp:
         self._header = read_header(path)
         self._vocabulary_size = len(self._header.value("tokenizer.ggml.tokens") or ())
         self._rounding_matters: bool | None = None  # until a window is long enough to tell
+
+    def load(self) -> None:
+        self._run("llama-bench", "-m", self._path, "-p", 1, "-n", 0, "-r", 1, "--no-warmup", "--verbose")
 
     def tokens(self, text: str) -> list[int]:
         printed = self._run("llama-tokenize", "-m", self._path, "-f", self._file_with(text), "--ids", "--no-escape")
