@@ -32,9 +32,11 @@ from calibrant.support.progress import track
 PASSAGES_AT_ONCE = 2  # in one step
 _LIKELIEST_TOKENS = 256  # whose float probabilities are kept; all others count as one
 _HELD_BACK_SHARE = 1 / 16  # of the steps' text, which decides whether the gains are kept
-_RATE = 0.02  # times the root of the KL divergence, which grows as the errors that the gains are to offset
+_RATE = 0.005  # times the root of the KL divergence, which grows as the errors that the gains are to offset
 _LARGEST_RATE = 0.02
 _WARM_UP_STEPS = 5
+_MOMENTUM = 0.9
+_USUAL_GRADIENT = 2  # times the median row's, up to which a row takes whole steps
 _TINY = 1e-7  # a probability that float32 still tells from 0, when it is what others leave of 1
 
 
@@ -125,15 +127,21 @@ def _with_the_rest(log_probabilities: torch.Tensor) -> torch.Tensor:
 
 @torch.enable_grad()
 def _descend(module: Any, gains: Sequence[torch.Tensor], lessons: Sequence[_Lesson], rate: float) -> None:
-    optimizer = torch.optim.Adam(gains, lr=rate, betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / _WARM_UP_STEPS, 1 - step / max(len(lessons), 1))
-    )
-    for lesson in track(lessons, "Tuning the scales", len(lessons)):
-        lesson.divergence(module).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+    """Adam, except that a row with unusually large gradients takes smaller steps, as under Newton's method.
+
+    Some rows make values that are a thousand times the rest, and a step of the usual size in those undoes all others.
+    """
+    sizes = [len(gain) for gain in gains]
+    mean, square = gains[0].new_zeros(2, sum(sizes))
+    for step, lesson in enumerate(track(lessons, "Tuning the scales", len(lessons)), 1):
+        gradient = torch.cat(torch.autograd.grad(lesson.divergence(module), gains, materialize_grads=True))
+        mean = mean.lerp(gradient, max(1 / step, 1 - _MOMENTUM))
+        square = square.lerp(gradient**2, 1 / step)
+        size = square.sqrt().clamp(min=torch.finfo(square.dtype).tiny)
+        caution = (_USUAL_GRADIENT * size[square > 0].median() / size).clamp(max=1)
+        schedule = min(step / _WARM_UP_STEPS, 1 - (step - 1) / len(lessons))
+        for gain, change in zip(gains, (rate * schedule * caution * mean / size).split(sizes), strict=True):
+            gain.detach().sub_(change)
 
 
 @contextmanager
