@@ -52,32 +52,29 @@ MODELS = {
 
 def run(*arguments):
     """Arguments: models; "gguf", or types of llama.cpp's or of compressed-tensors, for those rows alone;
-    +PEER for these of compressed-tensors' peers alone; +reuse to take the peers' rows from the last run;
-    +high to run Calibrant with --effort high.
+    +PEER for these of compressed-tensors' peers alone; +reuse to take the peers' rows from the last run.
     """
     options = [argument[1:] for argument in arguments if argument.startswith("+")]
-    chosen_peers = [option for option in options if option not in ("reuse", "high")]
     wanted = {argument for argument in arguments if argument not in MODELS and not argument.startswith("+")}
     for name in [argument for argument in arguments if argument in MODELS] or ["135m"]:
         model = MODELS[name]
-        contest = Contest(name, reuse="reuse" in options, effort="high" if "high" in options else "normal")
+        contest = Contest(name, reuse="reuse" in options)
         if llama_types := [kind for kind in model.llama_types if not wanted or wanted & {kind, "gguf"}]:
             print_table(f"{model.repository}, GGUF", HEADER, map(_shown, contest.gguf_rows(llama_types)))
         for weights, peers in model.peers.items():
             if not wanted or weights in wanted:
-                rows = contest.compressed_rows(weights, chosen_peers or peers)
+                rows = contest.compressed_rows(weights, [option for option in options if option != "reuse"] or peers)
                 print_table(f"{model.repository}, {weights}", HEADER, map(_shown, rows))
 
 
 class Contest:
-    def __init__(self, name, reuse, effort):
+    def __init__(self, name, reuse):
         files = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
         self.checkpoint = Path(snapshot_download(MODELS[name].repository, allow_patterns=files))
         self.folder = CACHE / "language" / name
         self.folder.mkdir(parents=True, exist_ok=True)
         self.float_file = self.folder / f"{MODELS[name].float_type}.gguf"
         self.reuse = reuse
-        self.effort = effort
         write_texts(self.checkpoint, self.folder)
 
     def gguf_rows(self, llama_types):
@@ -104,7 +101,7 @@ class Contest:
     def calibrant(self, output, *arguments):
         """Without verification no text is held out, so it calibrates on the same tokens as the peers."""
         command = (sys.executable, "-m", "calibrant", "quantize", self.checkpoint, "-o", output, "--no-verify")
-        return program_cost(*command, "--workers", THREADS, "--effort", self.effort, *arguments)._asdict()
+        return program_cost(*command, "--workers", THREADS, *arguments)._asdict()
 
     def prepare_llama(self):
         """Writes the float file, its logits and the imatrix, and gives the imatrix's cost."""

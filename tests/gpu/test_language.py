@@ -19,7 +19,6 @@ TEXT = {"data": TOKENS[:4], "eval_data": TOKENS[4:]}
 COMPRESSED = {"target": "compressed-tensors"}
 RUNS = {
     "a mix of GGUF's types": ("llama", {"tie_word_embeddings": True}, {"target": "gguf", "max_size": "120kB"}),
-    "tuned scales": ("llama", {"num_hidden_layers": 1}, {"target": "gguf", "weights": "q4_0", "effort": "high"}),
     "W8A8": ("qwen2", {}, COMPRESSED | {"activations": "int8"}),
     "a mix with experts": ("granitemoe", {"num_local_experts": 3}, COMPRESSED | {"max_size": "205kB"}),
     "carried keys and values": ("gemma4_text", GEMMA4, COMPRESSED | {"max_size": "400kB"}),
@@ -34,8 +33,6 @@ def few_tokens(monkeypatch):
     monkeypatch.setattr(texts, "_FEWEST_TOKENS", 256)
     monkeypatch.setattr(sensitivity, "TOKENS", 256)
     monkeypatch.setattr(prompts, "LONGEST_PASSAGE", 4)
-    monkeypatch.setattr(prompts, "TUNING_TOKENS", 128)
-    monkeypatch.setattr(texts, "TUNING_PASSAGE", 8)
 
 
 @pytest.mark.parametrize("run", RUNS)

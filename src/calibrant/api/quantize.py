@@ -28,8 +28,6 @@ from calibrant.llm.formats import CheckpointFormat
 from calibrant.llm.request import CheckpointJob, refuse_what_does_not_apply
 from calibrant.support.files import PathLike, existing_file
 
-_EFFORTS = ("normal", "high")
-
 
 def quantize(
     model: Any,
@@ -65,7 +63,6 @@ def quantize(
     output_type: str | Sequence[str] | None = None,
     device: str | None = None,
     template: PathLike | None = None,
-    effort: str = "normal",
 ) -> Result:
     """Quantize a model, and measure the result against it.
 
@@ -112,10 +109,7 @@ def quantize(
         device: For GGUF and compressed-tensors: where the model is run and solved: "cpu" (the default), "cuda",
             "cuda:N" or "mps".
         template: For GGUF: a float GGUF file of the same model, from llama.cpp's converter or from the Hub.
-        effort: For GGUF and compressed-tensors: "high" also tunes the scales on the whole model's KL divergence.
     """
-    if effort not in _EFFORTS:
-        raise CalibrantError(f"There is no effort {effort!r}. Choose from {', '.join(_EFFORTS)}.")
     given = {
         "method": method,
         "weights": weights,
@@ -158,9 +152,7 @@ def quantize(
             "task": None if task == "language-modelling" else task,
         }
         float_file = None if template is None else existing_file(template)
-        checkpoint_job = CheckpointJob(
-            chosen, rules, budget.max_bytes, verify, protected, device, workers, float_file, tunes=effort == "high"
-        )
+        checkpoint_job = CheckpointJob(chosen, rules, budget.max_bytes, verify, protected, device, workers, float_file)
         refuse_what_does_not_apply(checkpoint_job, [name for name, value in for_graphs.items() if value is not None])
         require_llm_extra()
         from calibrant.llm.job import quantize_checkpoint
@@ -170,8 +162,6 @@ def quantize(
     refuse_device(device)
     if template is not None:
         raise CalibrantError(f"A model for {chosen.name} has no use for --template. Give an output that ends in .gguf.")
-    if effort == "high":
-        raise CalibrantError(f"--effort high is for GGUF and compressed-tensors. Leave it out for {chosen.name}.")
     if resume:
         raise CalibrantError(
             f"A run for {chosen.name} cannot be resumed. Use calibrate, which can, and then quantize from its "

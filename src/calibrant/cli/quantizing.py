@@ -39,7 +39,6 @@ def quantize(
     max_drop: float | None = None,
     max_size: str | None = None,
     template: Path | None = None,
-    effort: str = "normal",
     device: str | None = None,
     resume: Switch = False,
     verify: bool = True,
@@ -106,9 +105,6 @@ def quantize(
         The most that the model may weigh, as in 92MB; exit 1 if that cannot be met.
     template
         For GGUF: a float GGUF file of the same model, from llama.cpp's converter or from the Hub.
-    effort
-        For GGUF and compressed-tensors: normal, or high, which also tunes the scales on the whole model's KL
-        divergence. That takes two to three times as long, and pays below 4 bits.
     device
         For GGUF and compressed-tensors: cpu (the default), cuda, cuda:N or mps.
     resume
@@ -163,7 +159,6 @@ def quantize(
         verify=verify,
         output=output,
         template=template,
-        effort=effort,
         device=device,
         resume=resume,
         input_type=input_type,

@@ -69,14 +69,12 @@ class StorageType:
         format: What to round it to. None leaves it in float, and then nothing needs to be stored.
         input_rounding: What comes with this type, unlike with the others.
         is_mixed: A mix may choose it. Otherwise it is only for those who name it.
-        has_fine_scales: They have 16 bits or more, and so can take on a small gain.
     """
 
     size: int
     format: BlockFormat | None
     input_rounding: InputRounding | None = None
     is_mixed: bool = True
-    has_fine_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -198,7 +196,7 @@ class Container(Protocol):
         """Keep a finished slot in `shards`. `matrices` are its rows `in_stored_order`, in one piece or in several."""
 
     def restore(self, shards: Shards, name: str, rows: slice = ALL_ROWS) -> np.ndarray:
-        """Some rows of a stored slot, as float32 and without their gains."""
+        """Some rows of a stored slot, as float32."""
 
     def finish(self, shards: Shards, types: Mapping[str, str], path: Path, evidence: str = "") -> None:
         """Write the model one tensor at a time, and rename it into place. `shards` stays as it is.

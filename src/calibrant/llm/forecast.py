@@ -17,12 +17,11 @@ import torch
 from calibrant.backends.torch.layers import linear
 from calibrant.errors import CalibrantError
 from calibrant.flow.walk import MEMORY_BUDGET
-from calibrant.llm import sensitivity, tuning
+from calibrant.llm import sensitivity
 from calibrant.llm.checkpoint.device import Device
-from calibrant.llm.checkpoint.generation import CACHE_BYTES
 from calibrant.llm.checkpoint.model import CheckpointModel
 from calibrant.llm.container import MatrixRole, Slot
-from calibrant.llm.prompts import LONGEST_PASSAGE, TUNING_PASSAGE, TUNING_TOKENS
+from calibrant.llm.prompts import LONGEST_PASSAGE
 from calibrant.llm.texts import WINDOW
 from calibrant.llm.work import WorkFolder
 from calibrant.support.parallel import parallel_map
@@ -36,10 +35,7 @@ _SECONDS_PER_STREAMED_WEIGHT = 1e-9  # in one pass over the checkpoint
 _SECONDS_PER_COLUMN_ON_A_GPU = 4e-4  # of a matrix, whose loop is bound by starting its small operations
 _LIBRARIES_BYTES = 1200 << 20  # with what the allocator keeps
 _USUAL_EXPERTS = 8  # for each token, where the config has another word for it
-_KEPT_FOR_EACH_OUTPUT = 3  # values that a step of tuning holds
-_PASSES_TO_TUNE = 4  # for each token: generating, the float model, and the rounded one there and back
 _FLOAT = 4
-_HALF = 2
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,6 @@ class Workload:
     generated_tokens: int
     verified_tokens: int
     weighs: bool  # it takes a backward pass for the sensitivities
-    tunes: bool
     output_bytes: int
     is_copied: bool  # for the runtime that verifies it
 
@@ -62,12 +57,12 @@ def announce_cost(model: CheckpointModel, load: Workload, work: WorkFolder) -> N
     left = [slot for slot in load.slots if slot.name not in finished]
     share_left = _weights(left) / (_weights(load.slots) or 1)
     states = 2 * _FLOAT * load.walked_tokens * _width(model)
-    unpacked = _HALF * _weights(load.slots) * load.tunes  # which are gone before the file is written
-    written = load.output_bytes * (1 + load.is_copied)
-    needed = load.output_bytes * share_left + max(written, unpacked) + 2 * states
+    needed = (
+        load.output_bytes * (share_left + 1 + load.is_copied) + 2 * states
+    )  # shards, the file, its copy; two states
     free = shutil.disk_usage(work.draft.parent).free
     smallest_shards = sum(min(option.size for option in slot.options.values()) for slot in left)
-    if max(load.output_bytes, unpacked) + smallest_shards > free:
+    if load.output_bytes + smallest_shards > free:
         raise CalibrantError(
             f"This run needs about {_gigabytes(needed)} beside its output, and {_gigabytes(free)} are free there. "
             "Free some space, or choose an output on another disk."
@@ -80,21 +75,23 @@ def announce_cost(model: CheckpointModel, load: Workload, work: WorkFolder) -> N
 
 def seconds(model: CheckpointModel, load: Workload) -> float:
     device = model.device
+    config = model.module.config.get_text_config()
+    experts = max((len(each.members) for each in model.experts.values()), default=1)
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or _USUAL_EXPERTS
+    active = min(chosen / experts, 1)
     matrices = [slot for slot in load.slots if slot.role is not MatrixRole.EMBEDDING]
 
     def per_token(slot: Slot) -> float:
-        return 2 * math.prod(slot.shape) * _share_of_tokens(model, slot)
+        return 2 * math.prod(slot.shape) * (active if slot.role is MatrixRole.EXPERT else 1)
 
     forward = sum(map(per_token, matrices))
     sums = sum(per_token(slot) * _sums_for_each_product(slot) for slot in matrices)
     with_head = forward + 2 * model.vocabulary_size * _width(model)
     passes = 3 * sensitivity.TOKENS * load.weighs + 2 * load.generated_tokens + 2 * load.verified_tokens
-    passes += _PASSES_TO_TUNE * TUNING_TOKENS * load.tunes
     solving = sum(7 * slot.shape[0] * slot.shape[1] ** 2 + slot.shape[1] ** 3 / 3 for slot in load.slots)
     operations = load.walked_tokens * (2 * forward + sums) + passes * with_head + solving
 
-    readings = LONGEST_PASSAGE * bool(load.generated_tokens) + TUNING_PASSAGE * load.tunes + 8
-    streamed = _all_weights(model) * readings * _SECONDS_PER_STREAMED_WEIGHT
+    streamed = _all_weights(model) * (LONGEST_PASSAGE * bool(load.generated_tokens) + 8) * _SECONDS_PER_STREAMED_WEIGHT
     loop = (_weights(load.slots) * _SECONDS_PER_WEIGHT + len(load.slots) * _SECONDS_PER_MATRIX) / device.threads
     if not device.is_cpu:
         loop = sum(slot.shape[1] for slot in load.slots) * _SECONDS_PER_COLUMN_ON_A_GPU
@@ -113,21 +110,7 @@ def peak_bytes(model: CheckpointModel, load: Workload) -> float:
     walk = _FLOAT * (2 * layer + 3 * widest**2) + activations + model.device.threads * for_each_thread
     logits = _FLOAT * WINDOW * model.vocabulary_size
     head = 3 * _FLOAT * outer + 6 * logits if load.verified_tokens else _FLOAT * outer + model.device.threads * logits
-    return _LIBRARIES_BYTES + max(walk, head, _FLOAT * outer + _tuning_bytes(model, load) if load.tunes else 0)
-
-
-def _tuning_bytes(model: CheckpointModel, load: Workload) -> float:
-    """What one step keeps for the way back, in all layers, or the keys and values as its text is generated."""
-    outputs = sum(slot.shape[0] * _share_of_tokens(model, slot) for slot in load.slots)
-    return max(_FLOAT * tuning.PASSAGES_AT_ONCE * TUNING_PASSAGE * _KEPT_FOR_EACH_OUTPUT * outputs, CACHE_BYTES)
-
-
-def _share_of_tokens(model: CheckpointModel, slot: Slot) -> float:
-    if slot.role is not MatrixRole.EXPERT:
-        return 1
-    config = model.module.config.get_text_config()
-    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or _USUAL_EXPERTS
-    return min(chosen / max((len(each.members) for each in model.experts.values()), default=1), 1)
+    return _LIBRARIES_BYTES + max(walk, head)
 
 
 def _sums_for_each_product(slot: Slot) -> float:

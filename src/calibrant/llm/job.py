@@ -39,7 +39,6 @@ from calibrant.llm.prompts import can_generate
 from calibrant.llm.request import CheckpointJob, TypeRequest, are_excluded, check_experts_are_packed, requests_for
 from calibrant.llm.rounding import Rounder
 from calibrant.llm.solving import ForInputs
-from calibrant.llm.tuning import Tuned, check_tunable, tune
 from calibrant.llm.verification import with_accuracy
 from calibrant.llm.work import FORMAT_VERSION, WorkFolder, working_on
 from calibrant.support.files import PathLike, atomic_write, check_outputs
@@ -132,14 +131,7 @@ class _Given:
         job = self.job
         windows = [window.record.digest for window in self.texts.calibration]
         template = job.template and job.template.stat().st_size  # its values must be the checkpoint's
-        settings = [
-            job.target.name,
-            job.rules.to_document(),
-            job.max_bytes,
-            template,
-            self.holds_out_generated,
-            job.tunes,
-        ]
+        settings = [job.target.name, job.rules.to_document(), job.max_bytes, template, self.holds_out_generated]
         described = json.dumps([__version__, FORMAT_VERSION, self.model.files.fingerprint, settings, windows])
         return xxhash.xxh3_128_hexdigest(described.encode())
 
@@ -173,8 +165,6 @@ class _CheckedJob:
             job.target.check_template(template)
         requests = requests_for(job, container, files.stored_as)
         check_experts_are_packed(job, container, files.shapes)
-        if job.tunes:
-            check_tunable(requests)
         limit = size_limit(container, requests, job.max_bytes)
         return cls(job, given.model, container, requests, limit, given.texts, given.holds_out_generated)
 
@@ -185,12 +175,9 @@ class _CheckedJob:
         all_texts = texts.with_generated(self.given, list(generated.values()), self.holds_out_generated)
         mix = _mix_from(work.once("mix", lambda: _as_arrays(self._choose(all_texts, work))))
         Rounder(self.model, self.container, mix, work, self._for_inputs).round_all(all_texts.calibration)
-        tuned = self._tune(mix.types, all_texts, work) if self.job.tunes else None
         if self.job.verify:
             self.container.finish(work.shards, mix.types, work.draft)
         comparison = self._measure(mix.types, all_texts, work)
-        if tuned:
-            comparison = comparison.with_fact("effort", str(tuned))
 
         matrices = matrix_plans(self.container, mix.types, self._reasons(mix.types), self._rounds_inputs)
         recipe = self.job.rules.to_document()
@@ -242,7 +229,6 @@ class _CheckedJob:
             generated_tokens=generated,
             verified_tokens=texts.tokens_to_verify(self.given) if self.job.verify else 0,
             weighs=needs_sensitivities(self.requests),
-            tunes=self.job.tunes,
             output_bytes=min(self.limit, self.container.size(widest)),
             is_copied=self.job.verify and self.job.target.simulation is not None,
         )
@@ -265,14 +251,6 @@ class _CheckedJob:
     def _choose(self, all_texts: texts.Texts, work: WorkFolder) -> Mix:
         windows = all_texts.calibration
         return choose_mix(self.model, self.container, self.requests, windows, self.limit, work.keep_row_feedback)
-
-    def _tune(self, types: Mapping[str, str], all_texts: texts.Texts, work: WorkFolder) -> Tuned:
-        def tuned() -> dict[str, np.ndarray]:
-            model = CheckpointModel(self.model.files, self.model.device.with_bfloat16())
-            text = work.once("passages", lambda: {"tokens": texts.to_tune_on(model, all_texts.calibration)})
-            return {"divergences": np.array(tune(model, self.container, types, text["tokens"], work))}
-
-        return Tuned(*work.once("tuned", tuned)["divergences"])
 
     def _measure(self, types: Mapping[str, str], all_texts: texts.Texts, work: WorkFolder) -> Comparison:
         job = self.job

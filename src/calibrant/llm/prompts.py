@@ -19,10 +19,6 @@ from calibrant.llm.checkpoint.model import CheckpointModel
 
 # New tokens. Each takes a pass over the checkpoint, so more text means more passages, and never longer ones.
 LONGEST_PASSAGE = 32
-TUNING_TOKENS = 32768  # for --effort high
-TUNING_PASSAGE = 128
-_CALIBRATED_SHARE = 0.25  # of those
-_PIECE_AS_PROMPT = 16  # tokens
 
 # Written by a language model for this purpose.
 _OPENINGS = (
@@ -79,28 +75,6 @@ def generated_windows(model: CheckpointModel, tokens: int, length: int) -> list[
     missing = tokens - sum(map(len, chosen))
     passages = continue_prompts(model, chosen, new_tokens=min(max(math.ceil(missing / count), 1), longest))
     return _packed(passages, length, ending)
-
-
-def tuning_passages(model: CheckpointModel, calibrated: np.ndarray, length: int) -> np.ndarray:
-    """Rows of this length, in random order: pieces of the calibration tokens, and new text.
-
-    Rounding is already fitted to the former. Half of the new text continues them, and half has the usual prompts.
-    """
-    tokenizer = Tokenizer(model.files.folder.path) if can_generate(model) else None
-    opening = tokenizer.encode("").ids if tokenizer else []  # the token that begins a text, where the model has one
-
-    def pieces(count: int, size: int) -> list[list[int]]:
-        starts = np.linspace(0, max(len(calibrated) - size, 0), count).astype(int)
-        return [[*opening, *calibrated[start : start + size].tolist()][:size] for start in starts]
-
-    total = math.ceil(TUNING_TOKENS / length)
-    old = pieces(min(int(_CALIBRATED_SHARE * total), len(calibrated) // length), length)
-    prompt_length = max(min(_PIECE_AS_PROMPT, length // 2), 1)
-    usual = [prompt[: length // 2] for prompt in _prompts(tokenizer)] if tokenizer else []
-    prompts = list(islice(cycle(usual), (total - len(old)) // 2))
-    prompts += pieces(total - len(old) - len(prompts), prompt_length)
-    new = continue_prompts(model, prompts, new_tokens=length - min(map(len, prompts)))
-    return np.random.default_rng(0).permutation(np.array([passage[:length] for passage in [*old, *new]], np.int64))
 
 
 def _prompts(tokenizer: Tokenizer) -> list[list[int]]:

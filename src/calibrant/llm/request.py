@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from calibrant.core.recipes.rules import Rule, RuleSet
-from calibrant.core.recipes.settings import AUTO, NONE, Settings
+from calibrant.core.recipes.settings import Settings
 from calibrant.errors import CalibrantError, some_names, suggestion, warn
 from calibrant.llm.container import Container, MatrixRole, Slot
 from calibrant.llm.formats import CheckpointFormat
@@ -32,7 +32,6 @@ class CheckpointJob:
     device: str | None = None
     workers: int | None = None
     template: Path | None = None
-    tunes: bool = False  # on the whole model's KL divergence, once the weights are solved
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,13 @@ def refuse_what_does_not_apply(job: CheckpointJob, graph_arguments: Sequence[str
     if refused:
         raise CalibrantError(
             f"The target {job.target.name} has no use for {', '.join(refused)}. Leave that out; it takes --weights, "
-            "--max-size, --exclude, --recipe, --effort, --device and --workers. GGUF also takes --template, and "
+            "--max-size, --exclude, --recipe, --device and --workers. GGUF also takes --template, and "
             "compressed-tensors --activations and --block-size."
         )
     if job.target.block_sizes and job.rules.defaults.block_size and "fp" in (job.rules.defaults.weights or ""):
         raise CalibrantError(
             f"The type {job.rules.defaults.weights} fixes which weights share a scale. Leave out --block-size."
         )
-    if job.tunes and job.rules.defaults.activations not in (AUTO, NONE):
-        raise CalibrantError("--effort high is for models whose activations stay float. Leave out one of the two.")
     for rule in job.rules.rules:
         if extra := sorted(set(rule.changes) - _RULE_SETTINGS):
             raise CalibrantError(

@@ -16,7 +16,6 @@ _FORMAT_VERSION = "1"
 _SUFFIX = ".part"
 _VALUES = "values"  # the type, and the one array, of a tensor that stays float
 _INPUT_PEAK = "input peak"
-_ROW_GAINS = "row gains"
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,6 @@ class Shards:
     def input_peak(self, name: str) -> float | None:
         peak = self.values(f"{name} {_INPUT_PEAK}")
         return None if peak is None else float(peak[0])
-
-    def put_row_gains(self, name: str, gains: np.ndarray) -> None:
-        """Keep a factor for each of a quantized matrix's rows, which its scales take on as the model is written."""
-        self.put_values(f"{name} {_ROW_GAINS}", gains)
-
-    def row_gains(self, name: str) -> np.ndarray | None:
-        return self.values(f"{name} {_ROW_GAINS}")
 
     def get(self, name: str, key: str, rows: slice = slice(None)) -> np.ndarray:
         """Some rows of one of a tensor's arrays."""

@@ -24,7 +24,7 @@ from calibrant.flow.walk import rows_to_walk
 from calibrant.llm.checkpoint.model import CheckpointModel
 from calibrant.llm.checkpoint.vision import Images
 from calibrant.llm.illustrations import ChatProcessor
-from calibrant.llm.prompts import TUNING_PASSAGE, can_generate, generated_windows, tuning_passages
+from calibrant.llm.prompts import can_generate, generated_windows
 
 TOKENS = "input_ids"
 SPECS = (InputSpec(TOKENS, np.dtype(np.int64), ("batch", "tokens")),)
@@ -180,13 +180,6 @@ def with_generated(given: Texts, generated: Sequence[np.ndarray], hold_out: bool
         return replace(given, calibration=[*given.calibration, *windows])
     held_out = first_tokens(reversed(windows[1:]), _HELD_OUT_TOKENS)
     return Texts([*given.calibration, *windows[: len(windows) - len(held_out)]], [*held_out, *given.held_out])
-
-
-def to_tune_on(model: CheckpointModel, calibration: Sequence[Batch]) -> np.ndarray:
-    """Passages of one length. Of a window with images, only the text after them is used."""
-    tokens = np.concatenate([tokens_of(reported_part(window, model))[0] for window in calibration])
-    # Generating takes more positions than a passage, since the prompts differ in length.
-    return tuning_passages(model, tokens, min(TUNING_PASSAGE, _window_length(model) // 2))
 
 
 def tokens_to_verify(given: Texts) -> int:

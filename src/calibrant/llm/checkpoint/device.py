@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +19,6 @@ from calibrant.support.parallel import even_slices, parallel_map, thread_pool, u
 _NAME = re.compile(r"cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?")
 _WEIGHTS_IN_CACHE = 1 << 18  # of a matrix, which one thread widens and multiplies
 _FEWEST_OUTPUTS = 128  # of such a tile, for the product's speed
-_OUTPUTS_IN_BFLOAT16 = 512  # of a matrix, which one thread multiplies
 
 
 @dataclass(frozen=True)
@@ -53,12 +52,6 @@ class Device:
         with torch.cuda.device(index):
             has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return cls(torch.device("cuda", index), threads=1, has_bfloat16=has_bfloat16)
-
-    def with_bfloat16(self) -> Device:
-        """A CPU uses its own only where asked, since that makes a result depend on the kind of CPU."""
-        if not self.is_cpu:
-            return self
-        return replace(self, has_bfloat16=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
 
     @property
     def is_cpu(self) -> bool:
@@ -108,11 +101,6 @@ class Device:
 
     def rough_linear(self, given: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         """The same product for estimates and for sampling, where bfloat16 is enough. It passes gradients on."""
-        if self.has_bfloat16 and self.is_cpu:
-            rows = given.bfloat16()
-            tiles = even_slices(len(matrix), _OUTPUTS_IN_BFLOAT16)
-            outputs = parallel_map(lambda tile: functional.linear(rows, matrix[tile].bfloat16()), tiles)
-            return torch.cat(outputs, dim=-1).float()
         if self.has_bfloat16:
             return functional.linear(given.bfloat16(), matrix.bfloat16()).float()
         return functional.linear(given, matrix.float()) if given.requires_grad else self.linear(given, matrix)

@@ -24,7 +24,7 @@ from calibrant.backends.torch.nested import map_leaves
 from calibrant.errors import CalibrantError
 from calibrant.llm.checkpoint.device import to_host
 from calibrant.llm.checkpoint.model import CheckpointModel
-from calibrant.llm.checkpoint.streamed import streamed
+from calibrant.llm.checkpoint.stacks import stacks_of
 from calibrant.support.progress import broadcast
 
 CACHE_BYTES = 1 << 30  # of keys and values in the host's memory; the rest wait in files
@@ -35,7 +35,7 @@ _STEP = "Generating text"
 def continue_prompts(model: CheckpointModel, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[list[int]]:
     """Each prompt with the tokens that follow it. They are drawn with a fixed seed, and no end of text stops them."""
     tokens, mask = (each.to(model.device.place) for each in _padded_on_the_left(prompts))
-    with streamed(model) as module, _parking_the_cache(model):
+    with _streamed(model) as module, _parking_the_cache(model):
         module.generation_config = transformers.GenerationConfig(
             do_sample=False, max_new_tokens=new_tokens, pad_token_id=0, use_cache=True
         )
@@ -43,6 +43,21 @@ def continue_prompts(model: CheckpointModel, prompts: Sequence[Sequence[int]], n
     return [
         [*prompt, *row] for prompt, row in zip(prompts, to_host(generated[:, tokens.shape[1] :]).tolist(), strict=True)
     ]
+
+
+@contextmanager
+def _streamed(model: CheckpointModel) -> Iterator[Any]:
+    """The whole module, whose decoder layers hold none of their matrices."""
+    linear = {f"{name}.weight" for each in model.anatomies[:-1] for group in each.groups for name in group}
+    mixtures = [name for each in model.anatomies for name in each.experts]
+    stacks = {f"{name}.{stack}" for name in mixtures for stack in stacks_of(model.experts[name].module)}
+    head = model.weights_in(model.anatomies[-1])
+
+    def multiply(name: str, rows: torch.Tensor) -> torch.Tensor:
+        return model.device.rough_linear(rows, model.loaded_matrix(name) if name in head else model.stored_matrix(name))
+
+    with model.whole(left_out=linear | stacks) as module, model.multiplying(model.anatomies, multiply):
+        yield module
 
 
 @contextmanager

@@ -217,10 +217,10 @@ class CheckpointModel:
             yield DecoderLayer(self, index, self._logits, handed_on, example)
 
     @contextmanager
-    def whole(self, left_out: Collection[str] = (), read_outer: Read | None = None) -> Iterator[Any]:
+    def whole(self, left_out: Collection[str] = ()) -> Iterator[Any]:
         """The float module, to be called on one thread. Each call reads each decoder layer when it comes to it.
 
-        `left_out` are parameters that are never loaded. `read_outer` may give others outside the decoder layers.
+        `left_out` are parameters that are never loaded.
         """
 
         def load_and_run(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -228,8 +228,7 @@ class CheckpointModel:
                 return forward(*args, **kwargs)
 
         loading = {part: partial(load_and_run, name, part.forward) for name, part in self.decoder_layers.items()}
-        outer = self.parameters.loaded(self._outer, read_outer or self.files.read)
-        with outer, forwards_replaced(loading), torch.no_grad():
+        with self.parameters.loaded(self._outer, self.files.read), forwards_replaced(loading), torch.no_grad():
             yield self.module
 
     def _experts_in(self, name: str, part: nn.Module) -> Experts | None:

@@ -132,9 +132,7 @@ class CompressedContainer:
             number = weight_format(type_name, dtype, self._group_sizes.get(type_name))
             # The floats need kernels that not every GPU has.
             is_mixed = type_name in (INT4, INT8, self._activations)
-            options[type_name] = StorageType(
-                number.nbytes(shape), number, is_mixed=is_mixed, has_fine_scales=type_name not in (NVFP4, MXFP4)
-            )
+            options[type_name] = StorageType(number.nbytes(shape), number, is_mixed=is_mixed)
         # transformers loads a quantized model's separate experts only if they are packed.
         if layer.role is not MatrixRole.EXPERT:
             options[FLOAT_TYPE] = StorageType(math.prod(shape) * dtype.itemsize, None)
@@ -162,7 +160,7 @@ class CompressedContainer:
         rows, columns = shape = self.slots[name].shape
         scales = (rows, columns // (number.block_size or columns))
         rounds_inputs = self._activations and self.slots[name].role is not MatrixRole.EXPERT
-        packed, scale = partial(shards.get, name, "packed"), partial(_tuned_scales, shards, name)
+        packed, scale = (partial(shards.get, name, key) for key in ("packed", "scale"))
         if isinstance(number, FloatBlocks) and number.name in (NVFP4, MXFP4):
             tensors = [_pending(f"{name}_packed", (rows, columns // 2), np.uint8, packed)]
             if number.name == MXFP4:
@@ -209,11 +207,6 @@ class CompressedContainer:
         for slot in self.slots.values():
             joined.setdefault(_joined_as(slot), []).append(slot)
         return joined
-
-
-def _tuned_scales(shards: Shards, name: str) -> np.ndarray:
-    scales, gains = shards.get(name, "scale"), shards.row_gains(name)
-    return scales if gains is None else scales * gains[:, None]
 
 
 def _joined_as(slot: Slot) -> str:

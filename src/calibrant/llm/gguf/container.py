@@ -18,7 +18,6 @@ from calibrant.llm.gguf.header import TensorInfo, encoded, ggml_type, header_byt
 from calibrant.llm.gguf.kernels import input_rounding
 from calibrant.llm.gguf.layout import FileTensor, GgufLayout, Matrix
 from calibrant.llm.gguf.reading import WrittenGguf
-from calibrant.llm.gguf.rescaling import has_float16_scales, with_row_gains
 from calibrant.llm.shards import Shards
 from calibrant.llm.tensors import check_types, float_tensor, narrowed, pack_slot, row_chunks
 from calibrant.support.files import atomic_write, refuse_overwrite
@@ -84,12 +83,9 @@ class GgufContainer:
         options = {}
         for type_name, block_format in GGUF_TYPES.items():
             if block_format.fits(columns):
-                options[type_name] = StorageType(
-                    TensorInfo(name, (written_rows, columns), type_name).size,
-                    None if type_name == self.float_type else block_format,
-                    input_rounding(type_name),
-                    has_fine_scales=has_float16_scales(type_name),
-                )
+                size = TensorInfo(name, (written_rows, columns), type_name).size
+                rounding = input_rounding(type_name)
+                options[type_name] = StorageType(size, None if type_name == self.float_type else block_format, rounding)
         by_size = dict(sorted(options.items(), key=lambda item: item[1].size))
         return Slot(name, matrix.shape, matrix.role, by_size, fused, matrix.column_order)
 
@@ -107,8 +103,7 @@ class GgufContainer:
     def _packed(self, shards: Shards, name: str, type_name: str) -> np.ndarray:
         if type_name != self.float_type:
             shards.require(name, type_name)
-            packed, gains = shards.get(name, "packed"), shards.row_gains(name)
-            return packed if gains is None else with_row_gains(packed, type_name, gains)
+            return shards.get(name, "packed")
         slot = self.slots[name]
         values = np.empty(slot.shape, np.float16)
         for rows in row_chunks(slot.shape):
