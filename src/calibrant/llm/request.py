@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from calibrant.core.recipes.rules import Rule, RuleSet
-from calibrant.core.recipes.settings import Settings
+from calibrant.core.recipes.settings import AUTO, NONE, Settings
 from calibrant.errors import CalibrantError, some_names, suggestion, warn
 from calibrant.llm.container import Container, MatrixRole, Slot
 from calibrant.llm.formats import CheckpointFormat
