@@ -148,7 +148,7 @@ def test_a_mix_takes_floats_only_where_a_rule_names_them(llama, tmp_path):
         ({"weights": "mxfp4", "activations": "nvfp4"}, "takes no mxfp4 weights"),
         ({"weights": "int4", "activations": "fp8"}, "takes no int4 weights"),
         ({"activations": "nvfp4", "block_size": 32}, "each 16 weights"),
-        ({"weights": "fp8", "block_size": 32}, "block size"),
+        ({"weights": "fp8", "block_size": 32}, "Leave out --block-size"),
     ],
 )
 def test_what_vllm_has_no_scheme_for_is_refused(llama, options, message, tmp_path):

@@ -110,7 +110,9 @@ def test_images_calibrate_and_are_reported_on(convert, few_tokens, tmp_path):
         "logits on Python code",
     ]
     given, generated = re.search(r"on ([\d,]+) tokens .*samples with images\), and ([\d,]+) that", str(result)).groups()
-    assert int(generated.replace(",", "")) < int(given.replace(",", "")) < 1300  # the encoder's width plays no part
+    assert (
+        int(generated.replace(",", "")) < int(given.replace(",", "")) < 2000
+    )  # the encoder's width would ask for 3,072
     assert "--mmproj" in str(result)
 
     held_out = {"eval_data": [picture(seed) for seed in range(50, 56)], **options}

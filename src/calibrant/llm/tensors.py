@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from numpy.typing import DTypeLike
 
+from calibrant.core.numerics.arrays import to_numpy
 from calibrant.core.numerics.blocks import BlockMatrix
 from calibrant.errors import CalibrantError, some_names
 from calibrant.llm.container import FloatCheckpoint, Slot
@@ -73,7 +74,7 @@ def pack_slot(slot: Slot, matrices: Iterable[BlockMatrix], *, with_scales: bool)
         rows += matrix.shape[0]
         pieces["packed"].append(matrix.pack())
         if with_scales:
-            pieces["scale"].append(matrix.scale)
+            pieces["scale"].append(to_numpy(matrix.scale))
     if rows != slot.shape[0] or len(formats) != 1:
         raise ValueError(f"{slot.name} needs {slot.shape[0]} rows of one type, not {rows} of {sorted(formats)}.")
     return formats.pop(), {key: np.concatenate(arrays) for key, arrays in pieces.items()}
