@@ -20,7 +20,7 @@ from calibrant.core.algorithms.row_feedback import RowFeedback, stages_of
 from calibrant.core.algorithms.sampling import evenly_spaced_rows
 from calibrant.core.algorithms.weight_method import WeightMethod
 from calibrant.core.numerics import Grid, Scheme
-from calibrant.core.numerics.arrays import Array, beside, cast, is_on_cpu, product, zeros_beside
+from calibrant.core.numerics.arrays import Array, beside, cast, is_on_cpu, product, to_numpy, zeros_beside
 from calibrant.core.numerics.blocks import BlockFormat, BlockMatrix, HalfPrecision, ScaledFormat
 from calibrant.core.numerics.float_blocks import FloatBlocks
 from calibrant.core.numerics.integer_blocks import IntegerBlocks
@@ -103,6 +103,8 @@ def estimated_error(matrix: Array, number: BlockFormat, hessian: Hessian | None 
     _check_width(matrix, number)
     known = hessian or Hessian.of_energy(np.ones(matrix.shape[1]))
     sample = _checked_weights(evenly_spaced_rows(matrix, _SAMPLED_ROWS), number)
+    if known.gram is None and is_on_cpu(sample):  # NumPy starts a small operation much faster
+        sample = to_numpy(sample)
     errors = _round_rows(sample, number, known, DEFAULT_METHOD).dequantize() - sample
     return known.output_error(errors) * len(matrix) / len(sample)
 
