@@ -34,7 +34,7 @@ FP4_PEERS = ("plain", "gptq", "short-autoround")
 MODELS = {
     "135m": Model("HuggingFaceTB/SmolLM2-135M-Instruct", ("IQ4_NL", "Q4_K_M"), {"int4": ("gptq", "awq")}),
     "360m": Model("HuggingFaceTB/SmolLM2-360M-Instruct", ("IQ4_NL", "Q4_K_M"), {"int4": ("gptq",)}),
-    "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B", ("Q2_K", "Q4_K_M")),
+    "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B", ("Q2_K",)),
     "granite": Model(
         "ibm-granite/granite-4.0-350m",
         ("IQ2_M", "Q2_K", "IQ3_XXS", "Q4_K_M"),

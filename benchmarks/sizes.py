@@ -15,6 +15,7 @@ TEXTS = {"wikitext": "WikiText", "code": "Python code"}
 
 def run(name="granite"):
     model = MODELS[name]
+    kinds = [kind for kind in model.llama_types if (CACHE / "language" / name / f"calibrant-{kind}.json").exists()]
     figure = Figure(figsize=(8, 3.3), layout="constrained")
     figure.suptitle(f"{model.repository}: lower is better", fontsize=11)
     for axes, (text, title) in zip(figure.subplots(1, 2, sharey=True), TEXTS.items(), strict=True):
@@ -22,10 +23,8 @@ def run(name="granite"):
             ("llama.cpp, with an imatrix", "", "tab:gray"),
             ("Calibrant", "calibrant-", "tab:blue"),
         ):
-            rows = {
-                kind: json.loads((CACHE / "language" / name / f"{prefix}{kind}.json").read_text())
-                for kind in model.llama_types
-            }
+            files = {kind: CACHE / "language" / name / f"{prefix}{kind}.json" for kind in kinds}
+            rows = {kind: json.loads(file.read_text()) for kind, file in files.items()}
             points = {kind: (row["bytes"] / 1e6, row[text][0]) for kind, row in rows.items()}
             axes.plot(*zip(*sorted(points.values()), strict=True), "o-", color=colour, label=tool)
             for kind, point in points.items() if not prefix else ():
