@@ -28,7 +28,7 @@ def run(name="granite"):
             points = {kind: (row["bytes"] / 1e6, row[text][0]) for kind, row in rows.items()}
             axes.plot(*zip(*sorted(points.values()), strict=True), "o-", color=colour, label=tool)
             for kind, point in points.items() if not prefix else ():
-                axes.annotate(kind, point, (5, 3), textcoords="offset points", fontsize=8, color=colour)
+                axes.annotate(kind, point, (0, -15), textcoords="offset points", ha="center", fontsize=8, color=colour)
         axes.set(title=title, xlabel="File size, MB", yscale="log")
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.margins(0.12)
