@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CALIBRANT_SHARED ?= ../shared
-FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system targets evidence safety language)
-RUNTIMES = litert circle openvino qnn tensorrt genai
+FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system targets evidence safety language litert)
+RUNTIMES = litert micro vela circle openvino qnn tensorrt genai
 export HF_HUB_DISABLE_TELEMETRY = 1
 export ORT_DISABLE_TELEMETRY = 1
 
@@ -30,7 +30,7 @@ endif
 
 # Fails where a vendor's runtime is missing, whose tests `test` would only skip.
 runtimes: .venv/installed
-	.venv/bin/pip install --quiet -e '.[litert,circle,openvino,qnn,tensorrt,genai]'
+	.venv/bin/pip install --quiet -e '.[litert,micro,vela,circle,openvino,qnn,tensorrt,genai]'
 
 lint: .venv/installed
 	.venv/bin/ruff check .

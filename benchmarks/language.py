@@ -30,7 +30,7 @@ class Model(NamedTuple):
     float_type: str = "f16"
 
 
-FP4_PEERS = ("plain", "gptq", "short-autoround")
+FLOAT_PEERS = ("plain", "gptq")  # its AutoRound takes FP4 weights only together with FP4 activations
 MODELS = {
     "135m": Model("HuggingFaceTB/SmolLM2-135M-Instruct", ("IQ4_NL", "Q4_K_M"), {"int4": ("gptq", "awq")}),
     "360m": Model("HuggingFaceTB/SmolLM2-360M-Instruct", ("IQ4_NL", "Q4_K_M"), {"int4": ("gptq",)}),
@@ -40,9 +40,9 @@ MODELS = {
         ("IQ2_M", "Q2_K", "IQ3_XXS", "Q4_K_M"),
         {
             "int4": ("nearest", "gptq", "short-autoround"),
-            "nvfp4": FP4_PEERS,
-            "mxfp4": FP4_PEERS,
-            "fp8": ("plain", "gptq"),
+            "nvfp4": FLOAT_PEERS,
+            "mxfp4": FLOAT_PEERS,
+            "fp8": FLOAT_PEERS,
         },
         float_type="f32",  # in float16 its activations overflow
     ),

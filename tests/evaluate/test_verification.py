@@ -141,9 +141,9 @@ def test_a_reference_on_disk_judges_as_compare_does(monkeypatch):
     data = feeds(16, 32, count=4)
     source = load(mlp())
     changed = mlp(b3=normal(10, scale=0.3))
-    reference = verification.Verifier(source, ONNXRUNTIME).reference(batches(calibrant.Data(data), source.specs))
+    judge = verification.Verifier(source, ONNXRUNTIME).reference(batches(calibrant.Data(data), source.specs))
     comparison = calibrant.compare(mlp(), changed, data)
-    accuracy = reference.accuracy(load(changed))
+    accuracy = judge(load(changed))
     assert (accuracy.sqnr_db, accuracy.task) == (comparison.sqnr_db, comparison.task)
     assert 0 < accuracy.scoring.drop.value == 1 - comparison.task.agreement
 

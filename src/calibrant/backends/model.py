@@ -51,6 +51,9 @@ class Tracer(Protocol):
     def trace(self, feed: Feed, origin: str) -> Mapping[str, np.ndarray]:
         """Every tensor of the main graph, by name."""
 
+    def trace_in_stream(self, batch: Batch) -> Mapping[str, np.ndarray]:
+        """The same for the typical call of a batch's passage, with the state that the calls before it leave."""
+
 
 class Model(Protocol[Written]):
     """A float model that is ready to be quantized."""
@@ -98,6 +101,19 @@ class Stored(Protocol):
     @property
     def specs(self) -> Sequence[InputSpec]:
         """What a batch must hold."""
+
+
+@runtime_checkable
+class HasSignatures(Protocol):
+    """A `Stored` model that can have several entry points."""
+
+    @property
+    def signatures(self) -> Mapping[str, Stored]:
+        """Each as a model of its own, by `Batch.signature`."""
+
+    @property
+    def first_signature(self) -> str:
+        """The name of the one whose key is ""."""
 
 
 class Prepared(Model[Stored], Protocol):

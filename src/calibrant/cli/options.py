@@ -42,6 +42,10 @@ class Reading:
         Give the model blue first.
     sample_rate
         For audio: the rate in Hz that the model takes, where no config says so.
+    frame_length
+        For audio, and a model with a state: the samples in each call.
+    hop_length
+        The samples from one such frame to the next.
     """
 
     batch_size: int | None = None
@@ -56,6 +60,8 @@ class Reading:
     image_size: str | None = None
     bgr: Switch = False
     sample_rate: int | None = None
+    frame_length: int | None = None
+    hop_length: int | None = None
 
     def data(self, path: Path | None, labelled: bool = True) -> Any:
         """The `Data` at this path, if there is one. Without `labelled`, --labels is meant for other data."""

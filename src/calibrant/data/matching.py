@@ -13,7 +13,7 @@ from calibrant.errors import CalibrantError, some_names
 def required_names(specs: Sequence[InputSpec]) -> list[str]:
     """The inputs that the data must hold, in the model's order."""
     derived = derived_names(specs)
-    return [spec.name for spec in specs if spec.name not in derived]
+    return [spec.name for spec in specs if spec.name not in derived and not spec.state]
 
 
 def inputs_of(item: Item, specs: Sequence[InputSpec]) -> dict[str, Lazy]:

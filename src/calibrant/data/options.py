@@ -38,6 +38,8 @@ class Data:
         image_size: One side of a square, or (height, width), where the model leaves the size open.
         bgr: Give the model the blue channel first.
         sample_rate: For audio: the samples a second that the model takes, where neither it nor a config says so.
+        frame_length: For audio, and a model with a state: the samples in each call, where the model leaves that open.
+        hop_length: The samples from the start of one such frame to that of the next.
         model_folder: The folder of the model's configs, which say how to prepare images and audio and how to fill in a
             cache. Where the model is given as a folder or by name, this and the tokenizer come from it.
     """
@@ -56,10 +58,12 @@ class Data:
     image_size: int | Sequence[int] | None = None
     bgr: bool = False
     sample_rate: int | None = None
+    frame_length: int | None = None
+    hop_length: int | None = None
     model_folder: Path | None = None
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "max_batches", "max_length", "sample_rate"):
+        for name in ("batch_size", "max_batches", "max_length", "sample_rate", "frame_length", "hop_length"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise CalibrantError(f"{name} must be a whole number of at least 1, not {value!r}.")

@@ -198,6 +198,8 @@ def _warn_of_unused_options(data: Data, kind: Kind) -> None:
     """Warn of options for another kind of data. The user may believe that they scale or resample this one."""
     if kind is not Kind.AUDIO and data.sample_rate is not None:
         warn(f"sample_rate has no effect on {data}, which is not audio files. Leave it out, or give audio files.")
+    if kind is not Kind.AUDIO and (unused := _given(data, ("frame_length", "hop_length"))):
+        warn(f"The options for audio files ({unused}) have no effect on {data}. Leave them out, or give audio files.")
     if kind is Kind.AUDIO and (unused := _given(data, _PIXEL_OPTIONS)):
         warn(f"The options for image files ({unused}) have no effect on {data}, which is audio. Leave them out.")
     if kind in (Kind.ARRAYS, Kind.TEXT) and (unused := _given(data, ("preprocessor", *_PIXEL_OPTIONS))):

@@ -11,6 +11,14 @@ Feed = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
+class State:
+    """Of an input that the model's last call can feed."""
+
+    output: str  # the one that gives its next value
+    is_certain: bool  # its name or its use says that it is a state; otherwise only its shape fits
+
+
+@dataclass(frozen=True)
 class InputSpec:
     """The name, type and shape of one of a model's inputs."""
 
@@ -19,6 +27,9 @@ class InputSpec:
     shape: tuple[int | str | None, ...] | None  # an int is fixed; None as a whole is an unknown rank
     is_cache: bool = False  # declared by a config to be part of a decoder's cache, whatever its name
     declared: Declared = field(default_factory=Declared)
+    state: State | None = None
+    model_keeps_state: bool = False  # inside itself, from one call to the next
+    signature: str = ""  # the entry point that it belongs to, unless that is the model's first
 
     def fixed(self, axis: int) -> int | None:
         """The size of this axis, if the model fixes it."""

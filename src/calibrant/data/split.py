@@ -126,6 +126,8 @@ class Splitter:
     def _share(self, batch: Batch) -> float:
         """Of the room for the held-out batches, or for those that are tuned on."""
         size = sum(array.nbytes for array in batch.feed.values())
+        if batch.passage:
+            size *= len(batch.passage.calls)
         counted = max(batch.record.samples / _MOST_SAMPLES, _tokens(batch) / _MOST_TOKENS) / self._room
         return min(max(counted, size / _MOST_BYTES), 1 / _FEWEST_BATCHES)
 

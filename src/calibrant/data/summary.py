@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from calibrant.data.folders import natural_order
 from calibrant.data.kinds import kind_of
 from calibrant.data.options import Data
+from calibrant.data.signatures import by_signature
 from calibrant.data.sources import listing_of
 from calibrant.data.spec import InputSpec
 from calibrant.errors import some_names
@@ -37,7 +38,7 @@ class ReadingSummary:
 
 def describe_reading(data: Data, specs: Sequence[InputSpec]) -> ReadingSummary | None:
     """The summary for a model with these inputs, or None if the data is not in files. It opens no file."""
-    listing = listing_of(data, specs)
+    listing = listing_of(data, by_signature(specs)[""])
     if listing is None or not listing.files:
         return None
     kinds = dict.fromkeys(kind_of(file, data).value for file in listing.files)

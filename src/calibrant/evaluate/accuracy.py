@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -33,10 +33,14 @@ _NOISY_DB = 6.0  # an error no further than this beyond that between two float r
 class Accuracy:
     evidence: Sequence[OutputEvidence]
     scoring: Scoring
+    others: Mapping[str, Accuracy] = field(default_factory=dict)  # those of the model's further signatures
 
     @property
     def outputs(self) -> list[OutputComparison]:
-        return [each.figures for each in self.evidence]
+        outputs = [each.figures for each in self.evidence]
+        for key, other in self.others.items():
+            outputs += [replace(output, name=f"{key}/{output.name}") for output in other.outputs]
+        return outputs
 
     @property
     def sqnr_db(self) -> float | None:
@@ -51,7 +55,10 @@ class Accuracy:
     @cached_property
     def findings(self) -> list[Finding]:
         """All that keeps the verdict from being "close"."""
-        return findings_about(self.evidence, self.scoring)
+        findings = findings_about(self.evidence, self.scoring)
+        for key, other in self.others.items():
+            findings += [replace(each, cause=f"in the signature {key!r}, {each.cause}") for each in other.findings]
+        return findings
 
     @property
     def verdict(self) -> Verdict:
@@ -90,6 +97,7 @@ def criteria_for(
         inner: The values of `tensors_for_criteria` for the first of those.
     """
     first, outputs = examples[0]
+    network = replace(network, outputs=tuple(name for name in network.outputs if name in outputs))  # without states
     answers = {name: value for name, value in outputs.items() if name not in map(second_run_of, outputs)}
     recognised = recognise(network, metadata, answers, first.feed, task, first.samples, inner)
     lists = find_lists(network, [each for _, each in examples], first.feed, inner, recognised.listed_outputs)
@@ -122,7 +130,10 @@ class AccuracyMeter:
         samples = _samples_of(batch)
         self._batch_numbers += [len(self._samples)] * len(samples)
         self._samples += samples
-        self._likeness.add(batch.feed, len(samples))
+        if batch.passage:
+            self._likeness.add_as_one(batch.record.digest, len(samples))
+        else:
+            self._likeness.add(batch.feed, len(samples))
         got = self._add_errors(self._errors, batch, want, got)
         if all(second_run_of(name) in want for name in self._errors):
             self._is_random = True

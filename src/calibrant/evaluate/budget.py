@@ -108,10 +108,11 @@ class Budget:
             shown = f"the SQNR is {describe_sqnr(sqnr)}" if sqnr else ""
             demands.append(Demand(noise, 10 ** (-self.min_sqnr / 10), shown))
         if self.max_drop is not None and self.metric is None:
-            drop = accuracy.scoring.drop
-            shown = f"the drop is {describe_estimate(drop, '{:.3g}'.format)}" if drop else ""
-            demands.append(Demand(drop, self.max_drop, shown))
-            demands += _demands_beside_the_task(accuracy, self.max_drop)
+            for each in (accuracy, *accuracy.others.values()):
+                drop = each.scoring.drop
+                shown = f"the drop is {describe_estimate(drop, '{:.3g}'.format)}" if drop else ""
+                demands.append(Demand(drop, self.max_drop, shown))
+                demands += _demands_beside_the_task(each, self.max_drop)
         return demands
 
     def __str__(self) -> str:

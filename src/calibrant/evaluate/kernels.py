@@ -50,7 +50,6 @@ class Audit:
     weights: WeightAccount
     warnings: Sequence[str] = ()  # what else the runtime showed, such as operators that it hands to the CPU
     runtime: Runtime | None = None  # where the audit tells more than `Runnable.runtime` could, as by building an engine
-    not_run: Sequence[str] = ()  # clauses on the parts of the model that no run reaches
 
 
 def account_for_weights(network: Network, kernels: Sequence[NodeKernel], reasons: Mapping[str, str]) -> WeightAccount:

@@ -34,6 +34,10 @@ class Likeness:
                 self._are_pictures = len(signals) == 1 and signals[0].ndim == 3
             self._digests.append(tuple(map(_digest, arrays)))
 
+    def add_as_one(self, digest: int, samples: int) -> None:
+        """For samples that are not independent of each other, as the calls of one passage are."""
+        self._digests += [(digest,)] * samples
+
     def identities(self) -> list[tuple[int, ...]]:
         """For each sample, something that is equal only for its copies."""
         identities = list(self._digests)

@@ -8,13 +8,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from calibrant.core.network.graph import Network
-from calibrant.data import Batch, Feed
+from calibrant.data import Batch, Feed, Player
 from calibrant.evaluate.kernels import Audit
 from calibrant.evaluate.runtime import Execution as Execution
 from calibrant.evaluate.runtime import Runtime
 
 Run = Callable[[Feed, str], Mapping[str, Any]]
 """Calls a whole model on a feed, and gives its outputs by name. The text names the batch in errors."""
+
+
+def answering(run: Run) -> Callable[[Batch], Mapping[str, Any]]:
+    """Runs a model on batches. The outputs for a passage are those of all its calls, joined as `Batch.joined` is."""
+    player = Player(run)
+    return lambda batch: player.joined_outputs(batch.passage) if batch.passage else run(batch.feed, batch.record.origin)
 
 
 class Runnable(Protocol):

@@ -11,7 +11,7 @@ from tests.support import normal
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated", reason="needs the litert extra")
 runtime = pytest.importorskip("ai_edge_litert.interpreter", reason="needs the litert extra")
 
-RELU, RELU_N1_TO_1, RELU6 = 1, 2, 3
+RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
 SAME, VALID = 0, 1
 CODES = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
 TYPES = {number: name.lower() for name, number in vars(schema.TensorType).items() if name.isupper()}
@@ -59,9 +59,18 @@ class Net:
 
     def op(self, code, *inputs, table=None, outputs=1, dtype="float32", shapes=None, name=None, **options):
         """An input is a tensor's number, None, or the values of a constant. `table` names the options' class."""
-        given = [-1 if item is None else item if type(item) is int else self.constant(item) for item in inputs]
+        given = self._numbers(inputs)
         dtypes = [dtype] * outputs if isinstance(dtype, str) else dtype
         results = [self.tensor((), each, name) for each in dtypes]
+        operator = self._append(code, given, results, table, **options)
+        for result, shape in zip(results, shapes or self._shapes(operator), strict=True):
+            self.graph.tensors[result].shape = [int(size) for size in shape]
+        return results[0] if len(results) == 1 else results
+
+    def _numbers(self, inputs):
+        return [-1 if item is None else item if type(item) is int else self.constant(item) for item in inputs]
+
+    def _append(self, code, given, results, table=None, **options):
         number = getattr(schema.BuiltinOperator, code)
         first_version = 2 if code == "BROADCAST_TO" else 1
         self.model.operatorCodes.append(schema.OperatorCodeT(min(number, 127), None, first_version, number))
@@ -70,9 +79,7 @@ class Net:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
         self.graph.operators.append(operator)
-        for result, shape in zip(results, shapes or self._shapes(operator), strict=True):
-            self.graph.tensors[result].shape = [int(size) for size in shape]
-        return results[0] if len(results) == 1 else results
+        return operator
 
     def _shapes(self, operator):
         used = [number for number in dict.fromkeys([*operator.inputs, *operator.outputs]) if number >= 0]
@@ -140,6 +147,36 @@ class Net:
     def softmax(self, x, **more):
         return self.op("SOFTMAX", x, table="Softmax", beta=1.0, **more)
 
+    def lstm(self, x, units, cell_clip=0.0):
+        """Keras' fused LSTM, whose state lives on from one call to the next."""
+        _, steps, width = self.shape(x)
+        state = [self.tensor((1, units)) for _ in range(2)]
+        for tensor in state:
+            self.graph.tensors[tensor].isVariable = True
+        weights = [self.random(units, size, scale=size**-0.5) for size in [width] * 4 + [units] * 4]
+        biases = [self.random(units, scale=0.5) for _ in range(4)]
+        inputs = [x, *weights, *[None] * 3, *biases, None, None, *state, *[None] * 4]
+        options = {"table": "UnidirectionalSequenceLSTM", "fusedActivationFunction": TANH, "cellClip": cell_clip}
+        return self.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, shapes=[(1, steps, units)], **options)
+
+    def variable(self, initial):
+        """The handle of a resource variable."""
+        handle = {"table": "VarHandle", "dtype": "resource", "container": "", "sharedName": "state", "shapes": [()]}
+        start = self.subgraph()
+        start.statement("ASSIGN_VARIABLE", start.op("VAR_HANDLE", **handle), initial)
+        self.statement("CALL_ONCE", table="CallOnce", initSubgraphIndex=start.number)
+        return self.op("VAR_HANDLE", **handle)
+
+    def statement(self, code, *inputs, **options):
+        """An operator without outputs."""
+        self._append(code, self._numbers(inputs), [], **options)
+
+    def custom(self, name, settings, *inputs, shapes):
+        results = self.op("CUSTOM", *inputs, outputs=len(shapes), shapes=shapes)
+        self.model.operatorCodes[-1].customCode = name
+        self.graph.operators[-1].customOptions = np.frombuffer(settings, np.uint8)
+        return results
+
     def gives(self, *outputs):
         self.graph.outputs = list(outputs)
         return self
@@ -179,6 +216,22 @@ def classifier(free=False):
     return net.gives(net.softmax(net.dense(features, 5, name="head"), name="scores"))
 
 
+def ring_buffer():
+    """It keeps its last frames in a resource variable, which starts at zero."""
+    net = Net()
+    handle = net.variable(np.zeros((1, 7, 32)))
+    frame = net.dense(net.input(1, 1, 16), 32, act=RELU)
+    window = net.concat(net.op("READ_VARIABLE", handle, shapes=[(1, 7, 32)]), frame, axis=1)
+    net.statement("ASSIGN_VARIABLE", handle, net.op("SLICE", window, [0, 1, 0], [1, 7, 32]))
+    return net.gives(net.dense(net.dense(net.op("RESHAPE", window, [1, 256]), 64, act=RELU), 8))
+
+
+def with_lstm(cell_clip=0.0):
+    net = Net()
+    hidden = net.lstm(net.dense(net.input(1, 4, 8), 24), 32, cell_clip)
+    return net.gives(net.dense(hidden, 6, flatten=True))
+
+
 def packed(model):
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
@@ -202,7 +255,7 @@ def operators(content, subgraph=0):
         return SimpleNamespace(
             name=stored.name.decode(),
             type=kind,
-            values=None if data is None else data.view(kind).reshape(stored.shape),
+            values=None if data is None or stored.sparsity else data.view(kind).reshape(stored.shape),
             scale=quantization.scale,
             zero_point=quantization.zeroPoint,
             axis=quantization.quantizedDimension,
@@ -231,11 +284,10 @@ def interpreter(content, kernels=KERNELS.AUTO):
 
 
 def run(content, feeds, kernels=KERNELS.AUTO):
-    """Each output for all the feeds, flat, and in float whatever the types of the inputs and outputs."""
+    """Each output for all the feeds in a row, flat, and in float whatever the types of the inputs and outputs."""
     loaded = interpreter(content, kernels)
     results = []
     for feed in feeds:
-        loaded.reset_all_variables()
         for details, array in zip(loaded.get_input_details(), feed, strict=True):
             scale, zero_point = details["quantization"]
             if scale:

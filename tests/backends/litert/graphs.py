@@ -108,6 +108,9 @@ INTEGER_STEPS = {
     "strided slice": _one_row_dropped_and_restored,
     "gather": lambda net, x: net.op("GATHER", x, [0, 0, net.shape(x)[-1] - 1], table="Gather", axis=3),
     "gather nd": lambda net, x: net.op("GATHER_ND", x, [[0]]),
+    "squeeze": lambda net, x: net.op(
+        "SQUEEZE", net.op("EXPAND_DIMS", x, np.int32(0)), table="Squeeze", squeezeDims=[0]
+    ),
     "tile": lambda net, x: net.op("TILE", x, [1, 1, 2, 1]),
     "broadcast": lambda net, x: net.add(x, net.op("BROADCAST_TO", net.mean(x, keep=True), net.shape(x))),
     "depth to space": lambda net, x: net.op("DEPTH_TO_SPACE", net.conv(x, 8), table="DepthToSpace", blockSize=2),

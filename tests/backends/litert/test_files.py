@@ -65,7 +65,8 @@ def test_signatures_metadata_and_attached_files_are_kept(tmp_path):
 def test_a_stale_memory_plan_is_dropped_with_a_warning(tmp_path):
     path = classifier().note("OfflineMemoryAllocation", bytes(12)).save(tmp_path)
     with pytest.warns(calibrant.CalibrantWarning, match="memory plan"):
-        assert not unpacked(calibrant.quantize(path, activations="none").model).metadata
+        metadata = unpacked(calibrant.quantize(path, activations="none").model).metadata
+    assert [entry.name for entry in metadata] == [b"min_runtime_version"]
 
 
 def test_float16_weights_and_nameless_tensors(tmp_path):
@@ -110,23 +111,15 @@ def test_layers_that_the_data_never_reaches_get_integer_weights(tmp_path):
         branch.gives(branch.dense(branch.input(4, 16), 8, name=name))
     is_finite = net.op("LESS", net.op("SUM", x, [0, 1], table="Reducer"), [1e9], dtype="bool")
     net.gives(net.op("IF", is_finite, x, table="If", thenSubgraphIndex=1, elseSubgraphIndex=2, shapes=[(4, 8)]))
-    other = net.subgraph()
-    other.gives(other.dense(other.input(1, 8), 8, name="elsewhere")).sign("other", ["z"], ["w"])
-    path = net.sign("main", ["x"], ["y"]).save(tmp_path)
+    path = net.save(tmp_path)
 
     result = calibrant.quantize(path, net.feeds())
     modes = {layer.name: layer.mode for layer in result.plan.layers if layer.kind == "Gemm"}
-    assert modes == {"taken": "static", "skipped": "weights", "w": "weights"}
-    assert any("not the signatures 'other'" in warning for warning in result.comparison.warnings)
+    assert modes == {"taken": "static", "skipped": "weights"}
     assert worst_sqnr(path, result.model, net.feeds()) > 25
-    z = net.random(1, 8)
-    outputs = [
-        interpreter(content).get_signature_runner("other")(z=z)["w"] for content in (path.read_bytes(), result.model)
-    ]
-    np.testing.assert_allclose(*outputs, atol=0.03)
 
 
-def test_a_recurrent_operator_stays_float_and_starts_afresh(tmp_path):
+def test_a_recurrent_operator_computes_in_float_from_integer_weights(tmp_path):
     net = Net()
     x = net.dense(net.input(1, 5, 8), 24)
     state = net.tensor((1, 24))
@@ -137,7 +130,8 @@ def test_a_recurrent_operator_stays_float_and_starts_afresh(tmp_path):
     feeds = net.feeds()
     result = calibrant.quantize(path, feeds, eval_data=feeds)
     assert operators(result.model)[-1].options.fusedActivationFunction == 4
-    assert result.comparison.sqnr_db == pytest.approx(worst_sqnr(path, result.model, feeds), abs=0.01)
+    assert [op.inputs[0].values.shape for op in operators(result.model)[-3:-1]] == [(24, 24)] * 2
+    assert worst_sqnr(path, result.model, feeds) > 30
     assert "no integer kernel for UNIDIRECTIONAL_SEQUENCE_RNN" in result.comparison.kernels[-1].reason
 
 

@@ -78,8 +78,9 @@ def test_every_integer_operator_runs_in_int8(every_step):
 
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_int16_is_used_wherever_there_is_a_kernel(has_kernel, tmp_path):
-    lacking = {"depth to space", "dilated conv", "elu", "hard swish", "log softmax", "normalization", "prelu"}
-    lacking |= {"relu to 1", "space to depth", "squared difference"}
+    lacking = {"depth to space", "elu", "hard swish", "log softmax", "normalization", "prelu"}
+    lacking |= {"space to depth", "squared difference"}
+    lacking |= {"bilinear", "gather", "gather nd", "largest", "mirror", "smallest", "space to batch"}  # on TFLite Micro
     net = side_by_side({name: step for name, step in INTEGER_STEPS.items() if (name not in lacking) == has_kernel})
     path = net.save(tmp_path)
     settings = {"activations": "int16", "output_type": "int16", "method": "minmax"}

@@ -135,7 +135,7 @@ def test_what_litert_cannot_honour_is_refused(job, settings, message):
 def test_weights_only_needs_no_data_and_rounds_no_activation(job):
     content = calibrant.quantize(job.path, activations="none").model
     conversions = [operator for operator in operators(content) if operator.code.endswith("QUANTIZE")]
-    assert [(op.code, op.inputs[0].values.dtype, op.version) for op in conversions] == [("DEQUANTIZE", np.int8, 5)] * 5
+    assert [(op.code, op.inputs[0].values.dtype, op.version) for op in conversions] == [("DEQUANTIZE", np.int8, 2)] * 5
     assert worst_sqnr(job.path, content, job.feeds) > 40
 
 
@@ -163,19 +163,26 @@ def test_auto_equalizes_channels_and_the_report_knows(tmp_path):
     assert outer.own.sqnr_db > outer.accumulated.sqnr_db > 25
 
 
-def test_only_a_budget_takes_a_model_off_integers(tmp_path):
+def test_a_budget_takes_a_model_off_integers(tmp_path):
     net = uneven()
     path = net.save(tmp_path)
     feeds = net.feeds()
     recipe = calibrant.Recipe(equalization=False)
-    assert [layer.mode for layer in calibrant.quantize(path, feeds, recipe=recipe, verify=False).plan.layers] == [
-        "static"
-    ] * 2
     fainter = [tuple(0.9 * array for array in feed) for feed in feeds]
     result = calibrant.quantize(path, feeds, recipe=recipe, eval_data=fainter, min_sqnr=35)
     assert result.budget_met
     assert worst_sqnr(path, result.model, feeds) >= 35
     assert any("budget" in kernel.reason for kernel in result.comparison.kernels)
+
+
+@pytest.mark.parametrize("settings", [{}, {"activations": "int8"}, {"input_type": "int8"}], ids=str)
+def test_a_model_that_collapses_leaves_integers_unless_those_were_asked_for(settings, tmp_path):
+    net = uneven()
+    path = net.save(tmp_path)
+    recipe = calibrant.Recipe(equalization=False, activations=settings.get("activations", "auto"))
+    result = calibrant.quantize(path, net.feeds(), recipe=recipe, input_type=settings.get("input_type"), verify=False)
+    assert ([layer.mode for layer in result.plan.layers] == ["static"] * 2) == bool(settings)
+    assert (worst_sqnr(path, result.model, net.feeds(seed=1)) > 20) == (not settings)
 
 
 def test_auto_leaves_in_float_what_a_logarithm_magnifies(tmp_path):

@@ -40,6 +40,8 @@ def analyse(reference: StoredModel, quantized: StoredModel, batches: Sequence[Ba
     apart = LiteRtSession.keeping_all(for_interpreter(_cut_apart(rounded, list(steps))), quantized.name)
     for batch in track(batches, "Finding each layer's error", len(batches)):
         origin = batch.record.origin
+        for session in (float_session, whole, apart):
+            session.reset()
         inputs = [batch.feed[name] for name in exact.main.inputs]
         float_session.invoke(inputs, origin)
         floats = float_session.fetch(originals.values())

@@ -13,7 +13,19 @@ from typing import Any
 import numpy as np
 
 from calibrant.backends.litert.graph import FLOAT, Graph, Names, Operator, Tensor
-from calibrant.backends.litert.layouts import WEIGHT_INDEX, WEIGHT_LAYOUTS, network_inputs
+from calibrant.backends.litert.layouts import (
+    CLIPS,
+    LSTM_BIASES,
+    LSTM_CELL,
+    LSTM_HIDDEN,
+    LSTM_INPUT_WEIGHTS,
+    LSTM_RECURRENT_WEIGHTS,
+    WEIGHT_INDEX,
+    WEIGHT_LAYOUTS,
+    network_inputs,
+)
+from calibrant.backends.litert.signatures import first_key, further_signatures, reached_from
+from calibrant.backends.litert.sparsity import unpacked
 from calibrant.core.network.graph import Constant, Network, Op
 
 _KINDS = {
@@ -27,6 +39,7 @@ _KINDS = {
     "CEIL": "Ceil",
     "CONCATENATION": "Concat",
     "COS": "Cos",
+    "DENSIFY": "Identity",
     "DEQUANTIZE": "DequantizeLinear",
     "DIV": "Div",
     "ELU": "Elu",
@@ -74,10 +87,10 @@ _KINDS = {
     "TOPK_V2": "TopK",
     "WHILE": "Loop",
 }
-_CLIPS = {"RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 _POWERS = {"RSQRT": -0.5, "SQUARE": 2}
 _POOLS = {"AVERAGE_POOL_2D": "AveragePool", "MAX_POOL_2D": "MaxPool"}
 _PADDINGS = {0: "SAME_UPPER", 1: "VALID"}
+_TANH = 4  # among the activation functions
 _FAR = np.iinfo(np.int32).max
 _LOWEST_FLOAT = np.finfo(np.float32).min
 
@@ -97,7 +110,15 @@ def describe(graph: Graph, fingerprint: str = "") -> Network:
         shapes={tensor.name: tensor.sizes for tensor in activations if tensor.shape},
         constants=describer.constants,
         fingerprint=fingerprint,
+        signatures=_signatures(graph),
     )
+
+
+def _signatures(graph: Graph) -> dict[str, tuple[int, ...]]:
+    if not further_signatures(graph):
+        return {}
+    numbers = {first_key(graph): 0} | {key: each.subgraph for key, each in further_signatures(graph).items()}
+    return {key: (number, *sorted(reached_from(graph, number) - {number})) for key, number in numbers.items()}
 
 
 class _Describer:
@@ -146,8 +167,8 @@ class _Describer:
             case code if code in _POOLS:
                 kernel = _pair(operator, "filterHeight", "filterWidth")
                 return _as(op, _POOLS[code], kernel_shape=kernel, **_window(operator))
-            case code if code in _CLIPS:
-                return self._with_constants(_as(op, "Clip"), *map(np.float32, _CLIPS[code]))
+            case code if code in CLIPS:
+                return self._with_constants(_as(op, "Clip"), *map(np.float32, CLIPS[code]))
             case code if code in _POWERS:
                 return self._with_constants(_as(op, "Pow"), np.float32(_POWERS[code]))
             case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
@@ -155,6 +176,8 @@ class _Describer:
                 return _as(op, "Resize", mode=mode, channels_last=True)
             case "GATHER" | "EMBEDDING_LOOKUP" if not operator.option("batchDims"):
                 return _as(op, "Gather", axis=operator.option("axis"))
+            case "UNIDIRECTIONAL_SEQUENCE_LSTM":
+                return _as(op, op.kind, is_plain=self._is_plain_lstm(operator))
         settings = [self._tensor(operator, position) for position, name in enumerate(operator.inputs) if name]
         if operator.code == "SPLIT":
             settings.reverse()
@@ -206,6 +229,16 @@ class _Describer:
         dilations = _pair(operator, "dilationHFactor", "dilationWFactor")
         return _as(op, "Conv", group=groups, dilations=dilations, **_window(operator))
 
+    def _is_plain_lstm(self, operator: Operator) -> bool:
+        """Whether it has four gates with constant weights and nothing more, as Keras makes it."""
+        constants = (*LSTM_INPUT_WEIGHTS, *LSTM_RECURRENT_WEIGHTS, *LSTM_BIASES)
+        given = {position for position, name in enumerate(operator.inputs) if name}
+        if given != {0, *constants, LSTM_HIDDEN, LSTM_CELL} or operator.option("diagonalRecurrentTensors"):
+            return False
+        tensors = [self._tensor(operator, position) for position in constants]
+        are_floats = all(tensor.is_dense and tensor.type == FLOAT for tensor in tensors)
+        return are_floats and operator.option("fusedActivationFunction") == _TANH
+
     def _check_bias(self, op: Op, shape: tuple[int, ...]) -> None:
         bias = self.constants.get(op.input(2))
         if not op.inputs[0] or not op.outputs or (bias and bias.shape != shape):
@@ -240,10 +273,13 @@ class _Describer:
 
 def _constant(tensor: Tensor, order: tuple[int, ...] | None, derived_from: str) -> Constant:
     is_float = tensor.type == FLOAT and tensor.is_dense
+    if tensor.is_sparse:
+        return Constant(tensor.shape, is_float, lambda: unpacked(tensor).values(), derived_from)
+    is_pruned = tensor.pattern is not None
     if order is None:
-        return Constant(tensor.shape, is_float, tensor.values, derived_from)
+        return Constant(tensor.shape, is_float, tensor.values, derived_from, is_pruned=is_pruned)
     shape = tuple(tensor.shape[axis] for axis in order)
-    return Constant(shape, is_float, lambda: tensor.values().transpose(order), derived_from)
+    return Constant(shape, is_float, lambda: tensor.values().transpose(order), derived_from, is_pruned=is_pruned)
 
 
 def _as(op: Op, kind: str, **attributes: Any) -> Op:

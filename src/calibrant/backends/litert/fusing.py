@@ -14,6 +14,7 @@ _NUMBERS = {code: number for number, code in _FUNCTIONS.items()}
 
 # Their output may lie on any grid, so it can as well be that of the function's result.
 _FREE_OUTPUT = ("ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "DIV", "FULLY_CONNECTED", "MUL", "SUB", "TRANSPOSE_CONV")
+_USUALLY_FUSED = ("ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MUL")  # in every runtime
 # In recurrent operators, the option means something else: the function inside the cell.
 _APPLY_IT_LAST = (*_FREE_OUTPUT, "AVERAGE_POOL_2D", "CONCATENATION", "INSTANCE_NORM", "L2_POOL_2D", "MAX_POOL_2D")
 
@@ -37,13 +38,21 @@ def unfused(graph: Graph) -> Graph:
     return editor.rebuilt(build)
 
 
-def fused(graph: Graph) -> Graph:
-    """Each function that was an option is one again, unless its operator's kernel could not then give its grid."""
+def fused(graph: Graph, also_separate_ones: bool = False) -> Graph:
+    """Each function that was an option is one again, unless its operator's kernel could not then give its grid.
+
+    `also_separate_ones` makes options of the functions on integers that the float model has as operators.
+    """
     editor = LiteRtEditor(graph)
+
+    def may_be_an_option(operator: Operator) -> bool:
+        is_on_integers = operator.code in _NUMBERS and graph.tensors[operator.inputs[0]].grid is not None
+        return operator.was_fused or (also_separate_ones and is_on_integers)
 
     def build(subgraph: Subgraph) -> None:
         uses = Counter(name for operator in subgraph.operators for name in operator.inputs)
-        functions = {operator.inputs[0]: operator for operator in subgraph.operators if operator.was_fused}
+        uses.update(subgraph.outputs)
+        functions = {operator.inputs[0]: operator for operator in subgraph.operators if may_be_an_option(operator)}
         absorbed = set()
         for operator in subgraph.operators:
             function = functions.get(operator.outputs[0]) if operator.outputs else None
@@ -62,6 +71,9 @@ def _can_fuse(graph: Graph, operator: Operator, function: Operator) -> bool:
     before = graph.tensors[operator.outputs[0]]
     after = graph.tensors[function.outputs[0]]
     if operator.code not in _APPLY_IT_LAST or function.code == "TANH":  # LiteRT's kernels ignore a fused TANH
+        return False
+    has_room = operator.options is not None and not operator.option(_OPTION)
+    if not (function.was_fused or (has_room and operator.code in _USUALLY_FUSED)):
         return False
     return before.type == after.type and (operator.code in _FREE_OUTPUT or _parameters(before) == _parameters(after))
 

@@ -56,6 +56,7 @@ class Tensor:
     quantization: Quantization | None = None
     stored_name: bytes | None = None  # where the file has another; programs look inputs and outputs up by it
     fields: Fields = field(default_factory=dict)
+    pattern: Any = None  # of a constant that the file holds sparse: the schema's table of where its values lie
 
     @classmethod
     def constant(cls, name: str, values: np.ndarray, quantization: Quantization | None = None) -> Tensor:
@@ -81,6 +82,11 @@ class Tensor:
         """Whether it is a constant that `values` can read."""
         is_plain = self.fields.get("sparsity") is None and not self.fields.get("compressionType")
         return self.data is not None and is_plain and (self.type in DTYPES or self.type in ("int4", "uint4"))
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is a constant of numbers, of which only some are stored."""
+        return self.data is not None and self.fields.get("sparsity") is not None and self.type in DTYPES
 
     @property
     def grid(self) -> Grid | None:

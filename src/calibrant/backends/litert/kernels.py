@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from calibrant.backends.litert.graph import FLOAT, Graph, Operator
-from calibrant.backends.litert.layouts import file_position
+from calibrant.backends.litert.layouts import UNSCALED, file_position
 from calibrant.core.network.graph import Network
 from calibrant.core.network.weighted import WeightedNode, weighted_nodes
 from calibrant.evaluate.kernels import NodeKernel
 from calibrant.graph.planning.target import Target
 
-_CONVERSIONS = ("DEQUANTIZE", "QUANTIZE")
+_CONVERSIONS = ("DENSIFY", "DEQUANTIZE", "QUANTIZE")
 
 
 def node_kernels(graph: Graph, network: Network, reasons: Mapping[str, str]) -> list[NodeKernel]:
@@ -24,22 +24,11 @@ def node_kernels(graph: Graph, network: Network, reasons: Mapping[str, str]) -> 
         operator = operators[node.op.name]
         weight = graph.tensors[operator.inputs[file_position(operator, node.operand)]]
         is_integer = "int" in weight.type
-        reason = "" if is_integer else reasons.get(operator.name) or _why_float(node)
+        name = operator.name.removesuffix(UNSCALED)
+        reason = "" if is_integer else reasons.get(name) or _why_float(node)
         kernel = f"{operator.code} ({_input_type(graph, operator, node)} x {weight.type})"
-        kernels.append(NodeKernel(operator.name, node.kind, is_integer, kernel, reason, _multiply_adds(graph, node)))
+        kernels.append(NodeKernel(name, node.kind, is_integer, kernel, reason, _multiply_adds(graph, node)))
     return kernels
-
-
-def not_run(graph: Graph) -> list[str]:
-    """What the verification leaves out: it runs the first subgraph, and each time from the initial state."""
-    left_out = []
-    if others := [signature.key or b"" for signature in graph.signatures if signature.subgraph != 0]:
-        keys = ", ".join(repr(key.decode(errors="replace")) for key in others)
-        left_out.append(f"only the model's first subgraph was run, and not the signatures {keys}")
-    has_variables = any(tensor.is_variable for tensor in graph.tensors.values())
-    if has_variables or any(operator.code == "ASSIGN_VARIABLE" for operator in graph.operators):
-        left_out.append("the model keeps a state between calls, and only first calls were run")
-    return left_out
 
 
 def notices(graph: Graph, network: Network, target: Target | None) -> Iterator[str]:

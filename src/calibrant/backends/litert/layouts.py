@@ -12,6 +12,15 @@ import numpy as np
 from calibrant.backends.litert.graph import Operator
 
 WEIGHT_INDEX = 1
+CLIPS = {"RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
+UNSCALED = "/unscaled"  # ends the name of a float layer's output before the MUL that scales its channels
+
+# Among the inputs of UNIDIRECTIONAL_SEQUENCE_LSTM. The others are peepholes, a projection and normalizations.
+LSTM_INPUT_WEIGHTS = (1, 2, 3, 4)
+LSTM_RECURRENT_WEIGHTS = (5, 6, 7, 8)
+LSTM_BIASES = (12, 13, 14, 15)
+LSTM_HIDDEN = 18
+LSTM_CELL = 19
 
 # For each input in the network, its position in the file.
 _INPUT_POSITIONS = {"EMBEDDING_LOOKUP": (1, 0), "SPLIT": (1, 0), "TRANSPOSE_CONV": (2, 1, 3)}

@@ -22,12 +22,28 @@ _LARGEST_OLD_CODE = 127  # the field that old runtimes read an operator's code f
 def pack(graph: Graph, schema: Schema) -> bytes:
     """Tensors that nothing uses are left out, and equal constants share a buffer."""
     model = _Packer(schema.to_file(graph), schema).model()
-    builder = flatbuffers.Builder()
+    builder = _SharingBuilder()
     try:
         builder.Finish(model.Pack(builder), file_identifier=schema.identifier)
     except flatbuffers.builder.BuilderSizeError as error:
         raise CalibrantError("The model grows beyond 2 GiB, the limit of a FlatBuffer. Split it up.") from error
     return bytes(builder.Output())
+
+
+class _SharingBuilder(flatbuffers.Builder):
+    """Stores equal vectors of zero points once. Each channel of a weight and of its bias has one of eight bytes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._zero_points: dict[bytes, int] = {}
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        if x.dtype != np.int64:
+            return super().CreateNumpyVector(x)
+        key = x.tobytes()
+        if key not in self._zero_points:
+            self._zero_points[key] = super().CreateNumpyVector(x)
+        return self._zero_points[key]
 
 
 @dataclass(frozen=True)

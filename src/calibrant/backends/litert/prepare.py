@@ -10,12 +10,15 @@ import xxhash
 from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.fusing import unfused
 from calibrant.backends.litert.graph import FLOAT, Graph, Operator, Options, Subgraph, Tensor
+from calibrant.backends.litert.mediapipe import with_builtin_convolutions
+from calibrant.backends.litert.sparsity import with_dense_constants
 
 _KEEPING_AXES = 5  # the version of FULLY_CONNECTED that has the option keepNumDims
 
 
 def prepared(graph: Graph) -> Graph:
-    return unfused(_with_plain_products(_with_float32_constants(graph)))
+    graph = with_builtin_convolutions(_with_float32_constants(with_dense_constants(graph)))
+    return unfused(_with_plain_products(graph))
 
 
 def fingerprint(graph: Graph) -> str:
@@ -44,7 +47,8 @@ def _with_float32_constants(graph: Graph) -> Graph:
         for operator in subgraph.operators:
             stored = graph.tensors[operator.inputs[0]] if operator.code == "DEQUANTIZE" else None
             if stored and stored.type == "float16" and stored.is_dense and operator.outputs[0] not in subgraph.outputs:
-                editor.put(Tensor.constant(operator.outputs[0], stored.values().astype(np.float32)))
+                widened = Tensor.constant(operator.outputs[0], stored.values().astype(np.float32))
+                editor.put(replace(widened, pattern=stored.pattern))
             else:
                 editor.append(operator)
 

@@ -23,6 +23,7 @@ from calibrant.backends.litert.graph import (
 )
 from calibrant.backends.litert.limits import check_counts, check_graph
 from calibrant.backends.litert.schema import Schema, names_of
+from calibrant.backends.litert.signatures import as_text
 from calibrant.errors import CalibrantError
 
 # An operator's options lie in one of two unions, since the first became full. By the field that holds them.
@@ -73,7 +74,7 @@ class _Reader:
         given_names: list[dict[int, str]] = [{} for _ in _listed(model.subgraphs)]
         for definition in definitions:
             for entry in (*_listed(definition.inputs), *_listed(definition.outputs)):
-                given_names[definition.subgraphIndex].setdefault(entry.tensorIndex, _text(entry.name))
+                given_names[definition.subgraphIndex].setdefault(entry.tensorIndex, as_text(entry.name))
         names = [self._read_tensors(*pair) for pair in zip(_listed(model.subgraphs), given_names, strict=True)]
         subgraphs = tuple(self._subgraph(*pair) for pair in zip(_listed(model.subgraphs), names, strict=True))
         return Graph(
@@ -92,7 +93,7 @@ class _Reader:
         for number in {**at_the_edge, **tensors}:
             stored = tensors[number]
             tensor = self._tensor(stored)
-            wanted = _text(stored.name) or f"tensor_{number}"
+            wanted = as_text(stored.name) or f"tensor_{number}"
             if number in at_the_edge:
                 wanted = given_names.get(number) or _as_in_float_model(wanted, tensor)
                 tensor = replace(tensor, stored_name=stored.name or b"")
@@ -221,7 +222,3 @@ def _listed(vector: Any) -> list[Any]:
     if vector is None:
         return []
     return vector.tolist() if isinstance(vector, np.ndarray) else vector
-
-
-def _text(name: bytes | None) -> str:
-    return (name or b"").decode(errors="backslashreplace")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from calibrant.backends.litert.graph import DTYPES, Graph, Tensor
+from calibrant.backends.litert.graph import DTYPES, Graph, Subgraph, Tensor
 from calibrant.backends.litert.guard import try_out
+from calibrant.backends.litert.mediapipe import needs_delegate, with_builtin_convolutions
 from calibrant.backends.litert.packing import pack
 from calibrant.backends.litert.schema import TFLITE
 from calibrant.backends.litert.trial import invoke, open_interpreter
@@ -22,7 +24,7 @@ def runtime_name() -> str:
 
 
 class LiteRtSession:
-    """A model in LiteRT's interpreter, for one thread at a time. Every run starts from the initial state.
+    """A model in LiteRT's interpreter, for one thread at a time. Each call continues from the last one's state.
 
     Floats that it is given for an integer input are rounded to that input's grid.
     """
@@ -45,19 +47,32 @@ class LiteRtSession:
     @classmethod
     def keeping_all(cls, graph: Graph, name: str) -> LiteRtSession:
         """A session from which any tensor of the main subgraph can be fetched after a run."""
-        return cls(graph, pack(graph, TFLITE), name, keeps_all=True)
+        graph = with_builtin_convolutions(graph)
+        if not needs_delegate(graph):
+            return cls(graph, pack(graph, TFLITE), name, keeps_all=True)
+        # A delegate keeps only outputs. The tensors' numbers stay as they are.
+        main = graph.main
+        computed = (name for operator in main.operators for name in operator.outputs)
+        with_all = replace(main, outputs=tuple(dict.fromkeys([*main.outputs, *filter(None, computed)])))
+        graph = graph.starting_at(with_all)
+        return cls(graph, pack(graph, TFLITE), name)
 
-    def run(self, feed: Feed, origin: str) -> dict[str, np.ndarray]:
+    def __call__(self, feed: Feed, origin: str) -> dict[str, np.ndarray]:
         """The outputs by name, with integer codes turned into the floats that they stand for."""
         main = self._graph.main
-        if len(feed) == len(main.inputs) and not feed.keys() >= set(main.inputs):  # another tool renamed them
-            feed = dict(zip(main.inputs, feed.values(), strict=True))
-        if missing := [name for name in main.inputs if name not in feed]:
+        if len(feed) != len(main.inputs) and (missing := [name for name in main.inputs if name not in feed]):
             raise CalibrantError(f"{origin} lacks the input {missing[0]!r} of {self._name}. Check the paths.")
-        self.invoke([feed[name] for name in main.inputs], origin)
+        self.invoke(in_order(main, feed), origin)
         return {
             name: self._value(name, number) for name, number in zip(main.outputs, self._output_numbers, strict=True)
         }
+
+    def reset(self) -> None:
+        """Go back to the initial state."""
+        if self._has_resources:
+            self._interpreter = None
+        elif self._has_variables and self._shapes is not None:
+            self._interpreter.reset_all_variables()
 
     def fetch(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """The values of these tensors, where they are numbers, as the last run left them."""
@@ -67,14 +82,12 @@ class LiteRtSession:
     def invoke(self, inputs: Sequence[np.ndarray], origin: str) -> None:
         """Run the model on its inputs, in order. `origin` names them in errors."""
         tensors = [self._graph.tensors[name] for name in self._graph.main.inputs]
-        arrays = [_as_input(tensor, array) for tensor, array in zip(tensors, inputs, strict=True)]
+        arrays = [as_input(tensor, array) for tensor, array in zip(tensors, inputs, strict=True)]
         shapes = [array.shape for array in arrays]
         self._try_first(arrays, origin)
         try:
-            if self._interpreter is None or self._has_resources:
+            if self._interpreter is None:
                 self._open()
-            elif self._has_variables:
-                self._interpreter.reset_all_variables()
             resize = shapes != self._shapes
             self._shapes = None
             invoke(self._interpreter, self._input_numbers, arrays, resize)
@@ -109,7 +122,13 @@ class LiteRtSession:
         return grid.dequantize(values) if grid else values
 
 
-def _as_input(tensor: Tensor, array: np.ndarray) -> np.ndarray:
+def in_order(subgraph: Subgraph, feed: Feed) -> list[np.ndarray]:
+    """Its inputs. They go by position if another tool has renamed them."""
+    is_named = feed.keys() >= set(subgraph.inputs)
+    return [feed[name] for name in subgraph.inputs] if is_named else list(feed.values())
+
+
+def as_input(tensor: Tensor, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "O":
         return np.char.encode(array.astype(str))
     grid = tensor.grid

@@ -6,20 +6,23 @@ import io
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from calibrant.backends.litert.describe import describe
 from calibrant.backends.litert.graph import DTYPES, Graph, Tensor
 from calibrant.backends.litert.limits import MAX_FILE_BYTES
 from calibrant.backends.litert.metadata import attached_keys, with_input_metadata
 from calibrant.backends.litert.packing import pack
-from calibrant.backends.litert.reading import read
+from calibrant.backends.litert.reading import read, refusing_damage
 from calibrant.backends.litert.schema import TFLITE, Schema
+from calibrant.backends.litert.signatures import entered_by, first_key, further_signatures, keeps_state
 from calibrant.data import InputSpec
 from calibrant.data.declared import Declared, declared_by
+from calibrant.data.states import with_states
 from calibrant.errors import CalibrantError
 from calibrant.support.files import PathLike, read_bytes
 
@@ -59,14 +62,34 @@ class StoredModel:
     def size(self) -> int:
         return len(self.content)
 
-    @property
+    @cached_property
     def specs(self) -> list[InputSpec]:
-        """What a batch must hold."""
+        """What a batch must hold, for each signature."""
+        if further_signatures(self.graph):
+            return [replace(spec, signature=key) for key, part in self.signatures.items() for spec in part.specs]
+        graph = self.graph
         declared = declared_by(self.metadata, self.files, gives_boxes=False)
-        return [
-            self._spec(self.graph.tensors[name], with_input_metadata(declared, self.graph.metadata, index))
-            for index, name in enumerate(self.graph.main.inputs)
+        inputs = [
+            self._spec(graph.tensors[name], with_input_metadata(declared, graph.metadata, index))
+            for index, name in enumerate(graph.main.inputs)
         ]
+        results = (graph.tensors[name] for name in graph.main.outputs)
+        outputs = [self._spec(tensor, declared) for tensor in results if tensor.type in DTYPES]
+        with refusing_damage(self.name, self.schema):
+            return with_states(inputs, outputs, lambda: describe(graph))
+
+    @cached_property
+    def signatures(self) -> Mapping[str, StoredModel]:
+        """Each as a model of its own. A further one is packed anew, so that its tensors get the signature's names."""
+        own = tuple(signature for signature in self.graph.signatures if signature.subgraph == 0)
+        parts = {"": replace(self, graph=replace(self.graph, signatures=own))}
+        for key, signature in further_signatures(self.graph).items():
+            parts[key] = StoredModel.of(replace(entered_by(self.graph, signature), metadata={}), self.schema, self.name)
+        return parts
+
+    @property
+    def first_signature(self) -> str:
+        return first_key(self.graph)
 
     @cached_property
     def metadata(self) -> Mapping[str, str]:
@@ -86,7 +109,7 @@ class StoredModel:
             raise CalibrantError(
                 f"Input {tensor.name!r} of {self.name} has the type {tensor.type}. Convert it with inputs of numbers."
             )
-        return InputSpec(tensor.name, dtype, tensor.sizes, declared=declared)
+        return InputSpec(tensor.name, dtype, tensor.sizes, declared=declared, model_keeps_state=keeps_state(self.graph))
 
 
 def _attached(content: bytes, name: str) -> dict[str, bytes]:

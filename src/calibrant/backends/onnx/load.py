@@ -13,13 +13,16 @@ import onnx
 import onnx_ir as ir
 
 from calibrant.backends.onnx.caches import head_sizes
+from calibrant.backends.onnx.describe import describe
 from calibrant.backends.onnx.limits import check_functions
 from calibrant.backends.onnx.maps import from_proto
+from calibrant.backends.onnx.normalize import flattened
 from calibrant.backends.onnx.save import stored_size
 from calibrant.backends.onnx.sparse import add_sparse_weights
 from calibrant.backends.onnx.weights import MALFORMED, own_weights
 from calibrant.data import InputSpec
 from calibrant.data.declared import Declared, declared_by
+from calibrant.data.states import with_states
 from calibrant.errors import CalibrantError
 from calibrant.support.files import read_bytes
 
@@ -41,10 +44,13 @@ class LoadedModel:
             return sum(file.stat().st_size for file in self.files)
         return stored_size(self.model)
 
-    @property
+    @cached_property
     def specs(self) -> list[InputSpec]:
         """What a batch must hold."""
-        return [self._spec(value) for value in self.model.graph.inputs if not value.is_initializer()]
+        graph = self.model.graph
+        inputs = [self._spec(value) for value in graph.inputs if not value.is_initializer()]
+        outputs = [self._spec(value) for value in graph.outputs if isinstance(value.type, ir.TensorType)]
+        return with_states(inputs, outputs, lambda: describe(flattened(self.model)))
 
     @cached_property
     def _head_sizes(self) -> dict[str, int]:

@@ -22,8 +22,8 @@ from calibrant.backends.onnx.session import Level, Providers, Session
 from calibrant.backends.onnx.taps import Tap, add_taps
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import find_layers
-from calibrant.core.stats import Collector, View
-from calibrant.data import Batch, Feed
+from calibrant.core.stats import Collector, Tally, View
+from calibrant.data import Batch, Feed, Player
 
 # A network counts as convolutional if more than this share of its layers are convolutions.
 _CONVOLUTIONAL_SHARE = 0.25
@@ -98,6 +98,7 @@ class OnnxObserver:
             self._views[view.tensor].append(view)
         self._tracer: Session | None = None
         self._opening = threading.Lock()
+        self._per_thread = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._unpickled, (self._setup, self._stage.weights.read_bytes())
@@ -113,19 +114,37 @@ class OnnxObserver:
 
     def observe(self, batch: Batch, collector: Collector) -> None:
         """Add one batch's tensors to the collector."""
-        for probe, chain in zip(self._setup.probes, self._chains, strict=True):
-            if probe.is_constant and batch.record.position > 0:
-                continue
-            self._count(probe, batch.feed, batch, collector)
-            for fetched in chain.run(batch.feed, batch.record.origin):
-                self._count(probe, fetched, batch, collector)
-                del fetched  # or it would stay in memory during the next segment
+        if batch.passage is None:
+            self._observe_call(batch.feed, batch, collector, is_first=batch.record.position == 0)
+            return
+        tally = Tally(collector, batch.record)
+        for index, (feed, _) in enumerate(self._player().play(batch.passage)):
+            self._observe_call(feed, batch, tally, is_first=batch.record.position == index == 0)
+        tally.close()
 
     def trace(self, feed: Feed, origin: str) -> dict[str, np.ndarray]:
         """Every input and computed tensor of the main graph, by name, with no fusion. `origin` names the feed."""
         return {**feed, **self._open_tracer().run(feed, origin)}
 
-    def _count(self, probe: Probe, fetched: Feed, batch: Batch, collector: Collector) -> None:
+    def trace_in_stream(self, batch: Batch) -> dict[str, np.ndarray]:
+        """As `trace`, for the typical call of a passage."""
+        assert batch.passage
+        ((_, values),) = self._player().play(batch.passage.typical_only())
+        return dict(values)
+
+    def _player(self) -> Player:
+        return vars(self._per_thread).setdefault("player", Player(self.trace, prefers_given=True))
+
+    def _observe_call(self, feed: Feed, batch: Batch, collector: Collector | Tally, is_first: bool) -> None:
+        for probe, chain in zip(self._setup.probes, self._chains, strict=True):
+            if probe.is_constant and not is_first:
+                continue
+            self._count(probe, feed, batch, collector)
+            for fetched in chain.run(feed, batch.record.origin):
+                self._count(probe, fetched, batch, collector)
+                del fetched  # or it would stay in memory during the next segment
+
+    def _count(self, probe: Probe, fetched: Feed, batch: Batch, collector: Collector | Tally) -> None:
         for tap in probe.taps:
             if tap.values in fetched:
                 collector.observe(batch.record, tap.tensor, tap.calls(fetched), self._views.get(tap.tensor, ()))

@@ -67,11 +67,16 @@ def factors_of_sample(rows: np.ndarray, groups: int = 1, noise: np.ndarray | Non
 
 
 def round_with_feedback(
-    matrix: np.ndarray, grid: Grid, factors: list[HessianFactor], partner: np.ndarray | None = None
+    matrix: np.ndarray,
+    grid: Grid,
+    factors: list[HessianFactor],
+    partner: np.ndarray | None = None,
+    keeps_zeros: bool = False,
 ) -> np.ndarray:
     """Codes on `grid` that keep the layer's output, rather than each weight, close.
 
     `partner` gives for each column the one whose code it must not overflow a 16-bit sum with; see `pairing`.
+    `keeps_zeros` is for a pruned matrix on a symmetric grid: its zeros then take no part in the feedback.
     """
     outputs, width = matrix.shape
     groups = len(factors[0].lower)
@@ -88,6 +93,10 @@ def round_with_feedback(
         scale = by_column(np.broadcast_to(grid.scale, outputs))
         zero_point = by_column(np.broadcast_to(grid.zero_point, outputs))
         block_of_column = np.zeros(width, np.int64)
+    if keeps_zeros:  # each weight gets a scale of its own, and one of 0 gives the code 0
+        scale = np.ascontiguousarray(scale[:, block_of_column] * by_column(matrix != 0))
+        zero_point = np.zeros_like(scale)
+        block_of_column = np.arange(width)
     if partner is None:
         partner = np.full(width, NO_PARTNER)
     lowest, highest = grid.scheme.bounds

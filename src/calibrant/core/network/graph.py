@@ -55,6 +55,7 @@ class Constant:
     read: Callable[[], np.ndarray]
     derived_from: str = ""  # the stored tensor that this one was computed from
     transposed: bool = False  # it is just the transpose of that tensor
+    is_pruned: bool = False  # its zeros are not stored, so they must stay zeros
 
     @property
     def size(self) -> int:
@@ -79,6 +80,8 @@ class Network:
     constants: Mapping[str, Constant]
     fingerprint: str  # of the model as it was given
     adaptation: Adaptation = field(default_factory=Adaptation)  # what was then changed for its target
+    # If it has several entry points: for each the scope that it starts in, and then those that it calls.
+    signatures: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @cached_property
     def producer(self) -> Mapping[str, Op]:

@@ -8,6 +8,7 @@ from calibrant.core.stats.gram import GramStats, InputRows
 from calibrant.core.stats.histogram import Histogram
 from calibrant.core.stats.statistics import Collector, Statistics, row_samples, sensitivities
 from calibrant.core.stats.summary import Summary, as_float32, summarize
+from calibrant.core.stats.tally import Tally
 from calibrant.core.stats.views import View, Window
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "InputRows",
     "Statistics",
     "Summary",
+    "Tally",
     "View",
     "Window",
     "add_summary",

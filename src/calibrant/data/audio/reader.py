@@ -12,10 +12,12 @@ import numpy as np
 from calibrant.data.audio.choosing import choose_feeder
 from calibrant.data.audio.decoding import Recording, open_recording, read_stretch
 from calibrant.data.audio.feeders import Feeder
+from calibrant.data.audio.frames import choose_framer, read_frames
 from calibrant.data.item import Item, Lazy
 from calibrant.data.options import Data
 from calibrant.data.sample import Sample
 from calibrant.data.spec import Feed, InputSpec
+from calibrant.data.streams import is_stream
 from calibrant.errors import CalibrantError, warn
 
 # For a model that takes any length. Longer keeps more transcripts usable, but attention's memory grows with the square.
@@ -36,7 +38,15 @@ class _Clip:
 
 def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     """One clip a batch, unless the user or the model says otherwise. Clips that share one are padded to the longest."""
-    feeder = choose_feeder(data, specs)
+    if is_stream(specs, given=()) and (framer := choose_framer(data, specs)):
+        yield from read_frames(files, framer)
+        return
+    if data.frame_length or data.hop_length:
+        raise CalibrantError(
+            "--hop-length goes with --frame-length, and both are for a model that keeps a state between calls. "
+            "Give both for such a model, or leave them out."
+        )
+    feeder = choose_feeder(data, [spec for spec in specs if not spec.state])
     clips = _clips(files, feeder)
     while batch := list(islice(clips, feeder.batch_size or data.batch_size or 1)):
         yield _item(batch, feeder)

@@ -15,6 +15,7 @@ from calibrant.graph.gradients.rules.step import BackwardStep
 # Their float output does not depend on the values of their input, or does so only in steps.
 _NO_GRADIENT = (*SHAPE_QUERIES, "ConstantOfShape", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Range")
 _MASK_MAGNITUDE = 9.9e3
+_NO_POWER = 1e-60  # some operators hand on indices as the bits of floats, which are then next to zero
 
 
 class Gradient(NamedTuple):
@@ -85,7 +86,7 @@ def _keeping_relative_error(step: BackwardStep, values: np.ndarray, random: np.r
         if gradient is not None:
             effect += float(np.sum(np.square(gradient, dtype=np.float64))) * _mean_square(step.values[name])
     power = _mean_square(values)
-    size = np.sqrt(effect / (power * values.size)) if power else 0.0
+    size = np.sqrt(effect / (power * values.size)) if power > _NO_POWER else 0.0
     return random_signs(values.shape, random) * np.float32(size)
 
 

@@ -54,7 +54,7 @@ class Prober:
 
     def sample_of(self, batch: Batch) -> Batch:
         """The part of a batch that is probed."""
-        return Batch(batch.record, _start_of(batch.feed, self._inputs))
+        return batch if batch.passage else Batch(batch.record, _start_of(batch.feed, self._inputs))
 
     def readings(self, sample: Batch, trace: Trace) -> dict[str, np.ndarray]:
         """By the keys that `planning.estimates` looks up."""

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, cast
 
 from calibrant.backends.model import BatchObserver, Model, Tracer
+from calibrant.core.network.graph import Network
 from calibrant.core.stats import Collector, Statistics
 from calibrant.core.stats.channels import DEFAULT_ROWS
 from calibrant.data import Batch, Data, batches, with_absolute_paths
@@ -53,12 +54,12 @@ def collect(
     shard: tuple[int, int] = (1, 1),
     prober: Prober | None = None,
 ) -> Statistics:
-    """Statistics of the batches in `shard` that the splitter passes on. The model's inputs are always counted.
+    """Statistics of the batches in `shard` that the splitter passes on. Its inputs are always counted.
 
     With a `prober` they also hold the estimate of sensitivity, for which the model's observer must be a `Tracer`.
     """
     network = model.network
-    needs = replace(needs, tensors=needs.tensors | network.floats.intersection(network.inputs))
+    needs = replace(needs, tensors=needs.tensors | network.floats.intersection(_always_counted(network)))
     checkpoint = checkpoint or Checkpoint()
     collector = checkpoint.start(network.fingerprint, rows)
     done = {record.position: record.digest for record in collector.statistics().batches}
@@ -72,6 +73,13 @@ def collect(
         if work.probes:
             work.probes.read(cast(Tracer, observer), collector)
     return collector.statistics()
+
+
+def _always_counted(network: Network) -> Iterator[str]:
+    """The inputs, and of several signatures the results, which show whether each got any data."""
+    yield from network.inputs
+    if network.signatures:
+        yield from network.returned
 
 
 class _Probes:
@@ -90,12 +98,13 @@ class _Probes:
         return self._drawn.wants(position)
 
     def offer(self, batch: Batch) -> None:
-        if self.wants(batch.record.position):
+        if self.wants(batch.record.position) and not batch.signature:
             self._drawn.offer(batch.record.position, self._prober.sample_of(batch), 1 / self._prober.count)
 
     def read(self, tracer: Tracer, collector: Collector) -> None:
         def probe(batch: Batch) -> None:
-            for key, reading in self._prober.readings(batch, tracer.trace).items():
+            trace = (lambda *_: tracer.trace_in_stream(batch)) if batch.passage else tracer.trace
+            for key, reading in self._prober.readings(batch, trace).items():
                 collector.add_sensitivity(batch.record, key, reading)
 
         chosen = drawn_positions(self._prober.count, among=self._length)

@@ -12,7 +12,7 @@ from calibrant.graph.jobs.adapting import with_fixed_sizes
 from calibrant.graph.jobs.backend import OneFile, backend_of, check_target
 from calibrant.graph.jobs.folders import FolderOutput
 from calibrant.graph.jobs.opening import OpenedModel, open_model
-from calibrant.graph.jobs.verification import Verifier
+from calibrant.graph.jobs.signatures import verifier_for
 from calibrant.graph.planning.target import Target
 from calibrant.graph.targets import ONNXRUNTIME, as_target
 
@@ -34,7 +34,7 @@ def compare_graphs(
             f"{source.stored.name} and {quantized.stored.name} are different kinds of model. "
             "Give the float model that the other was made from."
         )
-    verifier = Verifier(
+    verifier = verifier_for(
         source.stored,
         runtime,
         providers,

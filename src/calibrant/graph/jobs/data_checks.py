@@ -39,7 +39,8 @@ def _warn_of_silence(stats: Statistics) -> None:
 
 def _warn_of_outlier(stats: Statistics, name: str, held_out: Sequence[Batch]) -> None:
     origins = {(record.position, record.digest): record.origin for record in stats.batches}
-    peaks = [(float(np.abs(batch.feed[name]).max(initial=0)), batch.record.origin) for batch in held_out]
+    feeds = [(batch.joined().feed, batch.record.origin) for batch in held_out if not batch.signature]
+    peaks = [(float(np.abs(feed[name]).max(initial=0)), origin) for feed, origin in feeds if name in feed]
     for update in updates_of(stats[name]):
         if origin := origins.get((update.position, update.digest)):
             peaks.append((max(-update.low, update.high), origin))

@@ -9,7 +9,9 @@ from functools import partial
 from calibrant.backends.model import Prepared
 from calibrant.core.stats import Statistics
 from calibrant.data import Data
+from calibrant.data.signatures import by_signature
 from calibrant.data.split import Split, Splitter, skimmed_batches
+from calibrant.data.streams import is_stream
 from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.evaluate.budget import Budget
 from calibrant.graph.gradients.probe import Prober
@@ -49,14 +51,15 @@ def gather(
         _check_without_data(placement)
         return Gathered(planner.without_data(), None, Split())
 
-    walked = layers_to_walk(placement) if data else []
+    can_walk = not is_stream(model.inputs)  # the walk runs single calls, which know no state
+    walked = layers_to_walk(placement) if data and can_walk else []
     may_be_walked = [placed.layer for placed in walked]
-    if budget.max_bytes is not None:
+    if budget.max_bytes is not None and can_walk:
         may_be_walked = [placed.layer for placed in placement.layers.values() if placed.layer.is_linear]
     share = walk_share(model.network, may_be_walked) if may_be_walked else None
     splitter = Splitter(keep, hold_out, share, for_budget=budget.needs_samples)
     needs = needs_of(placement, walked)
-    if data and stats is None and (needs.tensors or budget):
+    if data and stats is None and (needs.tensors or budget or model.network.signatures):
         has_choices = budget or any(quantizer.settings.is_auto for quantizer in placement.quantizers)
         prober = prober_for(model, needs.tensors) if has_choices else None
         stats = collect(model, data, needs, compute, splitter=splitter, prober=prober)
@@ -74,7 +77,7 @@ def gather(
 
 
 def prober_for(model: Prepared, tensors: Collection[str]) -> Prober:
-    return Prober(model.network, as_given(model.loaded).metadata, model.inputs, tensors)
+    return Prober(model.network, as_given(model.loaded).metadata, by_signature(model.inputs)[""], tensors)
 
 
 def _check_without_data(placement: Placement) -> None:

@@ -28,8 +28,10 @@ from calibrant.graph.jobs.evidence import Evidence
 from calibrant.graph.jobs.folders import as_folder, check_folder_output
 from calibrant.graph.jobs.gather import gather
 from calibrant.graph.jobs.opening import OpenedModel, check_plan, check_statistics, open_model, prepare_for
+from calibrant.graph.jobs.rescue import rescued
 from calibrant.graph.jobs.search import Candidate, Search
 from calibrant.graph.jobs.seq2seq import as_seq2seq_folder, check_seq2seq_job
+from calibrant.graph.jobs.signatures import verifier_for
 from calibrant.graph.jobs.verification import Verifier
 from calibrant.graph.planning.encoding import with_all_codes
 from calibrant.graph.planning.entries import EdgeTypes
@@ -106,14 +108,18 @@ class Job:
             data,
             stats,
             self.compute,
-            keep=self._is_measured,
+            keep=self._is_measured or self.target.auto.is_rescued,
             hold_out=self._is_measured and evaluation is None and stats is None,
             budget=self.budget,
         )
         evidence = Evidence(gathered.split, evaluation, prepared.loaded, gathered.stats, False)
         if not self.budget:
             plan = gathered.planner.plan()
-            candidate = Candidate(plan, prepared.write(plan, self.target))
+            planned = Candidate(plan, prepared.write(plan, self.target))
+            kept = gathered.split.tuning or gathered.split.held_out
+            candidate = rescued(planned, prepared, gathered.planner, verifier, kept)
+            if candidate is not planned and not gathered.split.tuning and evaluation is None:
+                evidence.listed()  # with statistics, the samples that have steered are those that are reported on
             return self._result(opened, candidate, gathered.stats, self._measure(candidate, verifier, evidence))
 
         # Without labels of their own, the tuning samples would be held to another figure than the budget's.
@@ -132,7 +138,7 @@ class Job:
         check_target(source.stored, self.target)
         if isinstance(source.stored, Seq2Seq):
             check_seq2seq_job(source.stored, self.target, self.budget, self._is_measured)
-        verifier = Verifier(
+        verifier = verifier_for(
             source.stored,
             self.target,
             self.providers,

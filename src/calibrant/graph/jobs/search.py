@@ -60,10 +60,10 @@ class Search:
             raise CalibrantError(
                 "A budget is checked by running the model, which needs samples. Give --data or --eval-data."
             )
-        reference = self._verifier.reference(batches) if budget.needs_samples else None
+        judge = self._verifier.reference(batches) if budget.needs_samples else None
 
         def passes(index: int) -> bool:
-            accuracy = reference.accuracy(self.candidate(index).model) if reference else None
+            accuracy = judge(self.candidate(index).model) if judge else None
             if budget.min_sqnr is not None and accuracy and accuracy.sqnr_db is None:
                 raise CalibrantError(
                     "No output of this model has an SQNR, so that budget cannot be checked. Give --max-drop instead."

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,18 +18,19 @@ import numpy as np
 
 from calibrant.backends.model import Backend, Providers, Stored
 from calibrant.core.network.graph import Network
-from calibrant.data import Batch, Feed
+from calibrant.data import Batch, Feed, Passage
 from calibrant.errors import CalibrantError
 from calibrant.evaluate.accuracy import Accuracy, AccuracyMeter, Criteria, criteria_for, tensors_for_criteria
 from calibrant.evaluate.comparison import Comparison
 from calibrant.evaluate.latency import measure_latencies
-from calibrant.evaluate.runnable import Run, Runnable
+from calibrant.evaluate.runnable import Run, Runnable, answering
 from calibrant.evaluate.runtime import Execution
-from calibrant.evaluate.tasks import Task, task_name
+from calibrant.evaluate.second_runtime import HasSecondRuntime, check_on
+from calibrant.evaluate.tasks import task_name
 from calibrant.evaluate.tasks.labels import LabelMismatch
 from calibrant.evaluate.tasks.language import LanguageModelling
 from calibrant.evaluate.tasks.task import Outputs, second_run_of
-from calibrant.evaluate.verdict import Finding, Verdict
+from calibrant.evaluate.verdict import Finding
 from calibrant.flow.spill import Activations, Store
 from calibrant.graph.jobs.backend import backend_of, file_backend_of
 from calibrant.graph.planning.target import Target
@@ -40,10 +41,14 @@ _ANALYSED_BATCHES = 4  # for the report's error of each layer
 _EXAMPLE_SAMPLES = 32
 _EXAMPLE_BYTES = 64 << 20
 _REFERENCE_BYTES = 256 << 20  # of float outputs that a search keeps in memory; the rest go to disk
+_LISTED_STATES = 4
 _SIMULATOR_SECONDS = 60  # longer gives a surer verdict; one photo can take half a minute
 
 Answered = tuple[Batch, Outputs]
 """A batch, and what the float model gives for it."""
+
+Judge = Callable[[Stored], Accuracy]
+"""Runs a quantized model on batches that the float model has answered already."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +81,10 @@ class Verifier:
         except LabelMismatch as error:
             raise _unfit_labels(str(error), criteria.task.name) from None
 
-    def reference(self, batches: Iterable[Batch]) -> Reference:
+    def reference(self, batches: Iterable[Batch]) -> Judge:
         """Run the float model once on these batches, to judge any number of quantized ones against."""
         criteria, answered = self._answer(batches, self.module or self._float.start())
-        return Reference(self, criteria, answered)
+        return _Reference(self, criteria, answered).accuracy
 
     def accuracy(self, quantized: Stored, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
         runnable = self._runnable(quantized)
@@ -107,6 +112,11 @@ class Verifier:
         if may_stop and runnable.runtime.execution is Execution.SIMULATOR:
             answered = _for_seconds(answered, _SIMULATOR_SECONDS)
         accuracy = self._accuracy(quantized.name, run_quantized, criteria, answered)
+        facts = [("state", _describe_state(first[0].passage, accuracy))] if first[0].passage else []
+        findings: Sequence[Finding] = ()
+        if isinstance(runnable, HasSecondRuntime) and (second := runnable.second_runtime):
+            row, findings = check_on(second, run_float, run_quantized, first)
+            facts.append((second.name, row))
         latencies = []
         baseline = self._runnable(self.source)
         if runnable.runtime.is_timed and baseline.runtime.is_timed:
@@ -131,6 +141,8 @@ class Verifier:
             comparison,
             accuracy=accuracy,
             latencies=latencies,
+            facts=facts,
+            job_findings=findings,
             analyse=lambda: replace(backend.analyse(source, quantized, first), network=network),
         )
 
@@ -138,12 +150,10 @@ class Verifier:
         self, quantized: Stored, runnable: Runnable, reasons: Mapping[str, str], batch: Batch | None
     ) -> Comparison:
         audit = runnable.kernels(reasons, batch)
-        findings = [Finding(Verdict.UNMEASURED, cause, "Check that with your own data.") for cause in audit.not_run]
         return replace(
             self.unmeasured(quantized),
             fusion=audit.fusion,
             kernels=audit.kernels,
-            job_findings=findings,
             weights=audit.weights,
             runtime=audit.runtime or runnable.runtime,
             runtime_warnings=audit.warnings,
@@ -165,7 +175,8 @@ class Verifier:
         network = self._float.network
         if _draws_random_numbers(network):
             run = _twice(run)
-        answered = ((batch, run(batch.feed, batch.record.origin)) for batch in batches)
+        answer = answering(run)
+        answered = ((batch, answer(batch)) for batch in batches)
         examples: list[Answered] = []
         samples = 0
         size = 0
@@ -181,24 +192,26 @@ class Verifier:
         if names := tensors_for_criteria(network):
             with suppress(CalibrantError):  # the values of the outputs alone then tell their parts
                 inner = self._float.tensors(examples[0][0], names)
-        criteria = criteria_for(network, self._float.metadata, self.task, examples, inner)
+        joined = [(batch.joined(), outputs) for batch, outputs in examples]
+        criteria = criteria_for(network, self._float.metadata, self.task, joined, inner)
         return criteria, chain(iter(examples), answered)
 
     def _accuracy(self, name: str, run: Run, criteria: Criteria, answered: Iterable[Answered]) -> Accuracy:
         meter = AccuracyMeter(criteria, self.labels_required)
+        answer = answering(run)
         for batch, want in answered:
-            got = run(criteria.task.guided(batch.feed, want), batch.record.origin)
+            got = answer(replace(batch, feed=criteria.task.guided(batch.feed, want)))
             missing = [rule.name for rule in criteria.rules if rule.name not in got]
             if missing:
                 raise CalibrantError(f"{name} lacks the output {missing[0]!r} of {self.source.name}. Check the paths.")
-            meter.add(batch, want, got)
+            meter.add(batch.joined(), want, got)
         accuracy = meter.result()
         if self.labels_required and accuracy.scoring.label_problem:
             raise _unfit_labels(accuracy.scoring.label_problem, accuracy.task.name)
         return accuracy
 
 
-class Reference:
+class _Reference:
     """The float model's outputs for some batches: in memory up to a bound, and on disk beyond it."""
 
     def __init__(self, verifier: Verifier, criteria: Criteria, answered: Iterable[Answered]) -> None:
@@ -212,10 +225,6 @@ class Reference:
             held = Activations(store, {})
             held.advance(outputs, kept=outputs)
             self._answered.append((batch, held))
-
-    @property
-    def task(self) -> Task:
-        return self._criteria.task
 
     def accuracy(self, quantized: Stored) -> Accuracy:
         """Run a quantized model on the same batches."""
@@ -238,6 +247,14 @@ def _noting(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
         if len(first) < _ANALYSED_BATCHES:
             first.append(batch)
         yield batch
+
+
+def _describe_state(passage: Passage, accuracy: Accuracy) -> str:
+    handed = [f"{output!r} feeds {name!r}" for name, output in passage.states.items()]
+    how = ", ".join(handed[:_LISTED_STATES]) or "the model keeps it inside"
+    if len(handed) > _LISTED_STATES:
+        how += f" and {len(handed) - _LISTED_STATES} more"
+    return f"carried from call to call in {accuracy.scoring.distinct} passages, and reset for each recording; {how}"
 
 
 def _unfit_labels(problem: str, task: str) -> CalibrantError:

@@ -50,9 +50,12 @@ class Planner:
         return cls(network, rules, target, edges, constant_defects(place(network, rules, target, edges=edges)))
 
     def with_statistics(self, stats: Statistics) -> Planner:
-        placement = self.place()
+        planner = replace(self, pinned={**self.pinned, **_without_data(self.network, stats)})
+        placement = planner.place()
         require_rows(placement, stats)
-        return replace(self, stats=stats, defects={**self.defects, **activation_defects(placement, self.target, stats)})
+        return replace(
+            planner, stats=stats, defects={**self.defects, **activation_defects(placement, self.target, stats)}
+        )
 
     def place(self, overrides: Mapping[str, Override] | None = None) -> Placement:
         return place(
@@ -107,10 +110,18 @@ class Planner:
         return best_trade(as_placed, self.target.auto.enough_sqnr) if self._is_left_to_auto else as_placed
 
     @property
+    def may_be_rescued(self) -> bool:
+        """Integer inputs or outputs say that the device has no float kernels."""
+        has_float_edges = set(self.edges.inputs + self.edges.outputs) <= {"float32"}
+        return self.target.auto.is_rescued and self._may_widen and has_float_edges
+
+    @property
     def _is_left_to_auto(self) -> bool:
+        return self._may_widen and not (self.target.auto.stays_integer and self._is_integer_throughout)
+
+    @property
+    def _may_widen(self) -> bool:
         """Whether the user named no precision, and the runtime has float kernels to move a layer to."""
-        if self.target.auto.stays_integer and self._is_integer_throughout:
-            return False
         defaults = self.rules.defaults
         is_unnamed = defaults.is_auto and defaults.activations == AUTO and defaults.weights is None
         return is_unnamed and defaults.mixed_precision and NONE in self.target.activations and bool(self.stats)
@@ -154,6 +165,17 @@ class Planner:
 
     def _chosen(self, placement: Placement) -> list[tuple[Group, RangeOption]]:
         return self._solver.choose_options(placement, self._price_of_time)
+
+
+def _without_data(network: Network, stats: Statistics) -> dict[str, Override]:
+    """The operators that only signatures without data run stay as they are."""
+    seen = {op.scope for op in network.ops if any(name in stats for name in (*op.inputs, *op.outputs))}
+    run = {scope for scopes in network.signatures.values() if not seen.isdisjoint(scopes) for scope in scopes}
+    overrides: dict[str, Override] = {}
+    for key, scopes in network.signatures.items():
+        override = Override({"exclude": True}, f"the signature {key!r} got no data")
+        overrides |= {op.name: override for op in network.ops if op.scope in scopes and op.scope not in run}
+    return overrides if run else {}
 
 
 def _in_float(gates: Sequence[Gate]) -> dict[str, Override]:

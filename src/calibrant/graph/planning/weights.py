@@ -76,7 +76,8 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
         # The bias takes care of the mean error, which leaves the feedback free for the rest.
         centred = rows - rows.mean(axis=0) if corrects_bias else rows
         lookups = _lookups_as_noise(centred, context) if context.is_tied else None
-        codes = round_with_feedback(matrix, grid, factors_of_sample(centred, layer.groups, lookups), partner)
+        factors = factors_of_sample(centred, layer.groups, lookups)
+        codes = round_with_feedback(matrix, grid, factors, partner, layer.weight.is_pruned and scheme.symmetric)
         steps = ["error-feedback rounding"]
     else:
         codes = grid.quantize(matrix)

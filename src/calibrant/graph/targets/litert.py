@@ -3,11 +3,14 @@
 Activations have one scale. Weights are symmetric int8 in [-127, 127] with a scale for each output channel.
 """
 
+from collections.abc import Iterator
+
 from calibrant.core.network.graph import Network, Op
-from calibrant.core.network.layers import BIAS_INDEX, Layer
+from calibrant.core.network.layers import BIAS_INDEX, Layer, OperatorInput
 from calibrant.core.network.operators import CONTROL_FLOW, MOVERS, QDQ, RESHAPING, SHAPE_QUERIES, WEIGHTED
+from calibrant.core.numerics import Scheme
 from calibrant.errors import CalibrantError
-from calibrant.graph.planning.placement import FixedGrid, Placement, Quantizers
+from calibrant.graph.planning.placement import FixedGrid, Operand, Placement, Quantizers
 from calibrant.graph.planning.schemes import activation_format
 from calibrant.graph.planning.target import Preferences, Target
 from calibrant.graph.targets.bias import LARGEST_INT32_BIAS, int32_where_joined
@@ -75,16 +78,36 @@ _WITHOUT_INT16_KERNEL = frozenset(
         "L2_NORMALIZATION",
         "LOG_SOFTMAX",
         "PRELU",
-        "RELU_0_TO_1",
-        "RELU_N1_TO_1",
         "SPACE_TO_DEPTH",
         "SQUARED_DIFFERENCE",
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
     }
 )
+# TFLite Micro has these in float and int8 only, and a model that it runs must still load there.
+_WITHOUT_INT16_ON_MICRO = frozenset(
+    {
+        "BATCH_TO_SPACE_ND",
+        "GATHER",
+        "GATHER_ND",
+        "MIRROR_PAD",
+        "REDUCE_MAX",
+        "REDUCE_MIN",
+        "RESIZE_BILINEAR",
+        "SPACE_TO_BATCH_ND",
+    }
+)
+_LSTM = "litert.UNIDIRECTIONAL_SEQUENCE_LSTM"
+_RECURRENT = (
+    *(_LSTM, "litert.BIDIRECTIONAL_SEQUENCE_LSTM", "litert.LSTM"),
+    *("litert.UNIDIRECTIONAL_SEQUENCE_RNN", "litert.BIDIRECTIONAL_SEQUENCE_RNN", "litert.RNN"),
+)
+_GATE_WEIGHTS = Scheme("int8", symmetric=True, narrow=True)  # the LSTM's kernel takes one scale for each matrix
 
 
 def _why_float(network: Network, op: Op) -> str | None:
     if op.kind in _INTEGER_KERNELS or op.kind in (*SHAPE_QUERIES, *QDQ):
+        return None
+    if op.kind == _LSTM and op.attributes["is_plain"]:
         return None
     if network.floats.isdisjoint((*op.inputs, *op.outputs)):
         return None
@@ -108,8 +131,21 @@ def _place_quantizers(placement: Placement, target: Target) -> Quantizers:
     _refuse_other_schemes(placement)
     ops = [op for op in placement.network.ops if op.name not in placement.layers]
     in_int16 = [op for op in ops if activation_format(placement.settings[op.name], target) == "int16"]
-    without_kernel = {op for op in in_int16 if op.attributes.get("code") in _WITHOUT_INT16_KERNEL}
-    return quantize_whole(placement, target, without_kernel)
+    missing = _WITHOUT_INT16_KERNEL | _WITHOUT_INT16_ON_MICRO
+    without_kernel = {op for op in in_int16 if op.attributes.get("code") in missing}
+    quantizers = quantize_whole(placement, target, without_kernel)
+    operands = [operand for operand in quantizers.operands if operand.slot.op.kind != _LSTM]
+    return Quantizers(quantizers, [*operands, *_recurrent_weights(placement)])
+
+
+def _recurrent_weights(placement: Placement) -> Iterator[Operand]:
+    """They are stored as int8 also where the operator computes in float."""
+    for op in placement.network.ops:
+        if op.kind in _RECURRENT and not placement.settings[op.name].exclude:
+            for position, name in enumerate(op.inputs):
+                weight = placement.network.constants.get(name)
+                if weight and weight.is_float and len(weight.shape) == 2 and name not in placement.defects:
+                    yield Operand(OperatorInput(op, position), _GATE_WEIGHTS)
 
 
 def _refuse_other_schemes(placement: Placement) -> None:
@@ -153,6 +189,7 @@ LITERT = Target(
     },
     auto=Preferences(
         stays_integer=True,
+        is_rescued=True,
         headroom={"int16": 2.0},  # one bit of sixteen, for values beyond those that calibration saw
     ),
 )

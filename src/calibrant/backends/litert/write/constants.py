@@ -116,7 +116,9 @@ class Constants:
         key = tensor.name, tensor.type, tensor.shape, parameters, xxhash.xxh3_128_digest(tensor.data.data)
         if key not in self._written:
             stored_name = tensor.name.partition(";")[0].encode()
-            named = replace(tensor, name=self._editor.fresh(tensor.name), stored_name=stored_name)
+            old = self._editor.tensors.get(tensor.name)
+            pattern = old.pattern if old and old.shape == tensor.shape else None
+            named = replace(tensor, name=self._editor.fresh(tensor.name), stored_name=stored_name, pattern=pattern)
             self._written[key] = self._editor.put(named)
         return self._written[key]
 

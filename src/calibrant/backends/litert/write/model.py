@@ -17,9 +17,12 @@ from calibrant.backends.litert.fusing import fused
 from calibrant.backends.litert.graph import FLOAT, Graph, Operator, Options, Quantization, Subgraph
 from calibrant.backends.litert.layouts import file_position
 from calibrant.backends.litert.rescalings import with_rescalings
+from calibrant.backends.litert.sparsity import with_sparse_constants
 from calibrant.backends.litert.write.constants import Constants
 from calibrant.backends.litert.write.forms import Form, Forms, same_form
-from calibrant.backends.litert.write.versions import with_versions
+from calibrant.backends.litert.write.lstm import with_integer_state
+from calibrant.backends.litert.write.portable import portable
+from calibrant.backends.litert.write.versions import with_least_runtime, with_versions
 from calibrant.core.network.graph import Network, Op
 from calibrant.core.network.layers import find_layers
 from calibrant.core.network.operators import SHAPE_QUERIES
@@ -28,6 +31,7 @@ from calibrant.errors import CalibrantError, warn
 from calibrant.graph.planning.entries import ActivationPlan, ConstantPlan, Mode
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.target import Target
+from calibrant.graph.targets.litert import LITERT
 from calibrant.graph.targets.strategies.everywhere import FUSE_ACTIVATIONS
 from calibrant.graph.targets.strategies.whole import edge_types
 
@@ -45,7 +49,12 @@ def write_plan(graph: Graph, network: Network, plan: Plan, target: Target) -> Gr
     metadata = dict(graph.metadata)
     if metadata.pop(_MEMORY_PLAN, None) is not None:
         warn("The model's offline memory plan does not fit the quantized tensors, and was left out. Plan it again.")
-    return with_rescalings(with_versions(fused(replace(written, metadata=metadata))), plan.rescalings)
+    written = replace(written, metadata=metadata)
+    if target.name == LITERT.name:
+        written = with_least_runtime(with_sparse_constants(with_versions(portable(written))))
+    else:
+        written = with_versions(fused(written))
+    return with_rescalings(written, plan.rescalings)
 
 
 class _Decisions:
@@ -165,6 +174,8 @@ class _SubgraphWriter:
         operator = replace(operator, outputs=tuple(outputs))
         if is_integer and operator.code in ("ADD", "SUB"):
             self._append_sum(operator)
+        elif is_integer and operator.code == "UNIDIRECTIONAL_SEQUENCE_LSTM":
+            self._editor.append(with_integer_state(self._editor, operator))
         else:
             self._editor.append(operator)
 

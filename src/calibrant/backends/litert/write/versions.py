@@ -6,6 +6,7 @@ for all types.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -39,6 +40,35 @@ _BY_TYPE = {"int8": _FOR_INT8, "int16": _FOR_INT16, "int4": {"DEQUANTIZE": 6}}
 _DEQUANTIZE_PER_CHANNEL = 5
 _QUANTIZE_TO_INT16 = 2
 _FULLY_CONNECTED_AT_RUN_TIME = 12  # a float input that is rounded by the kernel, and a weight with a scale for each row
+_FULLY_CONNECTED_WIDE = 11  # int16 with a scale for each row. Older runtimes load version 7, and compute noise
+_TRANSPOSE_CONV_WITH_FUNCTION = 4
+
+# The first runtime that has an operator's version, from TensorFlow's runtime_version.cc. The rest of those that
+# Calibrant writes are in the oldest one here.
+_RUNTIME_KEY = b"min_runtime_version"
+_RUNTIME_BYTES = 16
+_OLDEST_RUNTIME = (2, 5, 0)
+_FIRST_RUNTIMES = {
+    ("BATCH_TO_SPACE_ND", 4): (2, 12, 0),
+    ("CAST", 3): (2, 8, 0),
+    ("CONV_2D", 6): (2, 9, 0),
+    ("DEQUANTIZE", 5): (2, 7, 0),
+    ("FULLY_CONNECTED", 11): (2, 15, 0),
+    ("FULLY_CONNECTED", 12): (2, 17, 0),
+    ("GELU", 2): (2, 9, 0),
+    ("MIRROR_PAD", 3): (2, 12, 0),
+    ("SPACE_TO_BATCH_ND", 4): (2, 12, 0),
+    ("TILE", 3): (2, 8, 0),
+    ("TRANSPOSE_CONV", 4): (2, 13, 0),
+}
+
+
+def with_least_runtime(graph: Graph) -> Graph:
+    """The graph with the metadata that names the oldest runtime for its operators. It is never lowered."""
+    noted = re.findall(rb"\d{1,4}", graph.metadata.get(_RUNTIME_KEY, b""))[:3]
+    needed = (_FIRST_RUNTIMES.get((operator.code, operator.version), _OLDEST_RUNTIME) for operator in graph.operators)
+    version = ".".join(map(str, max([tuple(map(int, noted)), _OLDEST_RUNTIME, *needed])))
+    return replace(graph, metadata={**graph.metadata, _RUNTIME_KEY: version.encode().ljust(_RUNTIME_BYTES, b"\0")})
 
 
 def with_versions(graph: Graph) -> Graph:
@@ -62,4 +92,8 @@ def _least_version(operator: Operator, tensors: Mapping[str, Tensor]) -> int:
         return _QUANTIZE_TO_INT16
     if operator.code == "FULLY_CONNECTED" and data.type == FLOAT and tensors[operator.inputs[1]].type == "int8":
         return _FULLY_CONNECTED_AT_RUN_TIME
+    if operator.code == "FULLY_CONNECTED" and data.type == "int16" and tensors[operator.inputs[1]].grid is None:
+        return _FULLY_CONNECTED_WIDE
+    if operator.code == "TRANSPOSE_CONV" and operator.option("fusedActivationFunction"):
+        return _TRANSPOSE_CONV_WITH_FUNCTION
     return _BY_TYPE.get(data.type, {}).get(operator.code, 1)

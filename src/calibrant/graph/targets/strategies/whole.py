@@ -31,10 +31,11 @@ def quantize_whole(placement: Placement, target: Target, without_kernel: Collect
 
     kernels = [op for op in network.ops if _is_kernel_on_floats(network, op)]
     able = [op for op in kernels if op not in without_kernel and _can_be_integer(placement, target, op)]
-    is_whole = all(op.scope != 0 for op in set(kernels).difference(able))
+    entries = {0, *(scopes[0] for scopes in network.signatures.values())}
+    whole = entries - {op.scope for op in set(kernels).difference(able)}
+    is_whole = 0 in whole
     integer = _chains(placement, able, integer_inputs, integer_outputs)
-    if is_whole:
-        integer.update(op for op in able if op.scope == 0)
+    integer.update(op for op in able if op.scope in whole)
 
     settings = dict(placement.settings)
     for op in network.ops:
