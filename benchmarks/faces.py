@@ -10,11 +10,11 @@ LAYOUTS = {896: (128, ((16, 2), (8, 6))), 2304: (192, ((48, 1),))}
 
 
 def faces_kept(want, got):
-    """The share of the float model's faces that the other finds too, and their number. Each is (offsets, logits)."""
+    """The share of the float model's faces that the other finds too. Each is (offsets, logits)."""
     found = []
     for before, after in zip(_faces(*want), _faces(*got), strict=True):
         found += [any(_overlap(face, other) >= SAME_FACE for other in after) for face in before]
-    return float(np.mean(found)), len(found)
+    return float(np.mean(found))
 
 
 def _faces(offsets, logits):

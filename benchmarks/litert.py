@@ -1,9 +1,11 @@
-"""LiteRT models quantized by Calibrant and by ai-edge-quantizer, each run on LiteRT's interpreter."""
+"""LiteRT models quantized by Calibrant and by ai-edge-quantizer, each run on LiteRT and on TFLite Micro."""
 
 import contextlib
 import io
 import warnings
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -11,64 +13,62 @@ from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 
 import calibrant
-from benchmarks import audio
-from benchmarks.datasets import CALIBRATION_SAMPLES, table
+from benchmarks import audio, streaming
+from benchmarks.datasets import CALIBRATION_SAMPLES
+from benchmarks.faces import faces_kept
+from benchmarks.litert_runtimes import OnLiteRt, on_micro
 from benchmarks.measuring import median_seconds, print_table, shown, sqnr
 from benchmarks.models import CACHE, DATA
+from benchmarks.verdict.samples import digits, photos
 
 FOLDER = DATA / "tflite_models"
-EVALUATION_PHOTOS = 500
-# The side of each image model's input, and the value of a white pixel.
-IMAGE_MODELS = {"vww_96_float": (96, 1), "resnet8_float": (32, 255)}
-MODELS = (*IMAGE_MODELS, "basic_pitch")
-BY_ITS_MAKERS = {"vww_96_float": "vww_96_int8"}
-OURS = {
-    "Calibrant": {},
+EVALUATED = 500  # photos or digits
+OTHER_MODES = {
     "Calibrant, int8 inputs and outputs": {"input_type": "int8", "output_type": "int8"},
     "Calibrant, int16 activations": {"activations": "int16"},
     "Calibrant, weights only": {"activations": "none"},
 }
 
 
-def samples(name, part):
-    """One array for each run. The two parts share no photo or recording."""
-    if name not in IMAGE_MODELS:
-        return [array for batch in audio.singing(part) for array in batch.values()]
-    from PIL import Image
-
-    side, white = IMAGE_MODELS[name]
-    rows = table("photos/labels.tsv")
-    rows = rows[:CALIBRATION_SAMPLES] if part == "calibration" else rows[-EVALUATION_PHOTOS:]
-    photos = (Image.open(DATA / "photos" / row["file"]).convert("RGB").resize((side, side)) for row in rows)
-    return [np.asarray(photo, np.float32)[None] * np.float32(white / 255) for photo in photos]
+class Model(NamedTuple):
+    # For "calibration" or "evaluation", which share nothing: recordings, each a stack of calls. Most have one call.
+    recordings: Callable
+    kept: Callable | None = None  # the share of the float model's answers that other outputs keep
+    by_its_makers: str = ""
 
 
-class Model:
-    """It takes and gives floats, whatever the types of the file's input and outputs."""
+def _images(make):
+    def recordings(part):
+        first, count = (0, CALIBRATION_SAMPLES) if part == "calibration" else (1000 - EVALUATED, EVALUATED)
+        return [image[None] for image in make(first, count)]
 
-    def __init__(self, content):
-        self.size = len(content)
-        self.interpreter = Interpreter(model_content=content, num_threads=1)
-        self.interpreter.allocate_tensors()
-        (self._input,) = self.interpreter.get_input_details()
-        self._outputs = self.interpreter.get_output_details()
+    return recordings
 
-    def __call__(self, array):
-        scale, zero_point = self._input["quantization"]
-        if scale:
-            limits = np.iinfo(self._input["dtype"])
-            array = np.clip(np.rint(array / scale) + zero_point, limits.min, limits.max).astype(limits.dtype)
-        self.interpreter.set_tensor(self._input["index"], array)
-        self.interpreter.invoke()
-        return [self._floats(output) for output in self._outputs]
 
-    def _floats(self, output):
-        values = self.interpreter.get_tensor(output["index"]).astype(np.float32)
-        scale, zero_point = output["quantization"]
-        return (values - zero_point) * scale if scale else values
+def _photos(side, black, white):
+    return _images(
+        lambda *span: (black + each * np.float32((white - black) / 255) for each in photos(*span, (side, side)))
+    )
 
-    def outputs(self, arrays):
-        return [np.concatenate(parts) for parts in zip(*map(self, arrays), strict=True)]
+
+def _songs(part):
+    return [array[None] for batch in audio.singing(part) for array in batch.values()]
+
+
+def _classes_kept(want, got):
+    return np.mean(want[0].argmax(1) == got[0].argmax(1))
+
+
+MODELS = {
+    "vww_96_float": Model(_photos(96, 0, 1), _classes_kept, "vww_96_int8"),
+    "resnet8_float": Model(_photos(32, 0, 255), _classes_kept),
+    "basic_pitch": Model(_songs),
+    "face_detection_short_range": Model(_photos(128, -1, 1), faces_kept),
+    "face_detection_full_range_sparse": Model(_photos(192, -1, 1), faces_kept),
+    "selfie_segmentation": Model(_photos(256, 0, 1)),
+    "trained_lstm": Model(_images(digits), _classes_kept),
+    "dtln": Model(lambda part: list(streaming.recordings(part))),
+}
 
 
 def with_signature(path):
@@ -85,51 +85,66 @@ def with_signature(path):
     return signed
 
 
-def by_ai_edge_quantizer(path, arrays):
+def by_ai_edge_quantizer(path, recordings):
+    """It knows no streams, so each call comes with the state that the float model had there."""
     from ai_edge_quantizer import quantizer, recipe
 
     signed = with_signature(path)
     ((key, signature),) = Interpreter(model_path=str(signed)).get_signature_list().items()
+    calls = [
+        dict(zip(signature["inputs"], given, strict=True)) for given, _ in OnLiteRt(path.read_bytes()).calls(recordings)
+    ]
     peer = quantizer.Quantizer(str(signed), recipe.static_wi8_ai8())
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        ranges = peer.calibrate({key: [{signature["inputs"][0]: array} for array in arrays]})
-        return bytes(peer.quantize(ranges).quantized_model)
+        return bytes(peer.quantize(peer.calibrate({key: calls})).quantized_model)
 
 
-def by_calibrant(path, arrays, **settings):
-    return calibrant.quantize(path, arrays, verify=False, **settings).model
+def by_calibrant(path, recordings, **settings):
+    return calibrant.quantize(path, recordings, verify=False, **settings).model
 
 
-def rows_for(name):
-    path = FOLDER / f"{name}.tflite"
-    calibration = samples(name, "calibration")
-    evaluation = samples(name, "evaluation")
-    tools = {label: partial(by_calibrant, **settings) for label, settings in OURS.items()}
+def worst_sqnr(want, got):
+    return min(sqnr(*pair) for pair in zip(want, got, strict=True))
+
+
+def rows_for(name, all_modes):
+    subject = MODELS[name]
+    path = streaming.model_file() if name == "dtln" else FOLDER / f"{name}.tflite"
+    calibration = subject.recordings("calibration")
+    evaluation = subject.recordings("evaluation")
+    tools = {"float": lambda *_: path.read_bytes(), "Calibrant": by_calibrant}
+    if all_modes:
+        tools |= {label: partial(by_calibrant, **settings) for label, settings in OTHER_MODES.items()}
     tools["ai-edge-quantizer"] = by_ai_edge_quantizer
-    models = {"float": Model(path.read_bytes())}
-    if name in BY_ITS_MAKERS:
-        models["its makers' int8 file"] = Model((FOLDER / f"{BY_ITS_MAKERS[name]}.tflite").read_bytes())
-    outputs = {label: model.outputs(evaluation) for label, model in models.items()}
+    if subject.by_its_makers:
+        tools["its makers' int8 file"] = lambda *_: (FOLDER / f"{subject.by_its_makers}.tflite").read_bytes()
+    models = {}
+    outputs = {}
     for label, tool in tools.items():
         try:
-            model = Model(tool(path, calibration))
+            model = OnLiteRt(tool(path, calibration))
             outputs[label] = model.outputs(evaluation)
             models[label] = model
         except Exception as error:
-            yield name, label, f"fails: {' '.join(str(error).split())[:100]}", "", "", ""
+            yield name, label, f"fails: {' '.join(str(error).split())[:100]}", "", "", "", ""
 
     seconds = median_seconds([model.interpreter.invoke for model in models.values()], turns=15)
     for (label, model), taken in zip(models.items(), seconds, strict=True):
-        pairs = list(zip(outputs["float"], outputs[label], strict=True))
-        worst = None if label == "float" else min(sqnr(want, got) for want, got in pairs)
-        agreement = None
-        if name in IMAGE_MODELS:
-            want, got = pairs[0]
-            agreement = 100 * np.mean(want.argmax(1) == got.argmax(1))
-        yield name, label, shown(worst), shown(agreement), shown(model.size / 1000), shown(1000 * taken, 3)
+        there = on_micro(model.content, evaluation[:1] if label == "float" else evaluation)
+        micro = "does not run" if there is None else "runs"
+        worst = kept = None
+        if label != "float":
+            worst = worst_sqnr(outputs["float"], outputs[label])
+            kept = subject.kept and 100 * subject.kept(outputs["float"], outputs[label])
+            if there is not None:
+                micro = f"{worst_sqnr(outputs['float'], there) - worst:+.1f}"
+        yield name, label, shown(worst), shown(kept), shown(len(model.content) / 1000), shown(1000 * taken, 3), micro
 
 
-def run(*names):
+def run(*arguments):
+    """Arguments: models, and +modes for Calibrant's other modes too."""
     warnings.simplefilter("ignore")
-    header = ("model", "quantized by", "SQNR of the worst output, dB", "top-1 agreement, %", "kB", "ms, one thread")
-    print_table("LiteRT", header, (row for name in names or MODELS for row in rows_for(name)))
+    names = [name for name in arguments if name != "+modes"] or MODELS
+    header = ("model", "quantized by", "SQNR of the worst output, dB", "answers kept, %", "kB", "ms, one thread")
+    rows = (row for name in names for row in rows_for(name, "+modes" in arguments))
+    print_table("LiteRT", (*header, "on TFLite Micro, dB more"), rows)

@@ -60,6 +60,13 @@ def test_the_default_is_full_integer_behind_float_edges(job):
     assert "LiteRT" in str(job.result)
 
 
+def test_equal_zero_points_are_stored_once(tmp_path):
+    net = Net()
+    net.gives(net.dense(net.dense(net.input(1, 4), 1000), 4))
+    content = calibrant.quantize(net.save(tmp_path), net.feeds(), method="minmax", verify=False).model
+    assert content.count((1000).to_bytes(4, "little") + bytes(8000)) == 1
+
+
 def test_constants_are_aligned(job):
     start = np.frombuffer(job.result.model, np.uint8).ctypes.data
     buffers = [buffer.data for buffer in unpacked(job.result.model).buffers if buffer.data is not None]

@@ -22,6 +22,7 @@ from calibrant.graph.planning.planner import Planner
 _MOST_SAMPLES = 64  # each try runs them all
 # A detector must keep this much of what it finds. It leaves room for the luck of samples that it was calibrated on.
 _DETECTIONS_KEPT = 0.95
+_LEAST_SQNR = 15.0  # dB, where no task shows what the outputs are still good for
 
 
 def rescued(
@@ -31,8 +32,7 @@ def rescued(
     if not (batches and planner.may_be_rescued):
         return candidate
     judge = verifier.reference(batches[: max(_MOST_SAMPLES // batches[0].record.samples, 1)])
-    accuracy = judge(candidate.model)
-    if accuracy.verdict is not Verdict.COLLAPSED and not _loses_detections(accuracy):
+    if not _is_useless(judge(candidate.model)):
         return candidate
 
     default = planner.default_choice()
@@ -51,7 +51,7 @@ def rescued(
     def is_of_use(index: int) -> bool:
         found = accuracy_of(index)
         if isinstance(found.scoring.task, Detection):
-            return found.verdict is not Verdict.COLLAPSED and not _loses_detections(found)
+            return not _is_useless(found)
         return found.verdict not in (Verdict.COLLAPSED, Verdict.DIFFERENT)
 
     if len(choices) < 2:
@@ -60,8 +60,11 @@ def rescued(
     return candidate if accuracy_of(index).verdict is Verdict.COLLAPSED else widened(index)
 
 
-def _loses_detections(accuracy: Accuracy) -> bool:
+def _is_useless(accuracy: Accuracy) -> bool:
+    task = accuracy.scoring.task
     agreement = accuracy.scoring.agreement
-    if not isinstance(accuracy.scoring.task, Detection) or agreement.kept is None:
-        return False
-    return min(share.value for share in (agreement.kept, *agreement.others.values())) < _DETECTIONS_KEPT
+    if accuracy.verdict is Verdict.COLLAPSED:
+        return True
+    if isinstance(task, Detection) and agreement.kept:
+        return min(share.value for share in (agreement.kept, *agreement.others.values())) < _DETECTIONS_KEPT
+    return not task.outputs and accuracy.sqnr_db is not None and accuracy.sqnr_db < _LEAST_SQNR

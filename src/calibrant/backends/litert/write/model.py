@@ -21,6 +21,7 @@ from calibrant.backends.litert.sparsity import with_sparse_constants
 from calibrant.backends.litert.write.constants import Constants
 from calibrant.backends.litert.write.forms import Form, Forms, same_form
 from calibrant.backends.litert.write.lstm import with_integer_state
+from calibrant.backends.litert.write.names import with_short_names
 from calibrant.backends.litert.write.portable import portable
 from calibrant.backends.litert.write.versions import with_least_runtime, with_versions
 from calibrant.core.network.graph import Network, Op
@@ -51,7 +52,8 @@ def write_plan(graph: Graph, network: Network, plan: Plan, target: Target) -> Gr
         warn("The model's offline memory plan does not fit the quantized tensors, and was left out. Plan it again.")
     written = replace(written, metadata=metadata)
     if target.name == LITERT.name:
-        written = with_least_runtime(with_sparse_constants(with_versions(portable(written))))
+        written = with_least_runtime(with_versions(portable(written)))
+        written = with_short_names(with_sparse_constants(written))
     else:
         written = with_versions(fused(written))
     return with_rescalings(written, plan.rescalings)
