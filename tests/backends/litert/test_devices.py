@@ -1,5 +1,6 @@
 """The same files on TFLite Micro, through Arm's Vela compiler, and before old runtimes."""
 
+import re
 import subprocess
 import sys
 
@@ -22,6 +23,7 @@ from tests.backends.litert.building import (
     worst_sqnr,
 )
 from tests.backends.litert.graphs import FLOAT_STEPS, INTEGER_STEPS
+from tests.support import decibels
 
 NOT_ON_MICRO = ("gelu", "relu to 1", "tile")  # not even in float
 
@@ -42,10 +44,6 @@ def micro():
         return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
     return run_on_micro
-
-
-def decibels(want, got):
-    return 10 * np.log10(np.sum(want**2) / max(np.sum((want - got) ** 2), 1e-30))
 
 
 def uneven_channels():
@@ -103,6 +101,14 @@ def test_the_result_says_what_micro_needs_or_why_it_refuses(micro, tmp_path):
     assert "runs, with an arena of " in dict(calibrant.quantize(path, net.feeds()).comparison.facts)["TFLite Micro"]
     refused = calibrant.quantize(path, net.feeds(), activations="dynamic").comparison
     assert dict(refused.facts)["TFLite Micro"].startswith("does not run there: Input type: FLOAT32")
+
+
+def test_a_batch_is_run_on_micro_row_by_row(micro, tmp_path):
+    net = Net()
+    path = net.gives(net.dense(net.input(1, 16, free=True), 8)).save(tmp_path)
+    row = dict(calibrant.quantize(path, net.random(200, 16)).comparison.facts)["TFLite Micro"]
+    there, here = map(float, re.findall(r"([\d.]+) dB", row))
+    assert there == pytest.approx(here, abs=0.5) and here > 25
 
 
 def test_a_file_that_micro_gets_wrong_is_not_called_close(micro, tmp_path):

@@ -70,6 +70,13 @@ def test_joined_names_are_cut_unless_a_report_needs_them(tmp_path):
     assert {"sine", "layer;bias"} <= {op.outputs[0].name for op in operators(content)}
 
 
+def test_a_quantized_file_is_called_that(tmp_path):
+    net = classifier()
+    calibrant.quantize(net.save(tmp_path), net.feeds(), input_type="int8", output=tmp_path / "small.tflite")
+    with pytest.raises(CalibrantError, match="is already quantized"):
+        calibrant.quantize(tmp_path / "small.tflite", net.feeds())
+
+
 def test_a_stale_memory_plan_is_dropped_with_a_warning(tmp_path):
     path = classifier().note("OfflineMemoryAllocation", bytes(12)).save(tmp_path)
     with pytest.warns(calibrant.CalibrantWarning, match="memory plan"):

@@ -192,6 +192,29 @@ def test_a_model_that_collapses_leaves_integers_unless_those_were_asked_for(sett
     assert (worst_sqnr(path, result.model, net.feeds(seed=1)) > 20) == (not settings)
 
 
+def test_a_budget_finds_a_head_that_gets_one_row_from_each_sample(tmp_path):
+    net = Net()
+    weight = net.random(8, 32, scale=0.01)
+    weight[:, 0] = 3  # it meets an input that is next to zero, and sets the scale
+    quiet = net.random(32, 16)
+    quiet[0] = 1e-6
+    x = net.input(1, 16)
+    heads = (
+        net.dense(x, 8),
+        net.dense(net.dense(x, 32, weight=quiet, bias=False), 8, weight=weight, bias=False, name="head"),
+    )
+    path = net.gives(*heads).save(tmp_path)
+    recipe = calibrant.Recipe(smoothing=False, equalization=False)
+    assert calibrant.quantize(path, net.feeds(90), recipe=recipe, min_sqnr=22, task="generic").budget_met
+
+
+def test_a_bias_is_corrected_from_a_few_rows(tmp_path):
+    net = Net()
+    path = net.gives(net.dense(net.input(1, 16), 8)).save(tmp_path)
+    (layer,) = calibrant.quantize(path, net.feeds(20), verify=False).plan.layers
+    assert layer.reason == "nearest rounding, bias correction"
+
+
 def test_auto_leaves_in_float_what_a_logarithm_magnifies(tmp_path):
     net = Net()
     power = net.add(net.op("SQUARE", net.conv(net.input(1, 12, 12, 3), 4, name="filters")), np.float32(1e-9))

@@ -6,7 +6,7 @@ import pytest
 import calibrant
 from calibrant.errors import CalibrantError
 from tests.backends.litert.building import Net, codes, interpreter
-from tests.support import normal
+from tests.support import decibels, normal
 
 
 def two_signatures(folder, second_input="z"):
@@ -72,6 +72,28 @@ def test_a_budget_and_the_default_protect_every_signature(budget, tmp_path):
     np.savez(tmp_path / "data" / "second.npz", z=np.concatenate([feed["z"] for feed in for_decode(count=96)]))
     result = calibrant.quantize(path, tmp_path / "data", **budget)
     assert sqnr_of_decode(path, result.model) > 25
+
+
+def test_a_signature_that_reads_what_another_stored_gets_no_ranges_and_no_verdict(tmp_path):
+    net = Net()
+    handle = net.variable(np.zeros((1, 8)))
+    net.gives(net.dense(net.add(net.dense(net.input(1, 16), 8), net.op("READ_VARIABLE", handle, shapes=[(1, 8)])), 8))
+    net.sign("use", ["x"], ["y"])
+    other = net.subgraph()
+    stored = other.dense(other.input(1, 64), 8)
+    same = other.op("VAR_HANDLE", table="VarHandle", dtype="resource", container="", sharedName="state", shapes=[()])
+    other.statement("ASSIGN_VARIABLE", same, stored)
+    path = other.gives(stored).sign("store", ["z"], ["y"]).save(tmp_path)
+    contexts = [{"z": 10 * feed["z"]} for feed in for_decode()]
+    result = calibrant.quantize(path, [*for_encode(), *contexts])
+
+    outputs = []
+    for content in (path.read_bytes(), result.model):
+        loaded = interpreter(content)
+        store, use = map(loaded.get_signature_runner, ("store", "use"))
+        outputs.append(np.array([(store(**z), use(**x)["y"])[1] for z, x in zip(contexts, for_encode(), strict=True)]))
+    assert decibels(*outputs) > 28
+    assert (result.comparison.verdict, "'use'" in result.comparison.findings[0].cause) == ("not measured", True)
 
 
 def test_data_that_fits_no_signature_is_refused(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import calibrant
-from calibrant.errors import CalibrantError
+from calibrant.errors import CalibrantError, CalibrantWarning
 from tests.backends.litert.building import RELU, Net, codes, operators, run, schema, unpacked, with_lstm, worst_sqnr
 
 
@@ -118,7 +118,8 @@ def test_a_detector_whose_scores_are_joined_with_boxes_in_pixels_keeps_them(tmp_
     scores = net.op("LOGISTIC", net.op("RESHAPE", logits, [1, 256, 3]))
     path = net.gives(net.op("TRANSPOSE", net.concat(boxes, scores), [0, 2, 1])).save(tmp_path)
 
-    result = calibrant.quantize(path, net.feeds(24), verify=False)
+    with pytest.warns(CalibrantWarning, match="loses its answers on integers"):
+        result = calibrant.quantize(path, net.feeds(24), verify=False)
     unseen = net.feeds(16, seed=1)
     want, got = (run(content, unseen)[0].reshape(-1, 7, 256)[:, 4:] for content in (path.read_bytes(), result.model))
     assert np.sum(want > 0.3) > 50

@@ -24,9 +24,9 @@ from calibrant.backends.litert.layouts import (
     WEIGHT_LAYOUTS,
     network_inputs,
 )
-from calibrant.backends.litert.signatures import first_key, further_signatures, reached_from
+from calibrant.backends.litert.signatures import entry_points, reached_from, reading_from_others
 from calibrant.backends.litert.sparsity import unpacked
-from calibrant.core.network.graph import Constant, Network, Op
+from calibrant.core.network.graph import Constant, EntryPoint, Network, Op
 
 _KINDS = {
     "ABS": "Abs",
@@ -114,11 +114,15 @@ def describe(graph: Graph, fingerprint: str = "") -> Network:
     )
 
 
-def _signatures(graph: Graph) -> dict[str, tuple[int, ...]]:
-    if not further_signatures(graph):
+def _signatures(graph: Graph) -> dict[str, EntryPoint]:
+    numbers = entry_points(graph)
+    if len(numbers) == 1:
         return {}
-    numbers = {first_key(graph): 0} | {key: each.subgraph for key, each in further_signatures(graph).items()}
-    return {key: (number, *sorted(reached_from(graph, number) - {number})) for key, number in numbers.items()}
+    dependent = reading_from_others(graph)
+    return {
+        key: EntryPoint(number, frozenset(reached_from(graph, number)), key in dependent)
+        for key, number in numbers.items()
+    }
 
 
 class _Describer:

@@ -56,12 +56,24 @@ class MicroSession:
         self.note = f"an arena of {megabytes(int(arena[1]))}" if arena else "the arena's size is not known"
 
     def __call__(self, feed: Feed, origin: str) -> dict[str, np.ndarray]:
+        """Its shapes are fixed, so a larger batch is run in parts."""
         main = self._graph.main
-        tensors = self._graph.tensors
-        given = zip(main.inputs, in_order(main, feed), strict=True)
-        results = self._ask([np.array(as_input(tensors[name], array), order="C") for name, array in given])
-        outputs = zip(main.outputs, results, strict=True)
-        return {name: grid.dequantize(values) if (grid := tensors[name].grid) else values for name, values in outputs}
+        inputs = [self._graph.tensors[name] for name in main.inputs]
+        arrays = list(map(as_input, inputs, in_order(main, feed)))
+        counts = [max(array.size // max(tensor.size, 1), 1) for tensor, array in zip(inputs, arrays, strict=True)]
+        calls = []
+        for part in range(max(counts, default=1)):
+            parts = (
+                np.array_split(array, count)[part % count] if count > 1 else array
+                for array, count in zip(arrays, counts, strict=True)
+            )
+            calls.append(self._ask([np.array(array, order="C") for array in parts]))
+        outputs = {}
+        for name, *results in zip(main.outputs, *calls, strict=True):
+            values = np.concatenate(list(map(np.atleast_1d, results)))
+            grid = self._graph.tensors[name].grid
+            outputs[name] = grid.dequantize(values) if grid else values
+        return outputs
 
     def reset(self) -> None:
         self._ask(None)

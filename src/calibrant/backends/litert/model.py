@@ -11,12 +11,13 @@ from calibrant.backends.litert.graph import Graph
 from calibrant.backends.litert.observe import LiteRtObserver
 from calibrant.backends.litert.prepare import fingerprint, prepared
 from calibrant.backends.litert.reading import refusing_damage
-from calibrant.backends.litert.schema import SCHEMAS
+from calibrant.backends.litert.schema import SCHEMAS, TFLITE
 from calibrant.backends.litert.stored import StoredModel
 from calibrant.backends.litert.write.model import write_plan
 from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import Layer
 from calibrant.data import Batch, InputSpec
+from calibrant.errors import CalibrantError
 from calibrant.flow.walk import Section
 from calibrant.graph.planning.needs import Needs
 from calibrant.graph.planning.plan import Plan
@@ -36,7 +37,17 @@ class LiteRtModel:
     def of(cls, stored: StoredModel) -> LiteRtModel:
         with refusing_damage(stored.name, stored.schema):
             graph = prepared(stored.graph)
-            return cls(stored, graph, describe(graph, fingerprint(stored.graph)))
+            network = describe(graph, fingerprint(stored.graph))
+        has_grids = any(tensor.grid and tensor.data is None for tensor in graph.tensors.values())
+        if (
+            stored.schema is TFLITE
+            and has_grids
+            and not any(each.is_float for each in network.constants.values() if each.size > 1)
+        ):
+            raise CalibrantError(
+                f"{stored.name} is already quantized. Give the float model, or judge this one with calibrant compare."
+            )
+        return cls(stored, graph, network)
 
     @property
     def name(self) -> str:

@@ -94,7 +94,9 @@ class LiteRtSession:
             self._shapes = shapes
         except (RuntimeError, ValueError) as error:
             remedy = "Check that the file is whole, and has only operators that LiteRT has built in."
-            if shapes != [tensor.shape for tensor in tensors]:
+            if "custom op" in str(error):
+                remedy = "Its weights can still be rounded: give --activations none, and no data."
+            elif shapes != [tensor.shape for tensor in tensors]:
                 remedy = "If it takes only the shapes that it was converted with, give those, or --batch-size 1."
             cause = printable(" ".join(str(error).split())).rstrip(".")
             raise CalibrantError(f"LiteRT cannot run {self._name} on {origin}: {cause}. {remedy}") from error

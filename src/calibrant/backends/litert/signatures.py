@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from calibrant.backends.litert.graph import Graph, SignatureDef
+from calibrant.backends.litert.graph import Graph, Operator, SignatureDef
 
 
 def _key_of(signature: SignatureDef) -> str:
@@ -24,6 +24,11 @@ def first_key(graph: Graph) -> str:
     return next((_key_of(signature) for signature in graph.signatures if signature.subgraph == 0), "subgraph 0")
 
 
+def entry_points(graph: Graph) -> dict[str, int]:
+    """The subgraph of each signature, by its name."""
+    return {first_key(graph): 0} | {key: each.subgraph for key, each in further_signatures(graph).items()}
+
+
 def reached_from(graph: Graph, *numbers: int) -> set[int]:
     """These subgraphs, and all that they call, directly or through others."""
     reached = set(numbers)
@@ -37,15 +42,34 @@ def reached_from(graph: Graph, *numbers: int) -> set[int]:
 
 def keeps_state(graph: Graph) -> bool:
     """Whether a call of the main subgraph leaves something behind for the next."""
-    main = graph.main.operators
-    at_each_call = (callee for operator in main if operator.code != "CALL_ONCE" for callee in operator.callees)
-    inner = (
-        operator for number in reached_from(graph, *at_each_call) for operator in graph.subgraphs[number].operators
-    )
     return any(
         operator.code == "ASSIGN_VARIABLE" or any(graph.tensors[name].is_variable for name in operator.inputs if name)
-        for operator in (*main, *inner)
+        for operator in _run_in_each_call(graph, 0)
     )
+
+
+def reading_from_others(graph: Graph) -> frozenset[str]:
+    """The signatures that read a variable in which another stores what it has made of its inputs."""
+    read = {}
+    written = {}
+    for key, number in entry_points(graph).items():
+        operators = _run_in_each_call(graph, number)
+        names = {operator.option("sharedName") for operator in operators if operator.code == "VAR_HANDLE"}
+        assigned = [graph.tensors[operator.inputs[1]] for operator in operators if operator.code == "ASSIGN_VARIABLE"]
+        if graph.subgraphs[number].inputs and any(value.data is None for value in assigned):
+            written[key] = names
+        if any(operator.code == "READ_VARIABLE" for operator in operators):
+            read[key] = names
+    return frozenset(key for key in read if any(read[key] & written[other] for other in written.keys() - {key}))
+
+
+def _run_in_each_call(graph: Graph, number: int) -> list[Operator]:
+    own = graph.subgraphs[number].operators
+    called = (callee for operator in own if operator.code != "CALL_ONCE" for callee in operator.callees)
+    return [
+        *own,
+        *(operator for callee in reached_from(graph, *called) for operator in graph.subgraphs[callee].operators),
+    ]
 
 
 def entered_by(graph: Graph, signature: SignatureDef) -> Graph:

@@ -62,6 +62,15 @@ class Constant:
         return math.prod(self.shape)
 
 
+@dataclass(frozen=True)
+class EntryPoint:
+    """One of a model's signatures."""
+
+    scope: int  # the graph that it starts in
+    scopes: frozenset[int]  # all that it runs
+    reads_from_others: bool  # a variable that another signature writes, so it cannot be observed by itself
+
+
 class _Consumers(dict[str, tuple[Op, ...]]):
     def __missing__(self, tensor: str) -> tuple[Op, ...]:
         return ()
@@ -80,8 +89,7 @@ class Network:
     constants: Mapping[str, Constant]
     fingerprint: str  # of the model as it was given
     adaptation: Adaptation = field(default_factory=Adaptation)  # what was then changed for its target
-    # If it has several entry points: for each the scope that it starts in, and then those that it calls.
-    signatures: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    signatures: Mapping[str, EntryPoint] = field(default_factory=dict)  # by name, if it has several
 
     @cached_property
     def producer(self) -> Mapping[str, Op]:

@@ -12,6 +12,7 @@ from functools import cache
 from calibrant.backends.model import Prepared
 from calibrant.core.algorithms.mixed_precision import widening_choices
 from calibrant.data import Batch
+from calibrant.errors import warn
 from calibrant.evaluate.accuracy import Accuracy
 from calibrant.evaluate.tasks.detection import Detection
 from calibrant.evaluate.verdict import Verdict
@@ -57,7 +58,14 @@ def rescued(
     if len(choices) < 2:
         return candidate
     index = first_passing(is_of_use, 1, len(choices) - 1)
-    return candidate if accuracy_of(index).verdict is Verdict.COLLAPSED else widened(index)
+    if accuracy_of(index).verdict is Verdict.COLLAPSED:
+        return candidate
+    moved = sum(choices[index].indices[unit] != start for unit, start in default.indices.items())
+    warn(
+        f"The model loses its answers on integers, so {moved} of its {len(default.indices)} layers compute in float. "
+        "For a device without float kernels, give --activations int8."
+    )
+    return widened(index)
 
 
 def _is_useless(accuracy: Accuracy) -> bool:

@@ -66,7 +66,11 @@ class _EachSignature(Verifier):
             accuracy=accuracy,
             outputs=accuracy.outputs,
             facts=(*facts, *first.facts),
-            job_findings=(*(each for part in parts.values() for each in part.job_findings), *self._not_run(parts)),
+            job_findings=(
+                *(each for part in parts.values() for each in part.job_findings),
+                *self._not_run(parts),
+                *self._not_run_together(),
+            ),
         )
 
     @cached_property
@@ -98,6 +102,11 @@ class _EachSignature(Verifier):
     def _joined(self, accuracies: Mapping[str, Accuracy]) -> Accuracy:
         first, *others = accuracies
         return replace(accuracies[first], others={self._name(key): accuracies[key] for key in others})
+
+    def _not_run_together(self) -> list[Finding]:
+        dependent = [key for key, entry in self._float.network.signatures.items() if entry.reads_from_others]
+        cause = f"the signatures {some_names(dependent)} read variables that others write, and were only run alone"
+        return [Finding(Verdict.UNMEASURED, cause, "Check them in the order that you call them.")] if dependent else []
 
     def _not_run(self, run: Mapping[str, Comparison]) -> list[Finding]:
         missing = [key for key in self._verifiers if key not in run]

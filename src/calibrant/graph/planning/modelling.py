@@ -101,11 +101,11 @@ class Modeller:
         layer = placed.layer
         matrix = layer.matrix()
         variance = np.ones((layer.groups, layer.columns))  # of the input that each column meets
-        given = self.estimates.of_input(layer)
-        if given and len(given.variance) == layer.input_channels:
-            variance = np.repeat(given.variance, layer.taps).reshape(layer.groups, -1)
-        elif given:
-            variance *= given.variance.mean()
+        given = self.estimates.input_variance(layer)
+        if given is not None and len(given) == layer.input_channels:
+            variance = np.repeat(given, layer.taps).reshape(layer.groups, -1)
+        elif given is not None:
+            variance *= given.mean()
         energy = channel_energy(matrix, variance.size, layer.groups)
         costs = self._output_sensitivity(layer, energy @ variance.ravel() + 1e-60)
         if transform:

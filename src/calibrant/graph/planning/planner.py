@@ -168,13 +168,17 @@ class Planner:
 
 
 def _without_data(network: Network, stats: Statistics) -> dict[str, Override]:
-    """The operators that only signatures without data run stay as they are."""
+    """What only signatures without data run stays as it is. One whose variables were never filled gets no ranges."""
     seen = {op.scope for op in network.ops if any(name in stats for name in (*op.inputs, *op.outputs))}
-    run = {scope for scopes in network.signatures.values() if not seen.isdisjoint(scopes) for scope in scopes}
+    run = {scope for entry in network.signatures.values() if seen & entry.scopes for scope in entry.scopes}
     overrides: dict[str, Override] = {}
-    for key, scopes in network.signatures.items():
+    for key, entry in network.signatures.items():
+        own = [op for op in network.ops if op.scope in entry.scopes]
+        if entry.reads_from_others:
+            override = Override({"activations": NONE}, f"the signature {key!r} reads a variable that another writes")
+            overrides |= {op.name: override for op in own if op.scope in run}
         override = Override({"exclude": True}, f"the signature {key!r} got no data")
-        overrides |= {op.name: override for op in network.ops if op.scope in scopes and op.scope not in run}
+        overrides |= {op.name: override for op in own if op.scope not in run}
     return overrides if run else {}
 
 

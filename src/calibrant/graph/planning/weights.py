@@ -23,6 +23,7 @@ from calibrant.graph.planning.target import Target
 
 # With fewer rows, rounding would fit the sample rather than the data.
 _FEWEST_ROWS = 64
+_FEWEST_ROWS_FOR_A_MEAN = 16  # which is all that the bias needs
 # The product of an input's scale and a weight's must stay well clear of float32's underflow.
 _SMALLEST_BIAS_SCALE = 1e-30
 
@@ -58,7 +59,8 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
         )
 
     matrix, bias = transformed_weights(layer, context)
-    rows = _transformed_rows(placed, context, sample)
+    few_rows = _transformed_rows(placed, context, sample)
+    rows = few_rows if sample and sample.sampled >= _FEWEST_ROWS else None
     scheme, partner = _safe_from_overflow(target, placed, placed.scheme)
     if (
         rows is not None
@@ -83,8 +85,8 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
         codes = grid.quantize(matrix)
         steps = ["nearest rounding"]
 
-    if rows is not None and corrects_bias:
-        correction = bias_correction(matrix, grid.dequantize(codes), rows.mean(axis=0), layer.groups)
+    if few_rows is not None and corrects_bias:
+        correction = bias_correction(matrix, grid.dequantize(codes), few_rows.mean(axis=0), layer.groups)
         bias = correction if bias is None else bias + correction
         steps.append("bias correction")
     mode = Mode.PER_ROW if context.per_row else placed.mode
@@ -143,7 +145,7 @@ def transformed_weights(layer: Layer, context: LayerContext) -> tuple[np.ndarray
 
 def _transformed_rows(placed: PlacedLayer, context: LayerContext, sample: ChannelStats | None) -> np.ndarray | None:
     """The sampled rows as the layer will see them, if it is to be tuned to them."""
-    if sample is None or sample.sampled < _FEWEST_ROWS or not placed.settings.is_auto:
+    if sample is None or sample.sampled < _FEWEST_ROWS_FOR_A_MEAN or not placed.settings.is_auto:
         return None
     if context.input_transform is None:
         return sample.rows()

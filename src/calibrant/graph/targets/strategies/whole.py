@@ -31,7 +31,7 @@ def quantize_whole(placement: Placement, target: Target, without_kernel: Collect
 
     kernels = [op for op in network.ops if _is_kernel_on_floats(network, op)]
     able = [op for op in kernels if op not in without_kernel and _can_be_integer(placement, target, op)]
-    entries = {0, *(scopes[0] for scopes in network.signatures.values())}
+    entries = {0, *(entry.scope for entry in network.signatures.values())}
     whole = entries - {op.scope for op in set(kernels).difference(able)}
     is_whole = 0 in whole
     integer = _chains(placement, able, integer_inputs, integer_outputs)
