@@ -135,24 +135,24 @@ def _row(name, folder):
     # As `compare` judges, but the float model is run once for all copies, and nothing is timed.
     source = load_model(subject.path)
     verifier = Verifier(source, as_target(backend_of(source).default_target(source)))
-    reference = verifier.reference(batches(Data(subject.feeds(0, subject.judged)), source.specs))
+    judge = verifier.reference(batches(Data(subject.feeds(0, subject.judged)), source.specs))
     path = folder / f"copy{subject.path.suffix}"
 
     harmless = []
     for write in filter(None, (copies.write, copies.write_reordered)):
         write(path)
-        harmless.append(reference.accuracy(load_model(path)).verdict.value)
+        harmless.append(judge(load_model(path)).verdict.value)
     counts = Counter()
     for weight in copies.weights:
         for kind, damage in DAMAGES.items():
             copies.write(path, weight, damage)
-            accuracy = reference.accuracy(load_model(path))
+            accuracy = judge(load_model(path))
             is_broken = bool(subject.is_broken(truth, run_model(path, fresh)))
             counts.update(copies=1, broken=is_broken, flattered=is_broken and accuracy.verdict == "close")
             cause = accuracy.findings[0].cause if accuracy.findings else ""
             print(name, weight, kind, "BROKEN" * is_broken, accuracy.verdict, cause, sep="; ", file=sys.stderr)
     figures = [counts["copies"], counts["broken"], counts["flattered"], len(harmless), harmless.count("collapsed")]
-    return [name, reference.task.name, *figures, harmless[0]]
+    return [name, judge(source).task.name, *figures, harmless[0]]
 
 
 def run(*names):

@@ -85,6 +85,30 @@ def test_both_steps_of_a_merged_decoder_are_the_models(tmp_path):
     assert sum(list(weight.dims) == [32, 64] for weight in weights) == 1
 
 
+def test_a_decoder_with_an_odd_head_size_takes_optimums_first_cache(tmp_path):
+    sizes = {"d_model": 32, "d_kv": 8, "num_heads": 3, "num_layers": 1, "d_ff": 64}
+    model = saved(
+        tmp_path,
+        transformers.T5ForConditionalGeneration(
+            transformers.T5Config(vocab_size=101, decoder_start_token_id=0, **sizes)
+        ),
+    )
+    decoder = session(open_folder(tmp_path).folder.graphs[GraphRole.DECODER_MERGED])
+    states = normal(1, 5, 32)
+    tokens = np.array([[0, 7]])
+    with torch.no_grad():
+        expected = model(encoder_outputs=(torch.tensor(states),), decoder_input_ids=torch.tensor(tokens)).logits.numpy()
+
+    given = {"encoder_hidden_states": states, "encoder_attention_mask": np.ones((1, 5), "i8")}
+    cache = {each.name: np.zeros((1, 3, 1, 32 // 3), "f") for each in decoder.get_inputs() if "past" in each.name}
+    for step in range(2):
+        outputs = named_outputs(
+            decoder, given | cache | {"input_ids": tokens[:, [step]], "use_cache_branch": [step > 0]}
+        )
+        np.testing.assert_allclose(outputs["logits"], expected[:, [step]], atol=1e-4)
+        cache = {name: outputs[name.replace("past_key_values", "present")] for name in cache}
+
+
 def shapes_of_samples(folder):
     found = find_folder(folder)
     samples = samples_for(load_pretrained(found)[0], found)

@@ -184,3 +184,12 @@ def test_auto_without_rows_names_the_option():
 def test_a_model_without_layers_says_so():
     with pytest.warns(CalibrantWarning, match="NOTHING WAS QUANTIZED"):
         calibrant.quantize(build("(float[N, 4] x) => (float[N, 4] y) { y = Tanh(x) }"), [normal(20, 4)])
+
+
+@pytest.mark.parametrize("content", ['{"phoneme_id_map": {"a": [1]}}', '{"token": "private"}', "no JSON"])
+def test_only_a_voices_config_goes_with_the_model(content, tmp_path):
+    onnx.save(mlp(), tmp_path / "voice.onnx")
+    (tmp_path / "voice.onnx.json").write_text(content)
+    calibrant.quantize(tmp_path / "voice.onnx", activations="none", output=tmp_path / "small.onnx")
+    copies = [file.read_text() for file in tmp_path.glob("small.onnx.json")]
+    assert copies == ([content] if "phoneme" in content else [])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from calibrant.backends.onnx.kernels import observed_kernels, predicted_kernels,
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.normalize import flattened
 from calibrant.backends.onnx.save import WeightFolder
-from calibrant.backends.onnx.session import ORT_NAME, Providers, Session
+from calibrant.backends.onnx.session import ORT_NAME, CompiledGraph, Providers, Session
 from calibrant.core.network.graph import Network
 from calibrant.data import Batch
 from calibrant.errors import CalibrantError
@@ -72,10 +73,11 @@ class OnnxRunnable:
         return {**batch.feed, **session.run(batch.feed, batch.record.origin)}
 
     def kernels(self, reasons: Mapping[str, str], batch: Batch | None) -> Audit:
-        if self.simulated:
-            return self.audit_of("predicted", predicted_kernels(self.network, reasons), reasons, batch)
-        kernels = observed_kernels(self.flattened, self.network, self.name, reasons, self.providers)
-        return self.audit_of("observed", kernels, reasons, batch)
+        if not self.simulated:
+            with suppress(CompiledGraph):
+                kernels = observed_kernels(self.flattened, self.network, self.name, reasons, self.providers)
+                return self.audit_of("observed", kernels, reasons, batch)
+        return self.audit_of("predicted", predicted_kernels(self.network, reasons), reasons, batch)
 
     def audit_of(
         self, fusion: str, kernels: list[NodeKernel], reasons: Mapping[str, str], batch: Batch | None

@@ -31,6 +31,10 @@ _LEVELS = {"none": "ORT_DISABLE_ALL", "extended": "ORT_ENABLE_EXTENDED", "all": 
 _POOL_STEP = 64 << 20  # the most bytes by which the pool grows beyond what is asked for
 
 
+class CompiledGraph(Exception):
+    """A provider has compiled the graph, as TensorRT's does, so it cannot be saved and looked at."""
+
+
 class Session:
     """A model that ONNX Runtime has loaded.
 
@@ -84,7 +88,10 @@ class Session:
             raise
         except Exception as error:  # the runtime's errors share no narrower base
             reason = str(error).replace(str(path), name)
+            if optimized_to and "compiled nodes" in reason:
+                raise CompiledGraph from error
             raise CalibrantError(f"ONNX Runtime cannot load {name}: {reason} Check it with onnx.checker.") from error
+        _check_started(chosen or (), self.raw.get_providers())
         self.outputs = [output.name for output in self.raw.get_outputs()]
         self._inputs = [given.name for given in self.raw.get_inputs()]
 
@@ -128,9 +135,22 @@ def release_pool() -> None:
 
 def _available(providers: Providers) -> list[Any]:
     chosen = [providers] if isinstance(providers, str) else list(providers or ["CPUExecutionProvider"])
-    for provider in chosen:
-        name = provider if isinstance(provider, str) else provider[0]
+    for name in map(_name_of, chosen):
         if name not in ort.get_available_providers():
             known = ", ".join(ort.get_available_providers())
             raise CalibrantError(f"This ONNX Runtime has no provider {name!r}. Choose from: {known}.")
     return chosen
+
+
+def _check_started(chosen: Sequence[Any], started: Sequence[str]) -> None:
+    """The runtime falls back to the CPU without an error."""
+    for name in map(_name_of, chosen):
+        if name not in started:
+            raise CalibrantError(
+                f"The provider {name} did not start, so the CPU would do its work. Check its device, driver and "
+                "libraries, or leave the provider out."
+            )
+
+
+def _name_of(provider: Any) -> str:
+    return provider if isinstance(provider, str) else provider[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from calibrant.backends.litert.backend import LITERT
@@ -13,9 +14,10 @@ from calibrant.errors import CalibrantError
 from calibrant.evaluate.runnable import Runnable
 from calibrant.graph.planning.target import Target
 from calibrant.graph.targets import TARGETS
-from calibrant.support.files import PathLike, suffix_of
+from calibrant.support.files import PathLike, atomic_write, read_json, suffix_of
 
 BACKENDS: tuple[Backend[Any], ...] = (ONNX, SEQ2SEQ, LITERT)
+_LARGEST_CONFIG = 16 << 20
 
 
 def backend_of(model: Any) -> Backend[Any]:
@@ -64,9 +66,25 @@ class OneFile:
     """The `JobOutput` of a model of one graph."""
 
     stored: Stored
+    voice_config: bytes | None = None  # Piper reads it from the model's path with ".json" added
 
     def in_memory(self) -> Any:
         return file_backend_of(self.stored).in_memory(self.stored)
 
     def save(self, path: PathLike) -> None:
         file_backend_of(self.stored).save(self.stored, path)
+        if self.voice_config is not None:
+            with atomic_write(f"{path}.json") as temporary:
+                temporary.write_bytes(self.voice_config)
+
+
+def voice_config_of(source: Stored) -> bytes | None:
+    """The config beside a Piper voice. Any other file of that name is not the model's to pass on."""
+    file = Path(f"{source.files[0]}.json") if source.files else None
+    if file is None or not file.is_file():
+        return None
+    try:
+        config = read_json(file, _LARGEST_CONFIG)
+    except CalibrantError:
+        return None
+    return file.read_bytes() if isinstance(config, dict) and "phoneme_id_map" in config else None

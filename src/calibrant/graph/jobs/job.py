@@ -22,7 +22,7 @@ from calibrant.evaluate.verdict import Finding, Verdict, samples_needed
 from calibrant.flow.overwriting import protect_inputs
 from calibrant.flow.result import Result
 from calibrant.graph.jobs.adapting import adaptation_for
-from calibrant.graph.jobs.backend import OneFile, backend_of, check_target
+from calibrant.graph.jobs.backend import OneFile, backend_of, check_target, voice_config_of
 from calibrant.graph.jobs.collect import Compute
 from calibrant.graph.jobs.evidence import Evidence
 from calibrant.graph.jobs.folders import as_folder, check_folder_output
@@ -221,7 +221,8 @@ class Job:
         inputs = [*source.stored.files, *self.protected]
         summaries = [describe_reading(data, opened.model.inputs) for data in (source.data, source.evaluation) if data]
         read = [summary for summary in summaries if summary is not None]
-        result = Result(candidate.plan, stats, comparison, budget_met, OneFile(candidate.model), inputs, read)
+        output = OneFile(candidate.model, voice_config_of(source.stored))
+        result = Result(candidate.plan, stats, comparison, budget_met, output, inputs, read)
         if isinstance(candidate.model, Seq2Seq):
             return as_seq2seq_folder(result, candidate.model)
         if source.folder:

@@ -214,6 +214,8 @@ def _operand_plan(
 def _table_plan(
     placement: Placement, name: str, layers: Sequence[LayerPlan], contexts: Mapping[str, LayerContext]
 ) -> TablePlan:
+    if scheme := placement.narrow_tables.get(name):
+        return rounded_table(name, placement.network.constants[name].read(), scheme)
     if tied := placement.tied_layer(name):
         head = next(layer for layer in layers if layer.name == tied.name)
         if shared := shared_table(name, head, contexts[tied.name]):

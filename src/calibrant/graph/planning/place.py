@@ -13,7 +13,8 @@ from calibrant.core.recipes.settings import DYNAMIC, NONE
 from calibrant.graph.planning.entries import FLOAT_EDGES, EdgeTypes, Mode
 from calibrant.graph.planning.matching import OperatorRequest, match_rules, overridden
 from calibrant.graph.planning.placement import Defect, FloatOperator, Operand, PlacedLayer, Placement, Quantizers
-from calibrant.graph.planning.schemes import activation_format, weight_scheme
+from calibrant.graph.planning.schemes import activation_format, block_size_of, weight_scheme
+from calibrant.graph.planning.tables import narrow_table_scheme
 from calibrant.graph.planning.target import Target
 
 # A table with a smaller share of the weights saves too little size to be worth its error.
@@ -54,11 +55,13 @@ def place(
     others = [op for op in network.ops if op.name not in placed]
     reasons = {op: _why_no_layer(network, op) or target.why_float(network, op) for op in others}
     reasons |= {operand.slot.op: "its weights are stored as int8, but it computes in float" for operand in stored}
+    tables = _tables(placement) if target.gathers_integers else {}
     return replace(
         placement,
         quantizers=Quantizers(quantizers, [*quantizers.operands, *stored]),
         views={tensor: view for tensor, view in views.items() if view},
-        tables=_tables(placement) if target.gathers_integers else {},
+        tables=tables,
+        narrow_tables=_narrow_tables(tables, requests, target) if target.gathers_blocks else {},
         left_float=tuple(FloatOperator(op, reason) for op, reason in reasons.items() if reason),
     )
 
@@ -118,6 +121,19 @@ def _tables(placement: Placement) -> dict[str, tuple[Op, ...]]:
         if gathers and floats_can_go and all(_gathers_integer_rows(placement, op) for op in gathers):
             tables[name] = gathers
     return tables
+
+
+def _narrow_tables(
+    tables: Mapping[str, tuple[Op, ...]], requests: Mapping[str, OperatorRequest], target: Target
+) -> dict[str, Scheme]:
+    """Only a rule or a budget gives a table 4 bits. The recipe's own `weights` are meant for layers."""
+    schemes = {}
+    for name, gathers in tables.items():
+        request = requests[gathers[0].name]
+        is_its_own = request.is_overridden or (request.rule is not None and "weights" in request.rule.changes)
+        if is_its_own and request.settings.weights == "int4":
+            schemes[name] = narrow_table_scheme(block_size_of(request.settings, target))
+    return schemes
 
 
 def _gathers_integer_rows(placement: Placement, gather: Op) -> bool:

@@ -147,6 +147,7 @@ class Placement:
     quantizers: Quantizers = field(default_factory=Quantizers)
     views: Mapping[str, View] = field(default_factory=dict)  # of the quantized tensors whose channel axis is certain
     tables: Mapping[str, tuple[Op, ...]] = field(default_factory=dict)  # embedding tables, and their Gathers
+    narrow_tables: Mapping[str, Scheme] = field(default_factory=dict)  # those of them that get 4 bits
     left_float: tuple[FloatOperator, ...] = ()
 
     def shares_weight(self, placed: PlacedLayer) -> bool:

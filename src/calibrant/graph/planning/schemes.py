@@ -61,9 +61,8 @@ def weight_scheme(layer: Layer, settings: Settings, target: Target) -> Scheme:
         granularity = "channel"
 
     block_size = settings.block_size or target.block_sizes[0]
-    if granularity == "block" and block_size not in target.block_sizes:
-        sizes = ", ".join(map(str, sorted(target.block_sizes)))
-        raise CalibrantError(f"{target.name} has no kernel for blocks of {block_size}. Choose from: {sizes}.")
+    if granularity == "block":
+        block_size = block_size_of(settings, target)
 
     # With only 16 codes, a zero point is worth its cost, and no code can be spared.
     has_codes_to_spare = number.signed and number.bits >= 8
@@ -76,6 +75,14 @@ def weight_scheme(layer: Layer, settings: Settings, target: Target) -> Scheme:
         narrow=symmetric and has_codes_to_spare and not number.is_float,
         reduce_range=bool(settings.reduce_range) and number.bits == 8,
     )
+
+
+def block_size_of(settings: Settings, target: Target) -> int:
+    block_size = settings.block_size or target.block_sizes[0]
+    if block_size not in target.block_sizes:
+        sizes = ", ".join(map(str, sorted(target.block_sizes)))
+        raise CalibrantError(f"{target.name} has no kernel for blocks of {block_size}. Choose from: {sizes}.")
+    return block_size
 
 
 def _can_pair(weights: str, activations: str, target: Target) -> bool:

@@ -18,13 +18,14 @@ from calibrant.graph.planning.groups import Group
 from calibrant.graph.planning.modelling import Modeller
 from calibrant.graph.planning.placement import ActivationQuantizer, PlacedLayer, Placement
 from calibrant.graph.planning.schemes import activation_format, weight_scheme
-from calibrant.graph.planning.tables import TABLE_SCHEME
+from calibrant.graph.planning.tables import TABLE_SCHEME, narrow_table_scheme
 from calibrant.graph.planning.target import Target
 from calibrant.support.parallel import parallel_map
 
 _FLOAT = {"exclude": True}
 _INT4 = {"weights": "int4", "activations": NONE}
 _LEVELS_OF_A_BYTE = 255
+_BYTES_BESIDE_A_BLOCK = 4.5  # its scale and its zero point
 
 
 def build_table(
@@ -39,7 +40,7 @@ def build_table(
         return _layer_unit(modeller, target, clock, placed, inputs.get(placed.name), narrow)
 
     units = _joined_by_weight(quantized, parallel_map(layer_unit, quantized))
-    units += [_table_unit(modeller, name, gathers) for name, gathers in placement.tables.items()]
+    units += [_table_unit(modeller, target, name, gathers, narrow) for name, gathers in placement.tables.items()]
     unit_of = {operator: unit.name for unit in units for operator in unit.operators}
     roundings = [
         ActivationError(rounding.error, frozenset(unit_of[layer] for layer in rounding.units))
@@ -141,11 +142,25 @@ def _size(placed: PlacedLayer, scheme: Scheme) -> float:
     return layer.size * code_bytes + scales * (4 + code_bytes)
 
 
-def _table_unit(modeller: Modeller, name: str, gathers: Sequence[Op]) -> Unit:
-    table = modeller.placement.network.constants[name]
+def _table_unit(modeller: Modeller, target: Target, name: str, gathers: Sequence[Op], narrow: bool) -> Unit:
+    """A table that shares its codes with a head would grow if it got others."""
+    placement = modeller.placement
+    table = placement.network.constants[name]
+
+    def in_blocks(scheme: Scheme, changes: Mapping[str, Any]) -> Precision:
+        rows, columns = table.shape
+        size = table.size / 2 + rows * math.ceil(columns / scheme.block_size) * _BYTES_BESIDE_A_BLOCK
+        return Precision("int4 weights", changes, modeller.table_error(table, gathers, scheme), size)
+
     rounded = Precision("int8", {}, modeller.table_error(table, gathers, TABLE_SCHEME), table.size)
+    narrower = []
+    if ruled := placement.narrow_tables.get(name):
+        rounded = in_blocks(ruled, {})
+    elif narrow and target.gathers_blocks and not placement.tied_layer(name):
+        block_size = target.block_sizes[0]
+        narrower.append(in_blocks(narrow_table_scheme(block_size), {"weights": "int4", "block_size": block_size}))
     exact = Precision("float", _FLOAT, 0.0, 4 * table.size, is_float=True)
-    return Unit(name, tuple(op.name for op in gathers), (rounded, exact), start=0, is_layer=False)
+    return Unit(name, tuple(op.name for op in gathers), (*narrower, rounded, exact), len(narrower), is_layer=False)
 
 
 def _static_roundings(placement: Placement, chosen: Sequence[tuple[Group, RangeOption]]) -> Iterator[ActivationError]:

@@ -103,6 +103,7 @@ class Target:
     quantizes_conv_outputs: bool = False  # an integer convolution must round its output too
     needs_every_range: bool = False  # a tensor gets a quantizer even if it was always zero
     gathers_integers: bool = False  # so that embedding tables can be quantized
+    gathers_blocks: bool = False  # also from 4-bit blocks
     stored_only: frozenset[str] = frozenset()  # operators that compute in float, from weights stored as int8
 
     # Biases. `bias_type` gives the integer type, or None for a float bias.

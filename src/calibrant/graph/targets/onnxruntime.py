@@ -24,6 +24,7 @@ ONNXRUNTIME = Target(
     saturates=True,
     quantizes_conv_outputs=True,
     gathers_integers=True,
+    gathers_blocks=True,
     stored_only=frozenset(RECURRENT),
     bias_type=int32_where_joined,
     largest_bias_code=LARGEST_INT32_BIAS,

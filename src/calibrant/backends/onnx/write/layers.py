@@ -1,6 +1,7 @@
 """Writes a layer's weight and bias, or an embedding table, as plain Q/DQ."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import BIAS_INDEX, Layer
 from calibrant.core.numerics import Grid, Scheme
 from calibrant.graph.planning.entries import LayerPlan, Mode, TablePlan
+
+_RUNTIMES_OWN = "com.microsoft"
 
 
 class _StoredMatrix(NamedTuple):
@@ -70,20 +73,41 @@ class LayerWriter:
         """Only the rows that are gathered get dequantized."""
         editor = self.editor
         codes, grid = self._table_codes(table)
-        scales = editor.constant(f"{table.name}_row_scale", grid.scale.reshape(-1, 1))
+        if grid.scheme.granularity == "block":
+            gather = partial(self._gather_blocks, codes, editor.parameters(table.name, grid), grid.scheme.block_size)
+        else:
+            gather = partial(
+                self._gather_rows, codes, editor.constant(f"{table.name}_row_scale", grid.scale.reshape(-1, 1))
+            )
         gain = None if table.gain is None else editor.constant(f"{table.name}_gain", table.gain)
         for node, index in editor.values[table.name].uses():
             if not is_op(node, "Gather") or index != 0:
                 continue
             name = str(node.outputs[0].name)
-            row_numbers = node.inputs[1]
-            row_codes = editor.add(node, "Gather", [codes, row_numbers], f"{name}_codes")
-            steps = editor.add(node, "Cast", [row_codes], f"{name}_steps", to=ir.DataType.FLOAT)
-            row_scales = editor.add(node, "Gather", [scales, row_numbers], f"{name}_scale")
-            rows = editor.add(node, "Mul", [steps, row_scales], f"{name}_rows")
+            rows = gather(node, name)
             if gain is not None:
                 rows = editor.add(node, "Mul", [rows, gain], f"{name}_scaled")
             editor.take_over(node.outputs[0], rows, "_float")
+
+    def _gather_rows(self, codes: ir.Value, scales: ir.Value, node: ir.Node, name: str) -> ir.Value:
+        editor = self.editor
+        row_numbers = node.inputs[1]
+        row_codes = editor.add(node, "Gather", [codes, row_numbers], f"{name}_codes")
+        steps = editor.add(node, "Cast", [row_codes], f"{name}_steps", to=ir.DataType.FLOAT)
+        row_scales = editor.add(node, "Gather", [scales, row_numbers], f"{name}_scale")
+        return editor.add(node, "Mul", [steps, row_scales], f"{name}_rows")
+
+    def _gather_blocks(
+        self, codes: ir.Value, parameters: list[ir.Value], block_size: int, node: ir.Node, name: str
+    ) -> ir.Value:
+        """No standard operator gathers 4-bit codes."""
+        inputs = [codes, node.inputs[1], *parameters]
+        rows = self.editor.add(node, "GatherBlockQuantized", inputs, f"{name}_rows", block_size=block_size)
+        kernel = rows.producer()
+        assert kernel is not None
+        kernel.domain = _RUNTIMES_OWN
+        self.editor.model.opset_imports.setdefault(_RUNTIMES_OWN, 1)
+        return rows
 
     def _table_codes(self, table: TablePlan) -> tuple[ir.Value, Grid]:
         editor = self.editor

@@ -14,6 +14,7 @@ from calibrant.backends.onnx.write.activations import write_activations
 from calibrant.backends.onnx.write.attention import streamline_attention
 from calibrant.backends.onnx.write.early import quantize_early
 from calibrant.backends.onnx.write.float_layers import shield_float_layers
+from calibrant.backends.onnx.write.integer_pads import pad_codes
 from calibrant.backends.onnx.write.layers import LayerWriter
 from calibrant.backends.onnx.write.ort_fusion import OrtLayerWriter
 from calibrant.backends.onnx.write.qdq import QdqEditor
@@ -51,6 +52,8 @@ def write_plan(model: ir.Model, network: Network, plan: Plan, target: Target) ->
     for table in plan.tables:
         writer.write_table(table)
     writer.finish()
+    if target.runs_on_onnxruntime:
+        pad_codes(editor)
     for name in plan.adaptation.rewrites:
         if name in LATE_REWRITES:
             LATE_REWRITES[name](editor)

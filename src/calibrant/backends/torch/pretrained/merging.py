@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -16,6 +18,7 @@ def merge_decoders(first_step: ir.Model, later_step: ir.Model) -> ir.Model:
     later = later_step.graph
     # The first step's come last, and so count: only there may `input_ids` hold several tokens.
     inputs = {value.name: _declared_like(value) for value in (*later.inputs, *first.inputs)}
+    _free_odd_head_sizes(inputs)
     outputs = [_declared_like(value) for value in first.outputs]
     of_later = {value.name: value for value in later.outputs}
     later.outputs[:] = [of_later.get(value.name) or _placeholder(later, value) for value in first.outputs]
@@ -57,6 +60,18 @@ def _declared_like(value: ir.Value) -> ir.Value:
     elif name.startswith("present."):
         shape[_LENGTH_AXIS] = "past_decoder_sequence_length + decoder_sequence_length"
     return ir.Value(name=name, type=value.type, shape=ir.Shape(shape))
+
+
+def _free_odd_head_sizes(inputs: Mapping[str | None, ir.Value]) -> None:
+    """optimum's first cache has the model's width divided by its heads, which is not flan-t5-small's head size."""
+    states = inputs["encoder_hidden_states"].shape
+    assert states is not None
+    for name, value in inputs.items():
+        if str(name).startswith("past_key_values.") and value.shape is not None:
+            batch, heads, length, head_size = value.shape
+            assert isinstance(heads, int) and isinstance(states[-1], int)
+            if head_size != states[-1] // heads:
+                value.shape = ir.Shape([batch, heads, length, "head_size"])
 
 
 def _placeholder(branch: ir.Graph, output: ir.Value) -> ir.Value:

@@ -69,7 +69,8 @@ def _carries_integers(placement: Placement, target: Target, op: Op) -> bool:
 
 
 def _keeps_grid(target: Target, op: Op) -> bool:
-    return op.kind in target.keeps_grid or op.picks_nearest
+    repeats_values = op.kind == "Pad" and op.attributes.get("mode", "constant") != "constant"
+    return op.kind in target.keeps_grid or op.picks_nearest or repeats_values
 
 
 def _is_part_of_a_gate(network: Network, target: Target, op: Op) -> bool:
