@@ -93,7 +93,8 @@ def test_a_decoder_with_an_odd_head_size_takes_optimums_first_cache(tmp_path):
             transformers.T5Config(vocab_size=101, decoder_start_token_id=0, **sizes)
         ),
     )
-    decoder = session(open_folder(tmp_path).folder.graphs[GraphRole.DECODER_MERGED])
+    folder = open_folder(tmp_path).folder
+    decoder = session(folder.graphs[GraphRole.DECODER_MERGED])
     states = normal(1, 5, 32)
     tokens = np.array([[0, 7]])
     with torch.no_grad():
