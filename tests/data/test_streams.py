@@ -1,5 +1,7 @@
 """Models that hand their state in and out, and the data that they get."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -74,6 +76,16 @@ def test_the_quantized_model_is_verified_on_its_own_state():
     assert comparison.outputs[0].cosine == pytest.approx(
         want @ got / np.linalg.norm(want) / np.linalg.norm(got), abs=1e-8
     )
+
+
+def test_streams_give_the_same_statistics_on_an_executor(tmp_path):
+    for index in range(4):
+        np.save(tmp_path / f"{index}.npy", normal(30, 16, seed=index))
+    here = calibrant.calibrate(leaky_sum(), tmp_path)
+    with ThreadPoolExecutor(2) as executor:
+        there = calibrant.calibrate(leaky_sum(), tmp_path, executor=executor)
+    assert here["state"].count == 4 * 30 * 16
+    assert (there["state"].max_val, there["state"].count) == (here["state"].max_val, here["state"].count)
 
 
 def test_files_with_several_calls_are_recordings_and_single_calls_follow_each_other(tmp_path):

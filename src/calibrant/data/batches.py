@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
@@ -16,8 +16,7 @@ from calibrant.data.cutting import Rows, cut_whole_set, in_batches, rows_of
 from calibrant.data.decoder import derived_inputs, derived_names, with_declared_caches
 from calibrant.data.drawing import draw, drawn_positions
 from calibrant.data.item import MAX_BATCH_BYTES, Item
-from calibrant.data.label_values import class_names, plain_label
-from calibrant.data.labels import LabelsInOrder, open_labels
+from calibrant.data.labelling import Labeller
 from calibrant.data.matching import inputs_of, labels_of
 from calibrant.data.model_config import ModelConfig, read_model_config
 from calibrant.data.options import Data, LabelSource, label_source
@@ -97,7 +96,7 @@ class _Reader:
             raise CalibrantError(
                 f"The model fixes its batch size at {self._fixed_size}. Leave out the batch size {data.batch_size}."
             )
-        self._labeller = _Labeller(data, self._specs, lambda: _parts(self._items(data), data, self._specs))
+        self._labeller = Labeller(data, self._specs, lambda: _parts(self._items(data), data, self._specs))
 
     def unread(self, data: Data) -> Iterator[_Unread]:
         """`data` is the reader's own, or a fork of it."""
@@ -206,57 +205,6 @@ def _parts(own: Iterable[Item], data: Data, specs: Sequence[InputSpec]) -> Itera
                 yield from cut_whole_set(rows, specs)
             else:
                 yield rows
-
-
-class _Labeller:
-    """Gives the samples of a batch their labels, from `Data.labels` or from the data itself."""
-
-    def __init__(self, data: Data, specs: Sequence[InputSpec], parts: Callable[[], Iterator[Rows]]) -> None:
-        self._data = data
-        self._parts = parts
-        self._given = open_labels(data, specs)
-        if isinstance(self._given, LabelsInOrder) and can_be_read_again(data):
-            # Labels that are out of step are better found before the work, which may not read to the end.
-            self.check_count(sum(rows.count for rows in parts()))
-
-    def samples(self, group: Sequence[Rows], first_index: int) -> tuple[Sample, ...]:
-        samples = [sample for rows in group for sample in self._with_own_labels(rows)]
-        if self._given is not None:
-            return tuple(self._given.attach(sample, index) for index, sample in enumerate(samples, first_index))
-        return tuple(self._with_classes(sample) for sample in samples)
-
-    def check_count(self, sample_count: int) -> None:
-        if sample_count and isinstance(self._given, LabelsInOrder):
-            self._given.check_count(sample_count)
-
-    def _with_own_labels(self, rows: Rows) -> list[Sample]:
-        samples = [rows.sample(row) for row in range(rows.count)]
-        if rows.labels is None:
-            return samples
-        try:
-            labels = [plain_label(label) for label in rows.labels.whole()]
-        except CalibrantError:
-            if self._data.labels is None:
-                return samples  # pickled, for instance, and nobody asked for them
-            raise
-        return [replace(sample, label=label) for sample, label in zip(samples, labels, strict=True)]
-
-    def _with_classes(self, sample: Sample) -> Sample:
-        if isinstance(sample.label, str) and not sample.classes:
-            return replace(sample, classes=self._own_classes)
-        return sample
-
-    @cached_property
-    def _own_classes(self) -> tuple[str, ...]:
-        if not can_be_read_again(self._data):
-            return ()
-        parts = self._parts()
-        try:
-            return class_names(sample.label for rows in parts for sample in self._with_own_labels(rows))
-        except CalibrantError:
-            if self._data.labels is not None:
-                raise
-            return ()  # the faulty file is reported if the reading gets that far
 
 
 def _origin(parts: Sequence[Rows] | Sequence[Call]) -> str:
