@@ -64,7 +64,7 @@ def test_signatures_metadata_and_attached_files_are_kept(tmp_path):
 
 def test_joined_names_are_cut_unless_a_report_needs_them(tmp_path):
     net = Net()
-    wave = net.op("SIN", net.input(1, 6, 6, 3), name="sine;and;more")
+    wave = net.op("SIN", net.input(1, 6, 6, 3), name="model/sine;and;more")
     net.gives(net.op("SIN", net.conv(net.op("COS", wave), 4, name="layer;bias")))
     content = calibrant.quantize(net.save(tmp_path), net.feeds(), verify=False).model
     assert {"sine", "layer;bias"} <= {op.outputs[0].name for op in operators(content)}
