@@ -129,7 +129,8 @@ def test_the_runtimes_print_nothing_beside_the_json_and_report_to_nobody(case):
         main(sys.argv[1:])
     """
     arguments = ["quantize", case.model, "--data", case.data, "--target", "qnn", "-o", case.out, "--json"]
-    environment = {key: value for key, value in os.environ.items() if key != "OPENVINO_TELEMETRY_OPTOUT"}
+    unset = ("OPENVINO_TELEMETRY_OPTOUT", "PYTHONUNBUFFERED")
+    environment = {key: value for key, value in os.environ.items() if key not in unset}
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     assert strict_json(done.stdout)["runtime"]["execution"] == "simulator"

@@ -14,6 +14,7 @@ from calibrant.evaluate.comparison import Comparison
 from calibrant.evaluate.runnable import Run
 from calibrant.evaluate.verdict import Finding, Verdict
 from calibrant.evaluate.wording import describe_agreement
+from calibrant.graph.jobs.backend import as_given
 from calibrant.graph.jobs.verification import Judge, Verifier
 from calibrant.graph.planning.target import Target
 
@@ -104,7 +105,7 @@ class _EachSignature(Verifier):
         return replace(accuracies[first], others={self._name(key): accuracies[key] for key in others})
 
     def _not_run_together(self) -> list[Finding]:
-        dependent = [key for key, entry in self._float.network.signatures.items() if entry.reads_from_others]
+        dependent = [key for key, entry in as_given(self.source).network.signatures.items() if entry.reads_from_others]
         cause = f"the signatures {some_names(dependent)} read variables that others write, and were only run alone"
         return [Finding(Verdict.UNMEASURED, cause, "Check them in the order that you call them.")] if dependent else []
 

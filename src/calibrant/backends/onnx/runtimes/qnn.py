@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import re
@@ -159,5 +160,7 @@ def _silenced_output() -> Iterator[None]:
             os.dup2(nowhere.fileno(), _STANDARD_OUTPUT)
         yield
     finally:
+        # C buffers what goes to a pipe, and would print it when the process ends.
+        ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)
         os.dup2(original, _STANDARD_OUTPUT)
         os.close(original)
