@@ -9,6 +9,7 @@ import pytest
 
 import calibrant
 from tests.backends.litert.building import (
+    KERNELS,
     RELU,
     RELU_N1_TO_1,
     Net,
@@ -18,6 +19,7 @@ from tests.backends.litert.building import (
     packed,
     ring_buffer,
     run,
+    schema,
     unpacked,
     with_lstm,
     worst_sqnr,
@@ -76,6 +78,24 @@ def test_a_stream_is_as_accurate_on_micro(make, activations, micro, tmp_path):
     assert decibels(want, there) > max(decibels(want, here) - 1, 25)
 
 
+@pytest.mark.parametrize("use", ["affine weight", "table", "scales along the inputs"])
+def test_another_tools_dequantize_keeps_its_values(use, tmp_path):
+    net = Net()
+    stored = net.constant((30 * net.random(16, 16)).clip(-127, 127).astype(np.int8))
+    net.graph.tensors[stored].quantization = schema.QuantizationParametersT(
+        scale=np.geomspace(0.001, 0.02, 16).astype(np.float32),
+        zeroPoint=np.full(16, 40 if use == "affine weight" else 0, np.int64),
+        quantizedDimension=int(use == "scales along the inputs"),
+    )
+    floats = net.op("DEQUANTIZE", stored)
+    x = net.dense(net.input(16, 16), 16)
+    path = net.gives(net.mul(floats, x) if use == "table" else net.dense(x, 16, weight=floats)).save(tmp_path)
+    content = calibrant.quantize(path, activations="none").model
+    feeds = net.feeds()
+    outputs = (run(each, feeds, KERNELS.BUILTIN_REF)[0] for each in (path.read_bytes(), content))
+    assert decibels(*outputs) > 35
+
+
 def test_a_bias_that_dwarfs_its_weights_is_added_after_their_scale(tmp_path):
     net = Net()
     weight = net.random(4, 3, 3, 3)
@@ -119,8 +139,9 @@ def test_a_file_that_micro_gets_wrong_is_not_called_close(micro, tmp_path):
     other = Net()
     scales = np.abs(weight).max(axis=1) / 127
     stored = other.constant(np.rint(weight / scales[:, None]).astype(np.int8))
-    parameters = type(unpacked(calibrant.quantize(path, net.feeds()).model).subgraphs[0].tensors[1].quantization)
-    other.graph.tensors[stored].quantization = parameters(scale=scales, zeroPoint=np.zeros(8, np.int64))
+    other.graph.tensors[stored].quantization = schema.QuantizationParametersT(
+        scale=scales, zeroPoint=np.zeros(8, np.int64)
+    )
     other.gives(other.dense(other.input(1, 16), 8, bias=False, weight=other.op("DEQUANTIZE", stored), name="y"))
     (tmp_path / "other.tflite").write_bytes(packed(other.model))
 

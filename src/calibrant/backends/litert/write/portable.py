@@ -9,7 +9,7 @@ import numpy as np
 from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.fusing import fused
 from calibrant.backends.litert.graph import Graph, Operator, Options, Quantization, Subgraph, Tensor
-from calibrant.backends.litert.layouts import CLIPS, UNSCALED, WEIGHT_INDEX, file_position
+from calibrant.backends.litert.layouts import CLIPS, UNSCALED, WEIGHT_INDEX, WEIGHT_LAYOUTS, file_position
 from calibrant.core.network.layers import BIAS_INDEX
 
 _LARGEST_INNER_BIAS = 1e4  # a GPU computes in float16, which ends at 65,504
@@ -32,7 +32,7 @@ def _with_one_scale_in_each_dequantize(graph: Graph) -> Graph:
         gains: dict[str, np.ndarray] = {}  # by dequantized weight
         for operator in subgraph.operators:
             codes = graph.tensors[operator.inputs[0]] if operator.code == "DEQUANTIZE" else None
-            if codes and codes.quantization and codes.quantization.scale.size > 1:
+            if codes and codes.quantization and _scales_output_channels(subgraph, operator, codes.quantization):
                 scales = codes.quantization.scale
                 common = np.median(scales, keepdims=True)
                 gains[operator.outputs[0]] = scales / common
@@ -45,6 +45,24 @@ def _with_one_scale_in_each_dequantize(graph: Graph) -> Graph:
                 editor.append(operator)
 
     return editor.rebuilt(build)
+
+
+def _scales_output_channels(subgraph: Subgraph, dequantize: Operator, quantization: Quantization) -> bool:
+    """Whether it gives only layers their weight, with a scale for each output and no zero point.
+
+    Calibrant's own do. One that the model came with may not, and then stays as it is.
+    """
+    (floats,) = dequantize.outputs
+    if quantization.scale.size < 2 or quantization.zero_point.any() or floats in subgraph.outputs:
+        return False
+    return all(
+        operator.code in WEIGHT_LAYOUTS
+        and WEIGHT_LAYOUTS[operator.code].output_axis == quantization.axis
+        and position == WEIGHT_INDEX
+        for operator in subgraph.operators
+        for position, name in enumerate(operator.inputs)
+        if name == floats
+    )
 
 
 def _append_with_gain(editor: LiteRtEditor, layer: Operator, gain: np.ndarray) -> None:
