@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from benchmarks.scores import overlap
+
 THRESHOLD = 0.5
 SAME_FACE = 0.5  # the overlap from which two models have found the same face
 SUPPRESSED = 0.3
@@ -13,7 +15,7 @@ def faces_kept(want, got):
     """The share of the float model's faces that the other finds too. Each is (offsets, logits)."""
     found = []
     for before, after in zip(_faces(*want), _faces(*got), strict=True):
-        found += [any(_overlap(face, other) >= SAME_FACE for other in after) for face in before]
+        found += [any(overlap(face, other) >= SAME_FACE for other in after) for face in before]
     return float(np.mean(found))
 
 
@@ -27,11 +29,6 @@ def _faces(offsets, logits):
         boxes = np.hstack([centres - halves, centres + halves])
         kept = []
         for index in np.argsort(-image_logits)[: np.sum(image_logits > np.log(THRESHOLD / (1 - THRESHOLD)))]:
-            if all(_overlap(boxes[index], other) < SUPPRESSED for other in kept):
+            if all(overlap(boxes[index], other) < SUPPRESSED for other in kept):
                 kept.append(boxes[index])
         yield kept
-
-
-def _overlap(first, second):
-    common = np.prod(np.maximum(np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]), 0))
-    return common / (np.prod(first[2:] - first[:2]) + np.prod(second[2:] - second[:2]) - common)

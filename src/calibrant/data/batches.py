@@ -81,7 +81,7 @@ def batches(
 
 
 class _Reader:
-    """Of the batches for one signature."""
+    """Reads the batches that are meant for one signature."""
 
     def __init__(
         self, data: Data, signatures: Mapping[str, Sequence[InputSpec]], key: str, config: ModelConfig
@@ -99,7 +99,7 @@ class _Reader:
         self._labeller = Labeller(data, self._specs, lambda: _parts(self._items(data), data, self._specs))
 
     def unread(self, data: Data) -> Iterator[_Unread]:
-        """`data` is the reader's own, or a fork of it."""
+        """A loader for each batch. `data` is the reader's own, or a fork of it."""
         own = self._items(data)
         first = next(own, None)
         if first is None:

@@ -17,7 +17,7 @@ from calibrant.errors import CalibrantError
 
 
 class Labeller:
-    """`parts` reads all of the data's rows again, to count them or to find their classes."""
+    """Labels samples. `parts` reads the data's rows again, to count them or to find their classes."""
 
     def __init__(self, data: Data, specs: Sequence[InputSpec], parts: Callable[[], Iterator[Rows]]) -> None:
         self._data = data

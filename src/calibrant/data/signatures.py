@@ -18,12 +18,14 @@ def by_signature(specs: Sequence[InputSpec]) -> dict[str, list[InputSpec]]:
 
 
 def signatures_for(item: Item, signatures: Mapping[str, Sequence[InputSpec]]) -> list[str]:
-    """All whose inputs it holds, by name and shape. Arrays without names are for the first.
+    """The signatures whose inputs the item holds, by name and shape. Arrays without names are for the first.
 
-    What fits none goes to the first that it has the names of, which then says what is wrong with it.
+    An item that fits none goes to the first whose names it has, so that reading it there raises a clear error.
     """
+    if len(signatures) == 1:
+        return [""]
     arrays = item.arrays[0] if item.arrays and not isinstance(item.arrays, Mapping) else item.arrays
-    if len(signatures) == 1 or not isinstance(arrays, Mapping):
+    if not isinstance(arrays, Mapping):
         return [""]
     named = [key for key, specs in signatures.items() if arrays.keys() >= set(required_names(specs))]
     return [key for key in named if _fits(item, signatures[key])] or named[:1] or [""]

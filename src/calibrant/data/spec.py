@@ -10,9 +10,14 @@ from calibrant.errors import CalibrantError
 Feed = dict[str, np.ndarray]
 
 
+def batch_rows(feed: Feed) -> int:
+    """The length of a batch's first axis, with any rows that only fill it up."""
+    return next((len(array) for array in feed.values() if array.ndim), 1)
+
+
 @dataclass(frozen=True)
 class State:
-    """Of an input that the model's last call can feed."""
+    """Marks an input that can take its value from an output of the previous call."""
 
     output: str  # the one that gives its next value
     is_certain: bool  # its name or its use says that it is a state; otherwise only its shape fits

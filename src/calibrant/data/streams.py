@@ -10,10 +10,10 @@ import numpy as np
 import xxhash
 
 from calibrant.data.passages import Call, Passage
-from calibrant.data.spec import Feed, InputSpec
+from calibrant.data.spec import Feed, InputSpec, batch_rows
 
 # A longer recording starts again from the initial state, so that it fits in memory and can be replayed.
-MOST_CALLS = 16_384
+_MOST_CALLS = 16_384
 _MOST_BYTES = 256 << 20
 _LEAST_CALL_BYTES = 1024  # what a call's own records take
 # Fewer recordings are cut into about this many passages, so that some can be held out.
@@ -38,12 +38,11 @@ def handed_states(specs: Sequence[InputSpec], given: Collection[str]) -> dict[st
 
 def initial_states(specs: Sequence[InputSpec], feed: Feed) -> Feed:
     """Zeros for the states that `feed` lacks. A lone free axis is taken for the batch's."""
-    rows = next((len(array) for array in feed.values() if array.ndim), 1)
     states = {}
     for spec in specs:
         if spec.state and spec.name not in feed:
             sizes = [spec.fixed(axis) for axis in range(len(spec.shape or ()))]
-            free = rows if sizes.count(None) == 1 else 1
+            free = batch_rows(feed) if sizes.count(None) == 1 else 1
             states[spec.name] = np.broadcast_to(np.zeros((), spec.dtype), [size or free for size in sizes])
     return states
 
@@ -62,10 +61,9 @@ def passages(calls_by_item: Iterable[Iterable[Call]], states: dict[str, str]) ->
     for recording in chain(iter(first), recordings):
         count = min(wanted, len(recording))
         for start, stop in pairwise(len(recording) * part // count for part in range(count + 1)):
-            typical = start + xxhash.xxh3_64_intdigest(recording[start].origin.encode(errors="replace")) % (
-                stop - start
-            )
-            yield Passage(recording, start, stop, typical, states)
+            # The typical call is drawn, since recordings tend to begin and end in silence.
+            anywhere = xxhash.xxh3_64_intdigest(recording[start].origin.encode(errors="replace"))
+            yield Passage(recording, start, stop, start + anywhere % (stop - start), states)
 
 
 def _recordings(calls_by_item: Iterable[Iterable[Call]]) -> Iterator[list[Call]]:
@@ -93,7 +91,7 @@ def _marked(calls_by_item: Iterable[Iterable[Call]]) -> Iterator[tuple[Call, boo
 
 
 def _can_follow(call: Call, recording: Sequence[Call]) -> bool:
-    has_room = len(recording) < min(MOST_CALLS, _MOST_BYTES // _size(call))
+    has_room = len(recording) < min(_MOST_CALLS, _MOST_BYTES // _size(call))
     return has_room and all(array.shape == recording[0].feed[name].shape for name, array in call.feed.items())
 
 

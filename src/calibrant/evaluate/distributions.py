@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calibrant.data import Feed
+from calibrant.data.spec import batch_rows
 from calibrant.evaluate.intervals import Estimate, Sampling
 from calibrant.evaluate.metrics import OutputComparison
 from calibrant.evaluate.tasks.language import chunks
 from calibrant.evaluate.tasks.scores import are_probabilities, log_probabilities
-from calibrant.evaluate.tasks.signature import batch_rows, real_tokens
+from calibrant.evaluate.tasks.signature import real_tokens
 
 # What is summed for each sample.
 _ROWS, _AGREEING, _DIVERGENCE = range(3)

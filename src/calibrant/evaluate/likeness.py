@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from calibrant.data import Feed
-from calibrant.evaluate.tasks.signature import batch_rows
+from calibrant.data.spec import batch_rows
 
 _SKETCH = 256  # the values of an input by which it is held against the others
 _FEWEST_VALUES = 64  # in a smaller input, different samples can lie close together by chance

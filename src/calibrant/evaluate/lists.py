@@ -20,7 +20,8 @@ import numpy as np
 from calibrant.core.network.graph import Network, Op
 from calibrant.core.network.operators import DETECTION_POSTPROCESS, RANKING_SELECTORS
 from calibrant.data import Feed
-from calibrant.evaluate.tasks.signature import batch_rows, is_cache, selectors_of
+from calibrant.data.spec import batch_rows
+from calibrant.evaluate.tasks.signature import is_cache, selectors_of
 
 _MOST_MATCHED = 4096  # items of a list; matching takes the square of it
 # Layers may follow a TopK that picks tokens or queries. One that picks fewer than this picks experts or classes.

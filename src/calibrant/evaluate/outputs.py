@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.data import Feed
+from calibrant.data.spec import batch_rows
 from calibrant.evaluate.distributions import DistributionError, Distributions
 from calibrant.evaluate.division import Division, divide, with_columns
 from calibrant.evaluate.intervals import Estimate, Sampling, lowest
@@ -21,7 +22,7 @@ from calibrant.evaluate.tasks.generic import SampleError
 from calibrant.evaluate.tasks.language import LanguageModelling, Perplexities
 from calibrant.evaluate.tasks.parts import PartLayout, padding_of, without_padding
 from calibrant.evaluate.tasks.scores import are_probabilities
-from calibrant.evaluate.tasks.signature import Output, batch_rows, is_cache
+from calibrant.evaluate.tasks.signature import Output, is_cache
 from calibrant.evaluate.tasks.texts import TextTask
 
 _ROUNDERS = ("Clip", "Round", "Floor", "Ceil", "Mul")  # before a Cast to a small integer, as for an image

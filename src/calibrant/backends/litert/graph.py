@@ -97,6 +97,10 @@ class Tensor:
         zero_point = np.asarray(quantization.zero_point[0], np.int32)
         return Grid(Scheme(self.type), quantization.scale.reshape(()), zero_point)
 
+    @property
+    def is_quantized_activation(self) -> bool:
+        return self.data is None and self.grid is not None
+
     def values(self) -> np.ndarray:
         """A dense constant's numbers. Of any other, its bytes."""
         assert self.data is not None

@@ -35,7 +35,7 @@ def notices(graph: Graph, network: Network, target: Target | None) -> Iterator[s
     """What a user of a device without float kernels must know."""
     computing = [op for op in network.ops if op.attributes["code"] not in _CONVERSIONS]
     in_float = [op for op in computing if not network.floats.isdisjoint((*op.inputs, *op.outputs))]
-    has_integer_activations = any(tensor.grid and tensor.data is None for tensor in graph.tensors.values())
+    has_integer_activations = any(tensor.is_quantized_activation for tensor in graph.tensors.values())
     if target and in_float and has_integer_activations:
         without_kernel = [
             op for op in in_float if op.kind not in ("Conv", "ConvTranspose", "Gemm") and target.why_float(network, op)

@@ -26,7 +26,7 @@ def _serve(seconds: float) -> None:
         pickle.dump(results, answers)
         answers.flush()
         inputs = pickle.load(sys.stdin.buffer)
-        if inputs is None:  # its own reset leaves resource variables at zero, and not at their initial values
+        if inputs is None:  # its own reset covers variable tensors, and not resource variables
             interpreter = runtime.Interpreter.from_bytes(content, arena_size=_ARENA_BYTES)
             continue
         for index, array in enumerate(inputs):

@@ -38,12 +38,9 @@ class LiteRtModel:
         with refusing_damage(stored.name, stored.schema):
             graph = prepared(stored.graph)
             network = describe(graph, fingerprint(stored.graph))
-        has_grids = any(tensor.grid and tensor.data is None for tensor in graph.tensors.values())
-        if (
-            stored.schema is TFLITE
-            and has_grids
-            and not any(each.is_float for each in network.constants.values() if each.size > 1)
-        ):
+        has_grids = any(tensor.is_quantized_activation for tensor in graph.tensors.values())
+        has_float_weights = any(constant.is_float and constant.size > 1 for constant in network.constants.values())
+        if stored.schema is TFLITE and has_grids and not has_float_weights:
             raise CalibrantError(
                 f"{stored.name} is already quantized. Give the float model, or judge this one with calibrant compare."
             )

@@ -125,7 +125,7 @@ class LiteRtSession:
 
 
 def in_order(subgraph: Subgraph, feed: Feed) -> list[np.ndarray]:
-    """Its inputs. They go by position if another tool has renamed them."""
+    """The arrays for the subgraph's inputs: by name, or by position if another tool has renamed the inputs."""
     is_named = feed.keys() >= set(subgraph.inputs)
     return [feed[name] for name in subgraph.inputs] if is_named else list(feed.values())
 

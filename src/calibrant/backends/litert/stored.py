@@ -76,6 +76,8 @@ class StoredModel:
         results = (graph.tensors[name] for name in graph.main.outputs)
         outputs = [self._spec(tensor, declared) for tensor in results if tensor.type in DTYPES]
         with refusing_damage(self.name, self.schema):
+            has_state = keeps_state(graph)
+            inputs = [replace(spec, model_keeps_state=has_state) for spec in inputs]
             return with_states(inputs, outputs, lambda: describe(graph))
 
     @cached_property
@@ -109,7 +111,7 @@ class StoredModel:
             raise CalibrantError(
                 f"Input {tensor.name!r} of {self.name} has the type {tensor.type}. Convert it with inputs of numbers."
             )
-        return InputSpec(tensor.name, dtype, tensor.sizes, declared=declared, model_keeps_state=keeps_state(self.graph))
+        return InputSpec(tensor.name, dtype, tensor.sizes, declared=declared)
 
 
 def _attached(content: bytes, name: str) -> dict[str, bytes]:

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calibrant.data import Boxes, Feed, Sample
+from calibrant.data.spec import batch_rows
 from calibrant.evaluate.intervals import Estimate, Sampling
 from calibrant.evaluate.tasks.average_precision import mean_average_precision
 from calibrant.evaluate.tasks.boxes import Detections, class_overlaps, partners
@@ -28,7 +29,7 @@ from calibrant.evaluate.tasks.detectors import Detector, Joined
 from calibrant.evaluate.tasks.labels import LabelMismatch, indices_by_name, wrong_kind
 from calibrant.evaluate.tasks.parts import PartLayout
 from calibrant.evaluate.tasks.scores import sigmoid
-from calibrant.evaluate.tasks.signature import Signature, batch_rows, image_input
+from calibrant.evaluate.tasks.signature import Signature, image_input
 from calibrant.evaluate.tasks.task import Agreement, Change, Columns, Metric, Outputs, Task
 
 _MATCH = 0.5  # the overlap from which two boxes are the same object

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calibrant.core.network.operators import DETECTION_POSTPROCESS
+from calibrant.data.spec import batch_rows
 from calibrant.evaluate.tasks.detectors import (
     LIKELY,
     THRESHOLD,
@@ -19,7 +20,7 @@ from calibrant.evaluate.tasks.detectors import (
     Paired,
 )
 from calibrant.evaluate.tasks.scores import are_probabilities, in_unit_range
-from calibrant.evaluate.tasks.signature import Output, Signature, batch_rows, image_input
+from calibrant.evaluate.tasks.signature import Output, Signature, image_input
 
 # The scores from which a box counts as found where there are no anchors. The second is that of DETR's demonstration.
 _QUERY_THRESHOLD = 0.5

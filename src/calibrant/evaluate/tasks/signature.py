@@ -15,6 +15,7 @@ from calibrant.core.network.branches import Branches, find_branches
 from calibrant.core.network.graph import Network, Op
 from calibrant.core.network.operators import RECURRENT, RESHAPING, SELECTORS, WEIGHTED
 from calibrant.data import Feed, Sample
+from calibrant.data.spec import batch_rows
 
 SOFTMAX = ("Softmax", "LogSoftmax")
 LINEAR = ("Add", "Gemm", "MatMul")
@@ -130,11 +131,6 @@ def describe_output(network: Network, name: str, example: np.ndarray, inner: Map
 def is_cache(name: str) -> bool:
     """Whether an output only carries a decoder's keys and values to its next call."""
     return _CACHE.search(name) is not None
-
-
-def batch_rows(feed: Feed) -> int:
-    """The length of a batch's first axis, with any rows that only fill it up."""
-    return next((len(array) for array in feed.values() if array.ndim), 1)
 
 
 def real_tokens(feed: Feed, shape: tuple[int, ...]) -> np.ndarray:

@@ -19,9 +19,10 @@ from functools import cache
 import numpy as np
 
 from calibrant.data import Feed, Sample
+from calibrant.data.spec import batch_rows
 from calibrant.evaluate.intervals import Sampling, ratio
 from calibrant.evaluate.tasks.labels import LabelMismatch
-from calibrant.evaluate.tasks.signature import Output, Signature, batch_rows
+from calibrant.evaluate.tasks.signature import Output, Signature
 from calibrant.evaluate.tasks.task import Agreement, Change, Metric, Outputs, Task, second_run_of
 
 # In samples. The model's rate is not known, and from 16 to 48 kHz these suit speech.

@@ -12,6 +12,7 @@ from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import find_layers
 from calibrant.core.stats import View
 from calibrant.data import Batch, Feed, InputSpec
+from calibrant.data.spec import batch_rows
 from calibrant.errors import CalibrantError, warn
 from calibrant.graph.gradients.backward import backward, is_float
 from calibrant.graph.gradients.seeds import output_seeds
@@ -67,8 +68,7 @@ class Prober:
                 "and each layer is judged by its own error. Export it with the sizes that it needs."
             )
             return {}
-        samples = next((len(array) for array in feed.values() if array.ndim), 1)
-        return dict(self._read(feed, values, samples, np.random.default_rng(sample.record.digest)))
+        return dict(self._read(feed, values, batch_rows(feed), np.random.default_rng(sample.record.digest)))
 
     def _read(
         self, feed: Feed, values: Mapping[str, np.ndarray], samples: int, random: np.random.Generator

@@ -54,7 +54,7 @@ def collect(
     shard: tuple[int, int] = (1, 1),
     prober: Prober | None = None,
 ) -> Statistics:
-    """Statistics of the batches in `shard` that the splitter passes on. Its inputs are always counted.
+    """Statistics of the batches in `shard` that the splitter passes on. The model's inputs are always counted.
 
     With a `prober` they also hold the estimate of sensitivity, for which the model's observer must be a `Tracer`.
     """
@@ -76,7 +76,7 @@ def collect(
 
 
 def _always_counted(network: Network) -> Iterator[str]:
-    """The inputs, and of several signatures the results, which show whether each got any data."""
+    """The inputs. With several signatures also their outputs, whose statistics show which of them got data."""
     yield from network.inputs
     if network.signatures:
         yield from network.returned

@@ -38,6 +38,8 @@ def rescued(
 
     default = planner.default_choice()
     choices = [choice for choice in widening_choices(default) if choice.quantizes_a_layer]
+    if len(choices) < 2:
+        return candidate
     purpose = "by auto, since the model loses its answers on integers"
 
     @cache
@@ -55,8 +57,6 @@ def rescued(
             return not _is_useless(found)
         return found.verdict not in (Verdict.COLLAPSED, Verdict.DIFFERENT)
 
-    if len(choices) < 2:
-        return candidate
     index = first_passing(is_of_use, 1, len(choices) - 1)
     if accuracy_of(index).verdict is Verdict.COLLAPSED:
         return candidate

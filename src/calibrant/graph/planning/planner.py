@@ -50,7 +50,7 @@ class Planner:
         return cls(network, rules, target, edges, constant_defects(place(network, rules, target, edges=edges)))
 
     def with_statistics(self, stats: Statistics) -> Planner:
-        planner = replace(self, pinned={**self.pinned, **_without_data(self.network, stats)})
+        planner = replace(self, pinned={**self.pinned, **_signature_overrides(self.network, stats)})
         placement = planner.place()
         require_rows(placement, stats)
         return replace(
@@ -167,8 +167,11 @@ class Planner:
         return self._solver.choose_options(placement, self._price_of_time)
 
 
-def _without_data(network: Network, stats: Statistics) -> dict[str, Override]:
-    """What only signatures without data run stays as it is. One whose variables were never filled gets no ranges."""
+def _signature_overrides(network: Network, stats: Statistics) -> dict[str, Override]:
+    """Leaves in float the operators of signatures that got no data.
+
+    A signature that reads another's variable was observed with that variable empty, so only its weights are quantized.
+    """
     seen = {op.scope for op in network.ops if any(name in stats for name in (*op.inputs, *op.outputs))}
     run = {scope for entry in network.signatures.values() if seen & entry.scopes for scope in entry.scopes}
     overrides: dict[str, Override] = {}

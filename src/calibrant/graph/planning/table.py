@@ -143,7 +143,7 @@ def _size(placed: PlacedLayer, scheme: Scheme) -> float:
 
 
 def _table_unit(modeller: Modeller, target: Target, name: str, gathers: Sequence[Op], narrow: bool) -> Unit:
-    """A table that shares its codes with a head would grow if it got others."""
+    """A tied table is not offered 4 bits: it shares its head's codes, and a second copy would make the file grow."""
     placement = modeller.placement
     table = placement.network.constants[name]
 

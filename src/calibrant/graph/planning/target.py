@@ -57,7 +57,7 @@ class Preferences:
     """What the method "auto" prefers on a runtime, among the things that the runtime can do."""
 
     stays_integer: bool = False  # unless a budget asks for it, no layer leaves a model that is integer throughout
-    is_rescued: bool = False  # or unless running it shows that it collapses, or loses its detections
+    is_rescued: bool = False  # the default plan is run, and widened if it collapses or loses its detections
     enough_sqnr: float = math.inf  # from this estimate on, no layer is widened unless a budget asks for it
     rescales_channels: bool = True
     rescales_by_operators: bool = True  # also where no constant can take the gains, so that a Mul must be added

@@ -17,7 +17,7 @@ def with_short_names(graph: Graph) -> Graph:
     for name, tensor in graph.tensors.items():
         first = name.partition(";")[0]
         short = first if tensor.data is not None else first.rpartition("/")[2]  # the result lists weights by name
-        is_matched = name in kept or (tensor.grid is not None and tensor.data is None)
+        is_matched = name in kept or tensor.is_quantized_activation
         if not is_matched and tensor.stored_name is None and short not in graph.tensors:
             tensors[name] = replace(tensor, stored_name=short.encode())
     return replace(graph, tensors=tensors)

@@ -10,13 +10,14 @@ from calibrant.backends.litert.editing import LiteRtEditor
 from calibrant.backends.litert.fusing import fused
 from calibrant.backends.litert.graph import Graph, Operator, Options, Quantization, Subgraph, Tensor
 from calibrant.backends.litert.layouts import CLIPS, UNSCALED, WEIGHT_INDEX, WEIGHT_LAYOUTS, file_position
+from calibrant.backends.litert.write.forms import same_form
 from calibrant.core.network.layers import BIAS_INDEX
 
 _LARGEST_INNER_BIAS = 1e4  # a GPU computes in float16, which ends at 65,504
 
 
 def portable(graph: Graph) -> Graph:
-    """It also makes activation functions options again, which some of these steps must come before or after."""
+    """The rewritten graph. Activation functions are fused midway: into the new MULs, and before clips are replaced."""
     graph = fused(_with_one_scale_in_each_dequantize(graph), also_separate_ones=True)
     return _with_factors_of_one_type(_without_missing_clips(graph))
 
@@ -101,13 +102,9 @@ def _without_missing_clips(graph: Graph) -> Graph:
 def _lacks_a_kernel(graph: Graph, clip: Operator) -> bool:
     given = graph.tensors[clip.inputs[0]]
     if clip.code == "RELU6":  # TFLite Micro's silently keeps its input's grid
-        return _rescales(given, graph.tensors[clip.outputs[0]])
+        return not same_form(given.grid, graph.tensors[clip.outputs[0]].grid)
     # No runtime has the other two in int16, and TFLite Micro knows them only as options of other operators.
     return clip.was_fused or given.type == "int16"
-
-
-def _rescales(given: Tensor, output: Tensor) -> bool:
-    return bool(given.quantization and output.quantization and given.quantization.key != output.quantization.key)
 
 
 def _append_as_bounds(editor: LiteRtEditor, clip: Operator) -> None:
@@ -124,7 +121,7 @@ def _append_as_bounds(editor: LiteRtEditor, clip: Operator) -> None:
         return editor.constant("bound", stored, output.quantization)
 
     source = given.name
-    if _rescales(given, output):
+    if not same_form(given.grid, output.grid):
         source = editor.compute("QUANTIZE", [source], step("unclipped"))
     low, high = CLIPS[clip.code]
     raised = editor.compute("MAXIMUM", [source, bound(low)], step("raised"))
