@@ -4,12 +4,12 @@ import json
 import logging
 import math
 import sys
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from calibrant.cli.displays import Bars, Lines
 from calibrant.errors import CalibrantWarning, printable
 from calibrant.support.progress import LOGGER, listening
 
@@ -29,7 +29,7 @@ def say(kind: str, message: str) -> None:
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Prints each warning once and each announcement, and shows progress bars on a terminal."""
+    """Prints each warning once and each announcement, and shows the progress of long steps."""
     said: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -43,51 +43,15 @@ def reporting() -> Iterator[None]:
         LOGGER.setLevel(logging.INFO)
         LOGGER.addHandler(announcer := _Announcer())
         stack.callback(LOGGER.removeHandler, announcer)
-        if sys.stderr.isatty():
-            bar = _Bar()
-            stack.callback(bar.close)
-            stack.enter_context(listening(bar.update))
+        display = Bars() if sys.stderr.isatty() else Lines(lambda line: say("progress", line))
+        stack.callback(display.close)
+        stack.enter_context(listening(display.update))
         yield
 
 
 class _Announcer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say("note", record.getMessage())
-
-
-class _Bar:
-    """Shown only while a step runs, so that it never covers a result."""
-
-    def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        columns = (
-            "{task.description}",
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-        )
-        self._display = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self._tasks: dict[str, progress.TaskID] = {}
-        self._lock = threading.Lock()  # any thread may report
-
-    def update(self, step: str, done: int, total: int | None) -> None:
-        with self._lock:
-            self._show(step, done, total)
-
-    def _show(self, step: str, done: int, total: int | None) -> None:
-        if step not in self._tasks:
-            self._tasks[step] = self._display.add_task(step, total=total)
-            self._display.start()
-        self._display.update(self._tasks[step], completed=done)
-        if done == total:
-            self._display.remove_task(self._tasks.pop(step))
-            if not self._tasks:
-                self.close()
-
-    def close(self) -> None:
-        self._display.stop()
 
 
 def print_json(document: Any) -> None:

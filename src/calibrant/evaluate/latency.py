@@ -12,8 +12,10 @@ from calibrant.errors import CalibrantError
 from calibrant.evaluate.runnable import Run
 from calibrant.evaluate.tasks.signature import is_cache
 from calibrant.evaluate.timing import Latency, TimedCall, time_in_turns
+from calibrant.support.progress import working_on
 
 
+@working_on("Timing")
 def measure_latencies(run_float: Run, run_quantized: Run, batch: Batch, is_language_model: bool) -> list[Latency]:
     """On a batch that both models have run before. The last is the one that counts most in use."""
     origin = batch.record.origin

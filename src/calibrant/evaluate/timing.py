@@ -13,6 +13,7 @@ import numpy as np
 _SECONDS = 1.0
 _FEWEST_TURNS = 5
 _MOST_TURNS = 30
+_MOST_SECONDS = 4.0  # a slow model gets fewer turns, each of which spans more of the machine's noise
 _NOISY = 1.25  # the ratio of the speedup's quartiles from which no single figure is given
 
 
@@ -56,12 +57,13 @@ def time_in_turns(work: TimedCall, run_float: Callable[[], object], run_quantize
     """Time the two models alternately. Both must have run once before."""
     float_seconds: list[float] = []
     quantized_seconds: list[float] = []
-    end = time.perf_counter() + _SECONDS
-    for turn in range(_MOST_TURNS):
-        if turn >= _FEWEST_TURNS and time.perf_counter() > end:
-            break
+    for turns in range(1, _MOST_TURNS + 1):
         float_seconds.append(_seconds(run_float))
         quantized_seconds.append(_seconds(run_quantized))
+        spent = sum(float_seconds) + sum(quantized_seconds)
+        has_enough = turns >= _FEWEST_TURNS and spent > _SECONDS
+        if has_enough or spent + spent / turns > _MOST_SECONDS:
+            break
     return latency_of(work, float_seconds, quantized_seconds)
 
 

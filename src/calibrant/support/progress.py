@@ -50,6 +50,20 @@ def track(items: Iterable[T], step: str, total: int | None = None) -> Iterator[T
         listener(step, done, done)
 
 
+@contextmanager
+def working_on(step: str) -> Iterator[None]:
+    """Report a step that has no items to count. It also serves as a decorator."""
+    listener = _listener.get()
+    if listener is None:
+        yield
+        return
+    listener(step, 0, 1)
+    try:
+        yield
+    finally:
+        listener(step, 1, 1)
+
+
 def announce(message: str) -> None:
     """Tell the user what lies ahead. The command line prints it; in Python it is logged at the level INFO."""
     LOGGER.info(message)

@@ -41,6 +41,7 @@ from calibrant.graph.planning.target import Target
 from calibrant.hub import GraphRole, find_folder, names_folder
 from calibrant.hub.companions import check_links
 from calibrant.support.files import PathLike, check_outputs
+from calibrant.support.progress import working_on
 
 
 class _Opened(NamedTuple):
@@ -114,8 +115,9 @@ class Job:
         )
         evidence = Evidence(gathered.split, evaluation, prepared.loaded, gathered.stats, False)
         if not self.budget:
-            plan = gathered.planner.plan()
-            planned = Candidate(plan, prepared.write(plan, self.target))
+            with working_on("Choosing ranges and rounding weights"):
+                plan = gathered.planner.plan()
+                planned = Candidate(plan, prepared.write(plan, self.target))
             kept = gathered.split.tuning or gathered.split.held_out
             candidate = rescued(planned, prepared, gathered.planner, verifier, kept)
             if candidate is not planned and not gathered.split.tuning and evaluation is None:
@@ -133,6 +135,7 @@ class Job:
     def _is_measured(self) -> bool:
         return self.verify or self.budget.bounds_accuracy
 
+    @working_on("Opening the model")
     def _open(self, model: Any, data: Data | None, evaluation: Data | None, fingerprint: str | None) -> _Opened:
         source = open_model(model, data, evaluation)
         check_target(source.stored, self.target)
@@ -196,6 +199,7 @@ class Job:
             comparison = comparison.with_findings(*(_doubt(each, budget, comparison) for each in open_demands))
         return replace(comparison, budget=outcome)
 
+    @working_on("Measuring the result")
     def _measure(
         self, candidate: Candidate, verifier: Verifier, evidence: Evidence, always: bool = False
     ) -> Comparison:

@@ -19,6 +19,7 @@ from calibrant.evaluate.verdict import lacks_samples
 from calibrant.graph.jobs.verification import Verifier
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.planner import Planner
+from calibrant.support.progress import announce, working_on
 
 _SIZE_TRIES = 8  # the table's sizes leave out the nodes, so each try corrects for those
 
@@ -62,13 +63,16 @@ class Search:
             )
         judge = self._verifier.reference(batches) if budget.needs_samples else None
 
+        @working_on("Trying a mix of precisions")
         def passes(index: int) -> bool:
             accuracy = judge(self.candidate(index).model) if judge else None
             if budget.min_sqnr is not None and accuracy and accuracy.sqnr_db is None:
                 raise CalibrantError(
                     "No output of this model has an SQNR, so that budget cannot be checked. Give --max-drop instead."
                 )
-            return not self.wants_more_bits(index, accuracy)
+            is_enough = not self.wants_more_bits(index, accuracy)
+            self._announce_round(index, accuracy, is_enough)
+            return is_enough
 
         return first_passing(passes, least, len(self._choices) - 1)
 
@@ -91,6 +95,13 @@ class Search:
     def is_last(self, index: int) -> bool:
         return index == len(self._choices) - 1
 
+    def _announce_round(self, index: int, accuracy: Accuracy | None, is_enough: bool) -> None:
+        figures = [demand.shown for demand in self._budget.demands(accuracy)] if accuracy else []
+        if self._budget.metric:
+            figures.append(f"the metric is {self.score(index):.4g}, against {self.float_score:.4g} in float")
+        outcome = "" if is_enough else " It needs more bits."
+        announce(f"Mix {index + 1} of {len(self._choices)}: {'; '.join(figures)}.{outcome}")
+
     def _score(self, index: int) -> float:
         model = self.candidate(index).model
         return self._score_of(self._verifier.session(model), model.name)
@@ -107,6 +118,7 @@ class Search:
             raise CalibrantError(f"The metric gave NaN for {name}. It must return a number, higher for better.")
         return score
 
+    @working_on("Choosing ranges and rounding weights")
     def _candidate(self, choice: Choice, is_final: bool = False) -> Candidate:
         plan = self._planner.plan_for(choice, self._default, f"to meet the budget of {self._budget}", is_final)
         return Candidate(plan, self._model.write(plan, self._planner.target))
@@ -117,7 +129,9 @@ class Search:
         if self._budget.max_bytes is None:
             return choice, math.inf
         for _ in range(_SIZE_TRIES):
-            room = self._budget.max_bytes - self._candidate(choice).model.size
+            size = self._candidate(choice).model.size
+            announce(f"A mix takes {size / 1e6:.4g} MB, of at most {self._budget.max_bytes / 1e6:.4g} MB.")
+            room = self._budget.max_bytes - size
             smaller = shrunk_to(choice, choice.size + room)
             if smaller.size == choice.size:
                 break
