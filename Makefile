@@ -1,11 +1,12 @@
 PYTHON ?= python3
 CALIBRANT_SHARED ?= ../shared
-FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system targets evidence safety language litert)
+FAULTS = $(patsubst %,$(CALIBRANT_SHARED)/faults/test_%.py,graphs verdict torch data system targets evidence safety language litert serving)
 RUNTIMES = litert micro vela circle openvino qnn tensorrt genai
 export HF_HUB_DISABLE_TELEMETRY = 1
 export ORT_DISABLE_TELEMETRY = 1
+export CALIBRANT_CACHE = off
 
-.PHONY: demo test gpu outside runtimes lint benchmark
+.PHONY: demo test gpu outside runtimes libraries lint benchmark
 
 demo: .venv-demo/installed
 	.venv-demo/bin/calibrant demo
@@ -32,6 +33,10 @@ endif
 runtimes: .venv/installed
 	.venv/bin/pip install --quiet -e '.[litert,micro,vela,circle,openvino,qnn,tensorrt,genai]'
 
+# The libraries that load an output folder, for tests/serving. optimum needs an older transformers, so it gets an
+# environment of its own, which takes PyTorch from the main one.
+libraries: .libraries/installed
+
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -44,6 +49,13 @@ benchmark: .venv/installed
 	.venv/bin/pip install --quiet -e '.[benchmark]'
 	.venv/bin/pip install --quiet --no-deps ai-edge-quantizer litert-lm-builder tomli piper-tts pathvalidate
 	.venv/bin/python -m benchmarks $(ARGS)
+
+.libraries/installed: | .venv/installed
+	$(PYTHON) -m venv .libraries
+	realpath .venv/lib/python*/site-packages > "$$(echo .libraries/lib/python*/site-packages)/main.pth"
+	.libraries/bin/pip install --quiet --no-warn-conflicts 'optimum-onnx[onnxruntime]' sentence-transformers
+	npm install --silent --ignore-scripts --no-audit --no-fund --prefix .libraries @huggingface/transformers@4
+	touch $@
 
 .venv-demo/installed: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv .venv-demo

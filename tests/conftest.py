@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ["CALIBRANT_CACHE"] = "off"  # tests leave nothing in the home folder
 sys.modules["openvino_telemetry"] = None
 
 settings.register_profile(

@@ -1,6 +1,10 @@
+import re
+import time
+
 import pytest
 
-from calibrant.support.progress import broadcast, listening, track
+from calibrant.cli.terminal import reporting
+from calibrant.support.progress import broadcast, listening, track, working_on
 
 
 @pytest.mark.parametrize(
@@ -25,3 +29,21 @@ def test_a_listener_hears_nothing_after_it_has_left():
     broadcast("Waiting", 1, 1)
     assert list(track("ab", "Reading")) == ["a", "b"]
     assert reports == [("Waiting", 0, 1)]
+
+
+def test_a_pipe_is_told_of_a_step_that_reports_nothing(monkeypatch, capsys):
+    monkeypatch.setattr("calibrant.cli.displays._SECONDS_BETWEEN_LINES", 0.01)
+    printed = ""
+    with reporting(), working_on("Waiting"):
+        for _ in range(1000):
+            if printed := capsys.readouterr().err:
+                break
+            time.sleep(0.01)
+    assert printed.startswith("progress: Waiting: ")
+    assert "\x1b" not in printed
+
+
+def test_each_round_of_a_search_shows_its_figure(case, cli, tmp_path):
+    run = cli("quantize", case.model, "--data", case.data, "--min-sqnr", "45", "-o", tmp_path / "out.onnx")
+    rounds = re.findall(r"note: Mix \d+ of \d+: .*\d.* dB", run.err)
+    assert len(rounds) > 1, run.err

@@ -3,7 +3,7 @@ import onnx
 
 import calibrant
 from calibrant.evaluate.latency import next_token_feed
-from calibrant.evaluate.timing import TimedCall, latency_of
+from calibrant.evaluate.timing import TimedCall, latency_of, time_in_turns
 from tests.support import build, normal, token_feeds
 
 
@@ -18,6 +18,16 @@ def test_a_noisy_timing_is_a_range_and_no_verdict():
     assert "0.50" in warning
     assert "--activations none" in warning
     assert "--activations none" in str(timed(latency_of(TimedCall.BATCH, [1] * 5, [1] * 5)))
+
+
+def test_a_slow_model_is_timed_in_fewer_turns(monkeypatch):
+    def turns(seconds):
+        calls = []
+        monkeypatch.setattr("calibrant.evaluate.timing._seconds", lambda run: calls.append(run) or seconds)
+        time_in_turns(TimedCall.BATCH, print, print)
+        return len(calls) // 2
+
+    assert [turns(seconds) for seconds in (0.001, 0.2, 1, 30)] == [30, 5, 2, 1]
 
 
 def test_a_decoder_is_judged_by_its_generated_tokens():

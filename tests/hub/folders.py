@@ -69,3 +69,61 @@ def chat_checkpoint(folder):
     model = transformers.LlamaForCausalLM(config).eval()
     model.save_pretrained(folder)
     return model
+
+
+def embedding_checkpoint(folder, pooling=None, prompts=None):
+    """A BERT of one layer, as sentence-transformers saves it."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.BertModel(transformers.BertConfig(**SMALL, vocab_size=WORDS, initializer_range=0.2)).eval()
+    model.save_pretrained(folder)
+    save_named_tokenizer(folder, ["input_ids", "token_type_ids", "attention_mask"])
+    steps = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (path, kind) in enumerate(steps)
+    ]
+    files = {"modules.json": modules, "sentence_bert_config.json": {"max_seq_length": 64}}
+    files["1_Pooling/config.json"] = {"word_embedding_dimension": SMALL["hidden_size"], **(pooling or {})}
+    make(folder, files | {"config_sentence_transformers.json": {"prompts": prompts or {}}})
+    return model
+
+
+def two_tower_checkpoint(folder, family="CLIP"):
+    """A CLIP or a Siglip of one layer on each side, for photos of 32 pixels."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    tokens = {"vocab_size": WORDS, "max_position_embeddings": 16, "bos_token_id": 1, "eos_token_id": 2}
+    config = getattr(transformers, f"{family}Config")(
+        text_config=SMALL | tokens, vision_config=SMALL | {"image_size": 32, "patch_size": 8}
+    )
+    model = getattr(transformers, f"{family}Model")(config).eval()
+    model.save_pretrained(folder)
+    save_named_tokenizer(folder, ["input_ids", "attention_mask"], padding="2")
+    processor = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 32, "width": 32}}
+    processor |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_normalize": True, "do_resize": True}
+    make(folder, {"preprocessor_config.json": processor | {"do_rescale": True, "rescale_factor": 1 / 255}})
+    return model
+
+
+def save_named_tokenizer(folder, input_names, padding="0"):
+    """With the config that transformers and transformers.js load it by."""
+    save_tokenizer(folder)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": padding, "model_input_names": input_names}
+    make(folder, {"tokenizer_config.json": settings | {"model_max_length": 64}})
+
+
+def save_photos(folder, count):
+    """Blocks of colour, by their names."""
+    from PIL import Image
+
+    Path(folder).mkdir(exist_ok=True)
+    names = [f"{index}.png" for index in range(count)]
+    for index, name in enumerate(names):
+        blocks = np.random.default_rng(index).integers(0, 256, (2, 2, 3), np.uint8)
+        Image.fromarray(blocks).resize((32, 32), Image.NEAREST).save(Path(folder, name))
+    return names

@@ -37,8 +37,8 @@ def compare(
         batch_size: Cut or join the data into batches of this many samples.
         providers: ONNX Runtime's execution providers. By default the CPU's.
         task: What the outputs mean: "classification", "token-classification", "segmentation", "detection",
-            "embedding", "ranking", "regression", "language-modelling", "transcription", "generation", "speech" or
-            "generic". By default it is recognised.
+            "embedding", "retrieval", "ranking", "regression", "language-modelling", "transcription", "generation",
+            "speech" or "generic". By default it is recognised.
         labels: The right answers, for the task's metric, in any form that `Data` takes.
         device: For a language model: where both are run: "cpu" (the default), "cuda", "cuda:N" or "mps".
     """

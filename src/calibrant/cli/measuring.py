@@ -41,8 +41,9 @@ def compare(
     target
         The runtime that an ONNX model is meant for: by default onnxruntime, or tensorrt if it holds fp8.
     task
-        What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
-        regression, language-modelling, transcription, generation, speech or generic. By default it is recognised.
+        What the outputs mean: classification, token-classification, segmentation, detection, embedding, retrieval,
+        ranking, regression, language-modelling, transcription, generation, speech or generic. By default it is
+        recognised.
     report
         Also write an HTML page that shows where the error comes from.
     report_samples

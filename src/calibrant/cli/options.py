@@ -28,6 +28,8 @@ class Reading:
         For text: a tokenizer.json, its folder, or a Hugging Face model name.
     text_column
         The column or key that holds the text or chat, or A,B for a pair of texts.
+    text_prefix
+        Put before each text, as in "query: ". Give it twice for the two texts of a pair.
     max_length
         Tokens for each text, or each window of a decoder.
     preprocessor
@@ -53,6 +55,7 @@ class Reading:
     labels: str | None = None
     tokenizer: str | None = None
     text_column: str | None = None
+    text_prefix: Annotated[list[str] | None, Parameter(negative=(), allow_leading_hyphen=True)] = None
     max_length: int | None = None
     preprocessor: str | None = None
     mean: str | None = None

@@ -94,8 +94,9 @@ def quantize(
     eval_data
         Samples to verify on. By default a few batches of --data are held out.
     task
-        What the outputs mean: classification, token-classification, segmentation, detection, embedding, ranking,
-        regression, language-modelling, transcription, generation, speech or generic. By default it is recognised.
+        What the outputs mean: classification, token-classification, segmentation, detection, embedding, retrieval,
+        ranking, regression, language-modelling, transcription, generation, speech or generic. By default it is
+        recognised.
     min_sqnr
         Widen the fewest layers that reach this many dB; exit 1 unless the samples show that they do.
     max_drop

@@ -9,7 +9,7 @@ from calibrant.data.batches import Batch, batches
 from calibrant.data.completing import complete_data
 from calibrant.data.options import Data, with_absolute_paths
 from calibrant.data.passages import Passage, Player
-from calibrant.data.sample import Boxes, Sample
+from calibrant.data.sample import Boxes, Sample, Side
 from calibrant.data.spec import Feed, InputSpec
 from calibrant.data.summary import ReadingSummary, describe_reading
 
@@ -23,6 +23,7 @@ __all__ = [
     "Player",
     "ReadingSummary",
     "Sample",
+    "Side",
     "batches",
     "complete_data",
     "describe_reading",

@@ -9,6 +9,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from calibrant.data import captioned
 from calibrant.data.kinds import KIND_BY_SUFFIX, UNREAD_DATA_SUFFIXES, Kind
 from calibrant.data.options import Data, LabelSource, label_source
 from calibrant.data.spec import InputSpec
@@ -81,6 +82,8 @@ def list_folder(folder: Path, data: Data, specs: Sequence[InputSpec]) -> Listing
             f"The folder {folder} holds no batches{held}. Put files in it, such as .npz, .npy, .jpg or .wav."
         )
 
+    if captioned.is_for(specs) and Kind.IMAGES in by_kind:
+        return _images_and_texts(by_kind, passed_over)
     kind = _main_kind(by_kind, data, specs)
     files = by_kind.pop(kind)
     for other_kind, others in by_kind.items():
@@ -91,6 +94,21 @@ def list_folder(folder: Path, data: Data, specs: Sequence[InputSpec]) -> Listing
     elif labels_from is not LabelSource.FOLDERS:  # a class may be called "mask"
         passed_over |= dict.fromkeys(_answers(files, folder, specs), Reason.ANSWERS)
     return Listing(tuple(file for file in files if file not in passed_over), passed_over)
+
+
+def _images_and_texts(by_kind: dict[Kind, list[Path]], passed_over: dict[Path, Reason]) -> Listing:
+    """For a model that reads both. Hugging Face's image folders keep their captions in a file named metadata."""
+    images = by_kind.pop(Kind.IMAGES)
+    captions = {image.with_suffix("") for image in images}
+    texts = []
+    for file in by_kind.pop(Kind.TEXT, []):
+        is_note = _NOTES.fullmatch(file.stem.lower()) and file.stem.lower() not in ("metadata", "labels", "classes")
+        if is_note and file.with_suffix("") not in captions:
+            passed_over[file] = Reason.NOT_DATA
+        else:
+            texts.append(file)
+    passed_over |= {file: Reason.OTHER_KIND for others in by_kind.values() for file in others}
+    return Listing((*images, *texts), passed_over)
 
 
 def _walk(folder: Path) -> tuple[list[Path], dict[Path, Reason]]:

@@ -11,6 +11,7 @@ from calibrant.errors import CalibrantError
 from calibrant.support.files import read_json
 
 _CAUSAL_ARCHITECTURE = re.compile(r"(ForCausalLM|LMHeadModel)$")
+_HEADLESS_ARCHITECTURE = re.compile(r"(?!.*(LMHead|EncoderDecoder|MT)Model)\w+Model")
 # These families number positions from one past the id of their padding token, as fairseq did.
 _POSITIONS_AFTER_PADDING = ("camembert", "data2vec-text", "longformer", "mpnet", "roberta", "xlm-roberta")
 
@@ -19,6 +20,7 @@ _HEADS = ("num_attention_heads", "decoder_attention_heads", "num_heads", "n_head
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads")
 _HEAD_SIZE = ("head_size", "head_dim", "d_kv")
 _WIDTH = ("hidden_size", "d_model", "n_embd", "dim")
+_UNSAID_POSITIONS = {"clip": 77, "siglip": 64}  # their configs leave out what equals transformers' defaults
 _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
@@ -35,6 +37,7 @@ class ModelConfig:
     is_causal: bool = False  # a decoder by itself, which predicts each next token
     is_encoder_decoder: bool = False
     classifies_texts: bool = False  # such a head takes pairs also without token types, as RoBERTa's does
+    embeds_texts: bool = False  # it has no head, so each text of a pair gets a vector of its own
     cache_inputs: tuple[str, ...] = ()  # their names, with %d for the number of the layer
 
     def names_a_cache(self, name: str) -> bool:
@@ -51,6 +54,8 @@ def read_model_config(folder: Path | None) -> ModelConfig:
     if (folder / "modules.json").is_file():  # an embedding model, even if it was made from a language model
         length = _size(read_settings(folder / "sentence_bert_config.json"), "max_seq_length")
         config = replace(config, is_causal=False, text_length=length)
+        if read_settings(folder / "config_sentence_transformers.json").get("model_type") != "CrossEncoder":
+            config = replace(config, embeds_texts=not config.classifies_texts)
     return config
 
 
@@ -79,7 +84,9 @@ def _from_transformers(whole: dict[str, Any]) -> ModelConfig:
     first_position = 0
     if settings.get("model_type") in _POSITIONS_AFTER_PADDING and pad_id is not None:
         first_position = pad_id + 1
-    positions = _size(settings, *_POSITIONS, least=first_position + 1)
+    positions = _size(settings, *_POSITIONS, least=first_position + 1) or _UNSAID_POSITIONS.get(
+        str(whole.get("model_type"))
+    )
 
     architectures = whole.get("architectures")
     names = architectures if isinstance(architectures, list) else []
@@ -91,6 +98,7 @@ def _from_transformers(whole: dict[str, Any]) -> ModelConfig:
         pad_id=pad_id,
         is_causal=any(_CAUSAL_ARCHITECTURE.search(str(name)) for name in names),
         classifies_texts=any(str(name).endswith("ForSequenceClassification") for name in names),
+        embeds_texts=any(_HEADLESS_ARCHITECTURE.fullmatch(str(name)) for name in names),
         is_encoder_decoder=whole.get("is_encoder_decoder") is True,
     )
 

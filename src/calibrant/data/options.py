@@ -30,6 +30,8 @@ class Data:
             file with one label a sample; a mapping from file name to label. By default, those that the data carries.
         tokenizer: For text: a tokenizer.json, its folder, a Hugging Face model name, or a tokenizer object.
         text_column: The column or key that holds the text, or two of them for a pair of texts, as in "A,B".
+        text_prefix: Put before each text, such as "query: "; or two, one for each text of a pair. By default
+            sentence-transformers' prompts, if the model has some. "" is none.
         max_length: The most tokens in a text, or the tokens in each window of a decoder. By default up to 512.
         preprocessor: For images and audio: a preprocessor_config.json, its folder, or a Hugging Face model name.
             "imagenet" is a centre crop and ImageNet's normalization.
@@ -51,6 +53,7 @@ class Data:
     labels: Any = None
     tokenizer: Any = None
     text_column: str | None = None
+    text_prefix: str | Sequence[str] | None = None
     max_length: int | None = None
     preprocessor: PathLike | None = None
     mean: Sequence[float] | None = None
@@ -73,6 +76,8 @@ class Data:
             object.__setattr__(self, "model_folder", Path(self.model_folder))
         if not isinstance(self.text_column, str | None):
             raise CalibrantError(f'text_column is a name, or two as in "A,B", not {self.text_column!r}.')
+        if not isinstance(self.text_prefix, str | None) and not _are_one_or_two_texts(self.text_prefix):
+            raise CalibrantError(f"text_prefix is a text, or one for each column of a pair, not {self.text_prefix!r}.")
         if isinstance(self.labels, Set) or not isinstance(self.labels, Sized | os.PathLike | None):
             raise CalibrantError(
                 f"labels must be a file, a column's name, a sequence or a mapping, not {type(self.labels).__name__}."
@@ -135,6 +140,10 @@ def with_absolute_paths(data: Data) -> Data:
     if label_source(data) in (LabelSource.FILE, LabelSource.FOLDERS) and data.labels != CLASS_FOLDERS:
         changes["labels"] = Path(data.labels).absolute()
     return replace(data, **changes)
+
+
+def _are_one_or_two_texts(value: Any) -> bool:
+    return isinstance(value, Sequence) and len(value) in (1, 2) and all(isinstance(each, str) for each in value)
 
 
 def _is_path(value: Any) -> bool:

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+
+class Side(StrEnum):
+    """A text's part in a pair whose two texts the model embeds one by one."""
+
+    QUERY = "query"
+    PASSAGE = "passage"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +38,9 @@ class Sample:
     # height. Padding takes it beyond 0 to 1.
     crop: tuple[float, float, float, float] = (0.0, 0.0, 1.0, 1.0)
     second_text: str | None = None  # of a pair
+    side: Side | None = None  # of a pair that was taken apart
+    pair: str = ""  # the name of that pair
+    prefix_tokens: int = 0  # how many of its first tokens come before the text itself, if it has a prefix
     file: Path | None = None  # the data file that it was read from
     # Where labels are text: the names of all the set's classes, sorted. Empty for data that can be read only once.
     classes: tuple[str, ...] = ()

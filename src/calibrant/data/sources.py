@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.data import text
+from calibrant.data import captioned, text
 from calibrant.data.chats import chat_in
 from calibrant.data.folders import Listing, Reason, list_folder, natural_order
 from calibrant.data.item import Item, Lazy
@@ -163,6 +163,9 @@ def _is_array_as_lists(value: Any) -> bool:
 def _from_paths(paths: Iterable[Any], data: Data, specs: Sequence[InputSpec]) -> Iterator[Item]:
     listing = _listing(paths, data, specs)
     _warn_about(listing, data)
+    if captioned.is_for(specs) and captioned.names_images(listing.files):
+        yield from captioned.read_files(listing.files, data, specs)
+        return
     for kind, files in groupby(listing.files, lambda file: kind_of(file, data)):
         _warn_of_unused_options(data, kind)
         yield from READERS[kind](list(files), data, specs)
@@ -200,6 +203,8 @@ def _warn_of_unused_options(data: Data, kind: Kind) -> None:
         warn(f"sample_rate has no effect on {data}, which is not audio files. Leave it out, or give audio files.")
     if kind is not Kind.AUDIO and (unused := _given(data, ("frame_length", "hop_length"))):
         warn(f"The options for audio files ({unused}) have no effect on {data}. Leave them out, or give audio files.")
+    if kind is not Kind.TEXT and data.text_prefix:
+        warn(f"text_prefix has no effect on {data}, which is not text. Leave it out, or give text.")
     if kind is Kind.AUDIO and (unused := _given(data, _PIXEL_OPTIONS)):
         warn(f"The options for image files ({unused}) have no effect on {data}, which is audio. Leave them out.")
     if kind in (Kind.ARRAYS, Kind.TEXT) and (unused := _given(data, ("preprocessor", *_PIXEL_OPTIONS))):

@@ -39,6 +39,12 @@ class Tokenizer:
     def config(self) -> TokenizerConfig:
         return read_tokenizer_config(self._given)
 
+    @cached_property
+    def named_pad_id(self) -> int:
+        """That of the token which the tokenizer's config names for padding."""
+        named = self._encoder.token_to_id(self.config.special_tokens.get("pad_token", ""))
+        return self.pad_id if named is None else named
+
     def truncate_to(self, length: int | None) -> None:
         """From now on, cut encodings to this many tokens, or not at all. They are never padded."""
         editable = self._editable
@@ -63,6 +69,12 @@ class Tokenizer:
     def bare_ids(self, text: str) -> list[int]:
         """The tokens of a text, without the special ones that the tokenizer puts around it."""
         return self._encoder.encode(text, add_special_tokens=False).ids
+
+    def leading_tokens(self, prefix: str) -> int:
+        """How many tokens a prefix takes at the start of a text, with the special ones before it."""
+        ids, bare = self.encode(prefix).ids, self.bare_ids(prefix)
+        ends_in_a_special_token = bool(ids) and ids[-1:] != bare[-1:]
+        return len(ids) - ends_in_a_special_token
 
     def start_of(self, text: str, tokens: int) -> str:
         """Enough of a text to give its first tokens. Tokenizing takes a hundred bytes for each character."""

@@ -14,8 +14,9 @@ from calibrant.data.drawing import draw
 from calibrant.data.item import Item
 from calibrant.data.model_config import ModelConfig, read_model_config
 from calibrant.data.options import Data, LabelSource, label_source
+from calibrant.data.prefixes import Prefixes, taken_apart
 from calibrant.data.sample import Sample
-from calibrant.data.spec import InputSpec
+from calibrant.data.spec import Feed, InputSpec
 from calibrant.data.tokenizer import Tokenizer
 from calibrant.data.windows import TokenRow, Windows, in_pieces
 from calibrant.errors import CalibrantError
@@ -41,6 +42,7 @@ class TokenInputs:
     has_cache: bool
     fixed_past: int  # the length of the cache, where the model fixes it
     config: ModelConfig
+    embeds: bool  # each text of a pair is run by itself
 
     @classmethod
     def of(cls, specs: Sequence[InputSpec], data: Data) -> TokenInputs:
@@ -51,11 +53,16 @@ class TokenInputs:
         if ids is None:
             raise CalibrantError(f"{data} is text, but the model has no integer input for tokens. Give arrays instead.")
         has_cache = bool(cache_names(specs))
-        return cls(ids, mask, types, has_cache, fixed_past_length(specs), read_model_config(data.model_folder))
+        config = read_model_config(data.model_folder)
+        # Without a config, a prefix for each column shows that the model embeds queries and passages.
+        has_two_prefixes = data.model_folder is None and Prefixes.of(data).single is None
+        return cls(
+            ids, mask, types, has_cache, fixed_past_length(specs), config, config.embeds_texts or has_two_prefixes
+        )
 
     @property
     def takes_pairs(self) -> bool:
-        return self.types is not None or self.config.classifies_texts
+        return self.types is not None or self.config.classifies_texts or self.embeds
 
     @property
     def is_decoder(self) -> bool:
@@ -68,6 +75,7 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
     length = inputs.ids.fixed(1) or data.max_length or _usual_length(tokenizer, inputs.config)
     batch_size = inputs.ids.fixed(0) or data.batch_size
     most_batches = data.max_batches if _can_be_thinned(data) else None
+    prefixes = Prefixes.of(data)
     if inputs.is_decoder:
         if data.labels is not None:
             raise CalibrantError(
@@ -77,7 +85,7 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
         batch_size = batch_size or 1
         is_fixed = inputs.ids.fixed(1) is not None
         packs_chats = inputs.mask is None and (is_fixed or batch_size > 1)
-        samples = chain.from_iterable(map(in_pieces, samples))
+        samples = chain.from_iterable(in_pieces(prefixes.put_before(sample)) for sample in samples)
         if most_batches:
             samples = _drawn_passages(samples, most_batches * batch_size, length)
         rows = Windows(tokenizer, length, str(data), packs_chats).rows(samples, is_fixed)
@@ -88,7 +96,9 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
         samples = (_shortened(sample, tokenizer, length) for sample in samples)
         if most_batches:
             samples = draw(samples, most_batches * batch_size)
-        rows = (_encoded(sample, tokenizer) for sample in samples)
+        if inputs.embeds:
+            samples = _with_pairs_apart(samples, data, batch_size)
+        rows = (_encoded(sample, prefixes, tokenizer) for sample in samples)
         unit = "texts"
 
     pad_id = tokenizer.pad_id if inputs.config.pad_id is None else inputs.config.pad_id
@@ -97,6 +107,26 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
         origin = f"{data}, {'chats' if batch[0].sample.is_chat else unit} {done + 1}-{done + len(batch)}"
         yield Item(origin, _arrays(batch, inputs, pad_id), [row.sample for row in batch], is_labelled=True)
         done += len(batch)
+
+
+def padded_tokens(samples: Sequence[Sample], tokenizer: Tokenizer, data: Data, inputs: TokenInputs) -> Feed:
+    """The texts of a model that also sees. One without a mask, as SigLIP, was trained on padding to its full length."""
+    length = inputs.ids.fixed(1) or data.max_length or _usual_length(tokenizer, inputs.config)
+    tokenizer.truncate_to(length)
+    prefixes = Prefixes.of(data)
+    rows = [_encoded(_shortened(sample, tokenizer, length), prefixes, tokenizer) for sample in samples]
+    return _arrays(rows, inputs, tokenizer.named_pad_id, None if inputs.mask else length)
+
+
+def _with_pairs_apart(samples: Iterable[Sample], data: Data, batch_size: int) -> Iterator[Sample]:
+    has_labels_elsewhere = label_source(data) not in (LabelSource.CARRIED, LabelSource.COLUMN)
+    for sample in samples:
+        if sample.second_text is not None and has_labels_elsewhere:
+            raise CalibrantError(
+                f"The labels of the pairs in {data} must be one of its columns. Name it with --labels."
+            )
+        # Where batches part a pair, its query may be held out without its passage, and could not find it.
+        yield from taken_apart(sample, gets_a_label=data.labels is None and batch_size % 2 == 0)
 
 
 def _can_be_thinned(data: Data) -> bool:
@@ -144,7 +174,10 @@ def _shortened(sample: Sample, tokenizer: Tokenizer, length: int) -> Sample:
     return replace(sample, text=tokenizer.start_of(sample.text or "", length), second_text=second_text)
 
 
-def _encoded(sample: Sample, tokenizer: Tokenizer) -> TokenRow:
+def _encoded(sample: Sample, prefixes: Prefixes, tokenizer: Tokenizer) -> TokenRow:
+    if prefix := prefixes.before(sample):
+        sample = replace(sample, prefix_tokens=tokenizer.leading_tokens(prefix))
+    sample = prefixes.put_before(sample)
     if sample.is_chat:
         return TokenRow(sample, tokenizer.bare_ids(sample.text or ""))
     encoding = tokenizer.encode(sample.text or "", sample.second_text)
@@ -153,8 +186,8 @@ def _encoded(sample: Sample, tokenizer: Tokenizer) -> TokenRow:
     return TokenRow(sample, encoding.ids, encoding.type_ids)
 
 
-def _arrays(batch: Sequence[TokenRow], inputs: TokenInputs, pad_id: int) -> dict[str, np.ndarray]:
-    width = inputs.ids.fixed(1) or max(len(row.ids) for row in batch)
+def _arrays(batch: Sequence[TokenRow], inputs: TokenInputs, pad_id: int, width: int | None = None) -> Feed:
+    width = inputs.ids.fixed(1) or width or max(len(row.ids) for row in batch)
     ids = np.full((len(batch), width), pad_id, np.int64)
     mask = np.zeros_like(ids)
     types = np.zeros_like(ids)

@@ -94,11 +94,6 @@ def tidy_configs(folder: Path) -> None:
     for file in (folder / name for name in _CONFIGS_WITH_ORIGINS):
         config = read_config(file)
         tidied = _without_local_code(_without_origins(config))
-        settings = tidied.get("transformers.js_config")
-        if isinstance(settings, dict):  # it may ask for a file of another precision, or for external data
-            settings.pop("use_external_data_format", None)
-            settings.pop("device_config", None)
-            settings["dtype"] = "fp32"  # its word for the file without a suffix
         if json.dumps(tidied) != json.dumps(config):
             file.write_text(json.dumps(tidied, indent=2) + "\n", encoding="utf-8")
 

@@ -88,6 +88,12 @@ class ModelFolder:
         """Whether sentence-transformers makes one embedding of the model's outputs."""
         return any(str(module.get("type")).endswith(".Pooling") for module in read_modules(self.path))
 
+    @property
+    def pooling(self) -> dict[str, Any]:
+        """The config of that step; empty if there is none."""
+        steps = [module for module in read_modules(self.path) if str(module.get("type")).endswith(".Pooling")]
+        return self.read_config(f"{steps[0].get('path') or '.'}/config.json") if steps else {}
+
     def read_config(self, name: str) -> dict[str, Any]:
         """The object in the JSON file called `name`; empty if there is no such file."""
         return read_config(self.path / name)

@@ -1,19 +1,17 @@
 """Writes a quantized model's folder whole, and replaces only a folder that holds nothing of the user's."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import xxhash
-
 from calibrant.errors import CalibrantError, some_names
 from calibrant.hub.companions import copy_companions, tidy_configs
 from calibrant.hub.folder import ModelFolder, read_config
+from calibrant.hub.javascript import prepare_for_javascript
 from calibrant.hub.layouts import MANIFEST, would_be_read
-from calibrant.support.files import PathLike, atomic_folder, check_version, check_writable
+from calibrant.support.files import PathLike, atomic_folder, check_version, check_writable, file_digest
 
 _FORMAT_VERSION = 1  # of the manifest, by which a later run tells whether the folder was touched
 
@@ -33,6 +31,7 @@ def write_folder(path: PathLike, source: ModelFolder, card: str) -> Iterator[Pat
         (staged / "README.md").write_text(card, encoding="utf-8")
         yield staged
         tidy_configs(staged)
+        prepare_for_javascript(staged)
         digests = {name: _digest(staged / name) for name in _files_in(staged)}
         manifest = {"format_version": _FORMAT_VERSION, "xxh3_64": digests}
         (staged / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
@@ -94,5 +93,4 @@ def _digest(file: Path) -> str | None:
     """None for a link or a device, which is never written here."""
     if file.is_symlink() or not file.is_file() or not os.access(file, os.R_OK):
         return None
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()
+    return file_digest(file)

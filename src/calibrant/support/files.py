@@ -1,6 +1,7 @@
 """Reading and writing files safely: bounded in size, tolerant of editors, and never half-written."""
 
 import glob
+import hashlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import webencodings
+import xxhash
 
 from calibrant.errors import CalibrantError
 
@@ -214,6 +216,11 @@ def read_bytes(path: PathLike, limit: int = MAX_TEXT_BYTES) -> bytes:
     if file.stat().st_size > limit:
         raise CalibrantError(f"{file} is larger than the limit of {limit >> 20} MiB. Check that it is the right file.")
     return file.read_bytes()
+
+
+def file_digest(path: PathLike) -> str:
+    with existing_file(path).open("rb") as content:
+        return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()
 
 
 def decode_text(content: bytes, origin: object) -> str:

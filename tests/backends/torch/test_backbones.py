@@ -1,14 +1,18 @@
 """Detectors whose checkpoints name a timm ResNet, against a ResNet that is written out here with timm's names."""
 
+import sys
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from calibrant import CalibrantError
 from calibrant.backends.torch.pretrained.backbones import without_timm
 from calibrant.backends.torch.pretrained.loading import load_pretrained
 from calibrant.hub import find_folder
+from tests.hub.folders import make
 
 TINY = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
 
@@ -83,3 +87,20 @@ def test_a_backbone_that_computes_something_else_is_left_to_timm(tmp_path, diffe
     transformers.DetrConfig(backbone_config=timm).save_pretrained(tmp_path)
     save_file({}, tmp_path / "model.safetensors")
     assert without_timm(find_folder(tmp_path)) == {}
+
+
+@pytest.mark.parametrize(
+    ("torchvision", "message"),
+    [
+        (None, r"torchvision is not installed.*calibrant\[timm\]"),
+        ("raise RuntimeError('no nms')", "does not import.*no nms"),
+    ],
+)
+def test_a_timm_model_is_told_what_really_keeps_timm_away(tmp_path, monkeypatch, torchvision, message):
+    folder = make(tmp_path / "model", {"config.json": {"pretrained_cfg": {}}, "model.safetensors": ""})
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    if torchvision:
+        monkeypatch.delitem(sys.modules, "torchvision")
+        monkeypatch.syspath_prepend(make(tmp_path / "packages", {"torchvision.py": torchvision}))
+    with pytest.raises(CalibrantError, match=message):
+        load_pretrained(find_folder(folder))

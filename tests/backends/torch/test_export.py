@@ -1,4 +1,5 @@
 import copy
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -131,3 +132,20 @@ def test_further_data_is_laid_out_for_the_exported_model():
     np.testing.assert_equal(batch.feed, {"views_0": right.numpy(), "views_1": left.numpy()})
     with pytest.raises(CalibrantError, match="'mode' is 'relu'"):
         list(batches(run.flat_data(Data([([left, right], "relu")])), loaded.specs))
+
+
+def test_layers_have_their_modules_names_and_earlier_files_still_fit(monkeypatch):
+    def module():
+        torch.manual_seed(0)
+        layers = {"body": torch.nn.Sequential(torch.nn.Linear(32, 32)), "head": torch.nn.Linear(32, 32)}
+        return torch.nn.Sequential(OrderedDict(layers))
+
+    data = list(torch.randn(6, 4, 5, 32))
+    result = calibrant.quantize(module(), data, exclude=["body.0"], verify=False)
+    layers = {layer.name.partition("/")[0]: layer.grid is not None for layer in result.plan.layers}
+    assert layers == {"body.0": False, "head": True}
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr("calibrant.backends.torch.export.name_nodes_after_modules", lambda model: None)
+        earlier = calibrant.quantize(module(), data, verify=False)
+    assert calibrant.quantize(module(), data, plan=earlier.plan, verify=False).model == earlier.model

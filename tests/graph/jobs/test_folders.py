@@ -106,7 +106,14 @@ def test_a_rerankers_checkpoint_becomes_a_folder(tmp_path, monkeypatch, capsys):
     assert (result.comparison.task.name, capsys.readouterr().out) == ("ranking", "")
     assert "bert.encoder.layer.0.output.dense" in [layer.name.partition("/")[0] for layer in result.plan.layers]
     written = contents(tmp_path / "out")
-    assert set(written) == {"config.json", "tokenizer.json", "model.onnx", "README.md", "calibrant.json"}
+    assert set(written) == {
+        "config.json",
+        "tokenizer.json",
+        "model.onnx",
+        "onnx/model.onnx",
+        "README.md",
+        "calibrant.json",
+    }
     assert b"site-packages" not in written["model.onnx"]
 
     ids = np.random.default_rng(0).integers(3, WORDS, (40, 21))

@@ -5,6 +5,18 @@ import xxhash
 
 from calibrant.backends.onnx.edit import all_nodes, stored
 
+EXPORTERS_NAME = "pkg.calibrant.exporters_name"  # in the metadata of a module's node that was renamed
+
+
+def with_exporters_names(model: ir.Model) -> ir.Model:
+    """A module's graph as the files of the first two releases name its nodes. Any other model is returned as it is."""
+    if not any(EXPORTERS_NAME in node.metadata_props for node in all_nodes(model)):
+        return model
+    copy = model.clone()
+    for node in all_nodes(copy):
+        node.name = node.metadata_props.get(EXPORTERS_NAME, node.name)
+    return copy
+
 
 def fingerprint(model: ir.Model) -> str:
     """A hash of the nodes and of each weight under its name.

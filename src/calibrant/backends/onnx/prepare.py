@@ -1,9 +1,11 @@
 """From a model as it was exported to the one that is observed and quantized. The same for every target."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from calibrant.backends.onnx.describe import describe
-from calibrant.backends.onnx.fingerprint import fingerprint, first_fingerprint
+from calibrant.backends.onnx.fingerprint import fingerprint, first_fingerprint, with_exporters_names
 from calibrant.backends.onnx.load import LoadedModel
 from calibrant.backends.onnx.model import OnnxModel
 from calibrant.backends.onnx.normalize import at_opset, flattened, with_types
@@ -32,9 +34,12 @@ def prepare(loaded: LoadedModel, providers: Providers = None, stored_fingerprint
             release name the tensors and nodes of the graph as that release prepared it, so they get that graph.
     """
     identity = fingerprint(loaded.model)
+    is_another = stored_fingerprint not in (None, "", identity)
+    if is_another and (renamed := with_exporters_names(loaded.model)) is not loaded.model:
+        loaded = replace(loaded, model=renamed)
+        identity = fingerprint(renamed)
     try:
         model = _in_float32(loaded.model)
-        is_another = stored_fingerprint not in (None, "", identity)
         if is_another and stored_fingerprint == first_fingerprint(loaded.model):
             _fold_as_in_first_release(model)
             return OnnxModel(loaded, model, describe(model, str(stored_fingerprint)), providers)

@@ -26,15 +26,16 @@ _WEIGHTS = "weights.bin"
 _NO_SPACE = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
 
 
-def save(model: ir.Model, path: PathLike) -> None:
+def save(model: ir.Model, path: PathLike, weights_suffix: str | None = None) -> None:
     """Write a model, with its weights beside it if it is too large for one file.
 
-    A failure at any point leaves the earlier model whole, since new weights go to a file of a new name.
+    A failure at any point leaves the earlier model whole, since new weights go to a file of a new name. In a new
+    folder there is no earlier model, and `weights_suffix` can name that file after the model's.
     """
     target = Path(path)
     stale_files = set(target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.data"))
     if sum(stored(value).nbytes for value in _weights(model)) > LARGEST_SINGLE_FILE:
-        data_file = target.with_name(f"{target.name}.{_digest(model)}.data")
+        data_file = target.with_name(target.name + (weights_suffix or f".{_digest(model)}.data"))
         stale_files.discard(data_file)
         model = model.clone()
         with atomic_write(data_file) as temporary, temporary.open("wb") as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ import onnx_ir as ir
 import torch
 
 from calibrant.backends.onnx.edit import Editor
+from calibrant.backends.onnx.fingerprint import EXPORTERS_NAME
 from calibrant.backends.onnx.load import LoadedModel, load
 from calibrant.backends.torch.calling import Caller, output_tensors
 from calibrant.backends.torch.copying import copy_for_inference
@@ -192,7 +194,18 @@ def _exported(caller: Caller, example: Feed, free: Mapping[FreeAxis, Axes]) -> i
         tensors = tuple(caller.tensors(example).values())
         program = torch.onnx.export(_Flat(caller), tensors, dynamic_shapes=(shapes,) if free else None, verbose=False)
     assert program is not None
+    name_nodes_after_modules(program.model)
     return program.model
+
+
+def name_nodes_after_modules(model: ir.Model) -> None:
+    """Put each node's module before its name, so that a report or `--exclude` can speak of "classifier/*"."""
+    for node in model.graph.all_nodes():
+        # From the outermost module to the node itself. The outermost two are a wrapper and its attribute.
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if modules := scopes[2:-1]:
+            node.metadata_props[EXPORTERS_NAME] = str(node.name)
+            node.name = f"{modules[-1].removeprefix('model.')}/{node.name}"
 
 
 def _rename_ends(model: ir.Model, names: Sequence[str]) -> None:

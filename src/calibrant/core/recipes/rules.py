@@ -38,6 +38,9 @@ class Rule:
 def aliases_of(network: Network, op: Op) -> list[str]:
     """The names that a rule can call an operator by."""
     names = [op.name, *op.outputs]
+    module, _, node = op.name.rpartition("/")
+    if node.startswith("node_"):  # exported from PyTorch, as "encoder.dense/node_linear"
+        names += [module, node]
     if op.kind in (*WEIGHTED, "Gather"):
         for name in op.inputs[:2]:
             if name in network.constants:

@@ -8,13 +8,14 @@ metric is the accuracy of taking the nearest neighbour's class.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from calibrant.data import Feed, Sample
 from calibrant.evaluate.intervals import Sampling, lowest, ratio
 from calibrant.evaluate.tasks.labels import LabelMismatch, class_of
+from calibrant.evaluate.tasks.pooling import Pooling
 from calibrant.evaluate.tasks.signature import Signature, real_tokens
 from calibrant.evaluate.tasks.task import Agreement, Change, Metric, Outputs, Task
 
@@ -34,16 +35,18 @@ class Embedding(Task):
     noticeable_below = 0.75
     overrules_sqnr = False  # only the pooled vector is judged, and the user may pool otherwise
 
+    pooling: Pooling = field(default_factory=Pooling)
+
     def compare(self, want: Outputs, got: Outputs, feed: Feed, samples: Sequence[Sample]) -> list[Pair]:
-        return list(zip(self._vectors(want, feed), self._vectors(got, feed), strict=True))[: len(samples)]
+        return list(zip(self.vectors(want, feed, samples), self.vectors(got, feed, samples), strict=True))
 
     def agreement(self, records: Sequence[Pair], sampling: Sampling) -> Agreement:
         before, after = _stacked(records)
         answered = before.any(axis=1)
         if not answered.any():
             return Agreement("cosine", None)
-        cosine = sampling.loss((1 - _cosines(before, after)) * answered, answered).mapped(lambda lost: max(1 - lost, 0))
-        count = min(len(records) // _SAMPLES_PER_NEIGHBOUR, _MOST_NEIGHBOURS)
+        cosine = sampling.loss((1 - cosines(before, after)) * answered, answered).mapped(lambda lost: max(1 - lost, 0))
+        count = neighbour_count(len(records))
         if not count:
             return Agreement("cosine", cosine)
         kept = sampling.share(_neighbours_kept(before, after, count) * answered, count * answered)
@@ -59,26 +62,37 @@ class Embedding(Task):
         return Metric("nearest-neighbour accuracy", ratio(correct[0]), ratio(correct[1]), trials=len(records))
 
     def changes(self, records: Sequence[Pair]) -> list[Change]:
-        before, after = _stacked(records)
-        # Rounding leaves the cosine of equal vectors a little below 1.
-        cosines = np.where((before == after).all(axis=1), 1.0, _cosines(before, after))
-        return [Change(float(1 - cosine), f"cosine {cosine:.5f}") for cosine in cosines]
+        return [Change(float(1 - cosine), f"cosine {cosine:.5f}") for cosine in cosines(*_stacked(records))]
 
-    def _vectors(self, outputs: Outputs, feed: Feed) -> np.ndarray:
+    def vectors(self, outputs: Outputs, feed: Feed, samples: Sequence[Sample]) -> np.ndarray:
+        """One for each sample."""
         array = outputs[self.outputs[0]].astype(np.float32)
-        if array.ndim == 3:  # the mean over the real tokens, as sentence encoders take it
-            array = np.where(real_tokens(feed, array.shape[:2])[:, :, None], array, 0).sum(axis=1)
-        vectors = array.reshape(len(array), -1)
-        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-        return np.divide(vectors, lengths, out=np.zeros_like(vectors), where=np.isfinite(lengths) & (lengths > 0))
+        if array.ndim == 3:
+            is_real = real_tokens(feed, array.shape[:2])[: len(samples)]
+            prefix_tokens = np.array([sample.prefix_tokens for sample in samples])
+            array = self.pooling.pooled(array[: len(samples)], is_real, prefix_tokens)
+        return unit_vectors(array[: len(samples)])
+
+
+def unit_vectors(array: np.ndarray) -> np.ndarray:
+    """Each row at length 1, or 0 if it is not finite."""
+    vectors = array.astype(np.float32).reshape(len(array), -1)
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.divide(vectors, lengths, out=np.zeros_like(vectors), where=np.isfinite(lengths) & (lengths > 0))
+
+
+def neighbour_count(candidates: int) -> int:
+    return min(candidates // _SAMPLES_PER_NEIGHBOUR, _MOST_NEIGHBOURS)
 
 
 def _stacked(records: Sequence[Pair]) -> Pair:
     return np.array([before for before, _ in records]), np.array([after for _, after in records])
 
 
-def _cosines(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    return np.clip(np.sum(before * after, axis=1, dtype=np.float64), 0, 1)
+def cosines(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Of rows of length 1. Rounding would leave that of equal ones a little below 1."""
+    products = np.clip(np.sum(before * after, axis=1, dtype=np.float64), 0, 1)
+    return np.where((before == after).all(axis=1), 1.0, products)
 
 
 def _neighbours_kept(before: np.ndarray, after: np.ndarray, count: int) -> np.ndarray:
@@ -111,4 +125,4 @@ def find(signature: Signature, named: bool) -> Embedding | None:
         return None
     else:
         likely = [output for output in likely if output.shape[-1] >= _NARROWEST]
-    return Embedding((likely[0].name,)) if likely else None
+    return Embedding((likely[0].name,), signature.pooling) if likely else None

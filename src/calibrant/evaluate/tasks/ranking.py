@@ -35,14 +35,14 @@ class ScoreRanking(Task):
 
     def agreement(self, records: Sequence[list[float]], sampling: Sampling) -> Agreement:
         before, after = np.array(records).T
-        return Agreement("pairs kept in order", sampling.score(_concordance(before, after)))
+        return Agreement("pairs kept in order", sampling.score(concordance(before, after)))
 
     def metric(self, records: Sequence[list[float]], samples: Sequence[Sample], sampling: Sampling) -> Metric:
         relevance = np.concatenate([numbers(sample, 1) for sample in samples])
         if np.ptp(relevance) == 0:
             raise LabelMismatch("all samples have the same one, so they give no order")
         before, after = np.array(records).T
-        return Metric("pairwise accuracy", _concordance(relevance, before), _concordance(relevance, after), chance=0.5)
+        return Metric("pairwise accuracy", concordance(relevance, before), concordance(relevance, after), chance=0.5)
 
     def changes(self, records: Sequence[list[float]]) -> list[Change]:
         scores = np.array(records)
@@ -53,7 +53,7 @@ class ScoreRanking(Task):
         ]
 
 
-def _concordance(truth: np.ndarray, scores: np.ndarray) -> Statistic:
+def concordance(truth: np.ndarray, scores: np.ndarray) -> Statistic:
     """Of the pairs that differ in truth, the share that the scores put in that order. A tie counts as half."""
     count = len(truth)
     distances = np.arange(1, count)

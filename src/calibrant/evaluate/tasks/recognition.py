@@ -18,6 +18,7 @@ from calibrant.evaluate.tasks import (
     language,
     ranking,
     regression,
+    retrieval,
     segmentation,
     speech,
     tokens,
@@ -36,6 +37,7 @@ _GENERATES = "the folder of an encoder and its decoder"
 _FINDERS: dict[str, tuple[Finder, str]] = {
     "transcription": (transcription.find, _GENERATES),
     "generation": (generation.find, _GENERATES),
+    "retrieval": (retrieval.find, "pairs of texts and a vector for each text, or image_embeds and text_embeds"),
     "detection": (detection.find, "boxes with scores"),
     "speech": (speech.find, "a waveform of at least 2,048 values for each sample"),
     "language-modelling": (language.find, "input_ids, and scores of shape (batch, tokens, vocabulary)"),
@@ -83,6 +85,8 @@ def recognise(
         return next(candidate for candidate in candidates if candidate is not None)
 
     name = task_name(task)
+    if name == "embedding" and signature.has_queries:
+        name = "retrieval"
     find, needed = _FINDERS[name]
     found = find(signature, False) or find(signature, True)
     if found is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from calibrant.core.network.graph import Network, Op
 from calibrant.core.network.operators import RECURRENT, RESHAPING, SELECTORS, WEIGHTED
 from calibrant.data import Feed, Sample
 from calibrant.data.spec import batch_rows
+from calibrant.evaluate.tasks.pooling import Pooling
 
 SOFTMAX = ("Softmax", "LogSoftmax")
 LINEAR = ("Add", "Gemm", "MatMul")
@@ -85,6 +86,8 @@ class Signature:
     label: Any  # that of the first sample, or None
     operators: frozenset[str] = frozenset()  # the kinds that the model has
     kind: str = ""  # the task that its exporter noted
+    pooling: Pooling = field(default_factory=Pooling)
+    has_queries: bool = False  # its samples are the two texts of pairs
 
     @property
     def per_sample(self) -> list[Output]:
@@ -108,6 +111,8 @@ def signature_of(
         label=samples[0].label if samples else None,
         operators=frozenset(op.kind for op in network.ops),
         kind=metadata.get("task", ""),
+        pooling=Pooling.from_metadata(metadata),
+        has_queries=any(sample.side for sample in samples),
     )
 
 

@@ -13,15 +13,19 @@ from typing import Any
 
 from calibrant.backends.model import Stored
 from calibrant.backends.onnx.load import LoadedModel, load
+from calibrant.backends.onnx.save import save
 from calibrant.data import Data, complete_data
-from calibrant.errors import CalibrantError, import_extra, some_names, warn
+from calibrant.errors import CalibrantError, some_names, warn
 from calibrant.evaluate.publishing import public_figures
+from calibrant.evaluate.tasks import pooling
 from calibrant.flow.result import Result
 from calibrant.graph.jobs.backend import OneFile
+from calibrant.graph.jobs.exports import exported_graphs
 from calibrant.graph.jobs.stale_exports import is_stale
 from calibrant.hub import GraphRole, Layout, ModelFolder, check_output_folder, find_folder, model_card, write_folder
 from calibrant.hub.companions import copy_companions
 from calibrant.hub.heads import task_of
+from calibrant.hub.javascript import WEIGHTS_SUFFIX
 from calibrant.hub.layouts import SHARD_INDEX, SINGLE_SHARD
 from calibrant.hub.writing import check_not_read_back
 from calibrant.support.files import PathLike, check_outputs
@@ -81,15 +85,11 @@ def _without_stale_graphs(folder: ModelFolder) -> ModelFolder:
 
 def _exported(checkpoint: ModelFolder) -> ModelFolder:
     """The model in optimum's layout, in a temporary folder that is deleted with the record."""
-    for package in ("torch", "onnxscript", "transformers.exporters"):
-        import_extra(package, "transformers")
-    from calibrant.backends.torch.pretrained.export import export_checkpoint
-
     temporary = Path(tempfile.mkdtemp(prefix="calibrant-"))
     try:
         path = temporary / checkpoint.path.resolve().name
         companions = copy_companions(checkpoint, path)
-        graphs = export_checkpoint(checkpoint, path)
+        graphs = exported_graphs(checkpoint, path)
     except BaseException:
         shutil.rmtree(temporary, ignore_errors=True)
         raise
@@ -111,6 +111,8 @@ def _load_graph(folder: ModelFolder) -> LoadedModel:
     # Labels may name their classes, and a graph in onnx/ has no config beside it.
     if class_names := folder.config.get("id2label"):
         graph.model.metadata_props.setdefault("id2label", json.dumps(class_names, ensure_ascii=False))
+    if folder.pooling:
+        graph.model.metadata_props[pooling.METADATA_KEY] = pooling.Pooling.of(folder.pooling).as_metadata()
     return graph
 
 
@@ -138,7 +140,7 @@ class FolderOutput:
 
     folder: ModelFolder
     stored: Stored
-    graphs: Mapping[GraphRole, OneFile]
+    graphs: Mapping[GraphRole, LoadedModel]
     evidence: str
 
     def in_memory(self) -> Any:
@@ -152,18 +154,17 @@ class FolderOutput:
             return
         with write_folder(path, self.folder, model_card(self.folder, self.evidence)) as staged:
             for role, graph in self.graphs.items():
-                graph.save(staged / self.folder.place(role))
+                save(graph.model, staged / self.folder.place(role), WEIGHTS_SUFFIX)
 
     def _only_graph(self) -> OneFile:
         if len(self.graphs) > 1:
             raise _several_graphs(self.folder)
-        return next(iter(self.graphs.values()))
+        return OneFile(next(iter(self.graphs.values())))
 
 
-def as_folder(result: Result, folder: ModelFolder, stored: Stored, graphs: Mapping[GraphRole, Stored]) -> Result:
+def as_folder(result: Result, folder: ModelFolder, stored: Stored, graphs: Mapping[GraphRole, Any]) -> Result:
     """The same result, which saves these graphs in a folder like the float model's, and never replaces its files."""
-    files = {role: OneFile(graph) for role, graph in graphs.items()}
-    output = FolderOutput(folder, stored, files, public_figures(result.comparison))
+    output = FolderOutput(folder, stored, graphs, public_figures(result.comparison))
     return replace(result, output=output, inputs=[*result.inputs, *folder.files], folder=folder)
 
 

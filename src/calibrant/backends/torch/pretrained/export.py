@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import io
 import re
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from transformers.exporters.utils import get_leaf_tensors
 
 from calibrant.backends.onnx.save import save
 from calibrant.backends.onnx.session import Session
-from calibrant.backends.torch.export import quiet_exporter
+from calibrant.backends.torch.export import name_nodes_after_modules, quiet_exporter
 from calibrant.backends.torch.export_check import difference
 from calibrant.backends.torch.pretrained.graphs import GraphToExport, graphs_of
 from calibrant.backends.torch.pretrained.loading import load_pretrained, quiet_transformers, refusing
@@ -68,18 +67,10 @@ def _traced(graph: GraphToExport, role: GraphRole) -> ir.Model:
     with redirect_stdout(io.StringIO()):  # it prints each of its steps
         model, _ = OnnxExporter().export_program(graph.module, dict(graph.samples[0]), config)
     _name_axes(model, role)
-    _name_nodes(model)
-    return model
-
-
-def _name_nodes(model: ir.Model) -> None:
-    """Put each node's module before its name, so that a report or `--exclude` can speak of "classifier/*"."""
+    name_nodes_after_modules(model)
     for node in model.graph.all_nodes():
-        # From the outermost module to the node itself. The outermost two are `Call` and its attribute.
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        if modules := scopes[2:-1]:
-            node.name = f"{modules[-1].removeprefix('model.')}/{node.name}"
-        node.metadata_props.clear()  # it also has stack traces, with this machine's paths
+        node.metadata_props.clear()  # it has stack traces, with this machine's paths
+    return model
 
 
 def _free_axes(*tensors: torch.Tensor) -> dict[int, object]:
@@ -92,6 +83,9 @@ def _name_axes(model: ir.Model, role: GraphRole) -> None:
     """Replace the exporter's symbols, such as s77, by optimum's names, from which its users size their inputs."""
     has_cache = any(str(value.name).startswith("past_key_values.") for value in model.graph.inputs)
     names: dict[str, str] = {}
+    batches = {value.name: str(value.shape[0]) for value in model.graph.inputs if value.shape}
+    if {"input_ids", "pixel_values"} <= batches.keys():
+        names = {batches["input_ids"]: "text_batch_size", batches["pixel_values"]: "image_batch_size"}
     for value in model.graph.inputs:
         for axis, size in enumerate(value.shape or ()):
             if _SYMBOL.fullmatch(str(size)):

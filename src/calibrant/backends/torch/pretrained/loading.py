@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from calibrant.errors import CalibrantError, printable
 from calibrant.hub import ModelFolder
 
 _EXPORT_ELSEWHERE = "Export it to ONNX yourself and give that folder, or pass the module itself in Python."
+_GET_TIMM = "Install them with: pip install 'calibrant[timm]'"
 
 
 def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
@@ -24,6 +26,8 @@ def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
     """
     if folder.config.get("quantization_config"):
         raise CalibrantError(f"{folder.name} is already quantized. Give the float model that it was made from.")
+    if "pretrained_cfg" in folder.config:
+        _check_timm(folder)
     model_class = _model_class(folder)
     check_layer_counts(folder)
     with refusing(folder, "loaded"):
@@ -42,6 +46,23 @@ def load_pretrained(folder: ModelFolder) -> tuple[Any, list[str]]:
         if name in missing and tensor.is_floating_point():
             tensor.fill_(torch.nan)
     return model.eval(), missing
+
+
+def _check_timm(folder: ModelFolder) -> None:
+    """transformers says that timm is missing, or that it lacks a class, whatever keeps timm from being imported."""
+    for package in ("torchvision", "timm"):
+        if importlib.util.find_spec(package) is None:
+            raise CalibrantError(
+                f"{folder.name} needs timm and torchvision, and {package} is not installed. {_GET_TIMM}"
+            )
+        try:
+            importlib.import_module(package)
+        except Exception as error:  # torchvision raises a RuntimeError beside another build of PyTorch
+            cause = printable(str(error).strip().partition("\n")[0][:200])
+            raise CalibrantError(
+                f"{folder.name} needs {package}, which is installed but does not import beside PyTorch "
+                f"{torch.__version__} ({cause}). Install torch, torchvision and timm together, from one index."
+            ) from error
 
 
 def _untrained(model_class: Any, folder: ModelFolder) -> Any:
@@ -78,7 +99,9 @@ def refusing(folder: ModelFolder, step: str) -> Iterator[None]:
         yield
     except CalibrantError:
         raise
-    except ImportError as error:  # such as timm, for a model whose backbone comes from there
+    except ImportError as error:
+        if "timm" in str(error).lower():  # a backbone comes from there
+            _check_timm(folder)
         raise CalibrantError(f"{folder.name} could not be {step}: {' '.join(str(error).split())}") from error
     except Exception as error:  # they raise whatever the model's code does
         cause = printable(str(error.__cause__ or error).strip().partition("\n")[0][:400])

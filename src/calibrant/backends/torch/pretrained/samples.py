@@ -23,6 +23,7 @@ Inputs = dict[str, Any]
 
 # PyTorch takes a traced size of 0 or 1 for a constant, so a batch of 1 can only check.
 BATCH_SIZES = (3, 1, 2)
+_PHOTOS = (2, 1, 3)  # beside those numbers of texts
 _TEXT_LENGTHS = (7, 4, 140)  # the last passes 128, a common width of local attention
 _IMAGE_SIZES = ((240, 320), (300, 260), (224, 224))
 _SECONDS = (1.0, 0.6, 1.7)
@@ -35,6 +36,8 @@ def samples_for(model: Any, folder: ModelFolder) -> list[Inputs]:
     accepted = set(inspect.signature(model.forward).parameters)
     is_multimodal = sum(bool(names & accepted) for names in _MODALITIES) > 1
     match model.main_input_name:
+        case _ if embeds_photos_and_texts(model):
+            samples = _photos_and_texts(model.config, folder)
         case "input_ids" if not is_multimodal:
             samples = _texts(model.config, folder)
         case "pixel_values" if not is_multimodal:
@@ -43,10 +46,16 @@ def samples_for(model: Any, folder: ModelFolder) -> list[Inputs]:
             samples = _sounds(folder)
         case _:
             raise CalibrantError(
-                f"{folder.name} is a {type(model).__name__}, and only models that read one of text, images and sound "
-                "are exported. Export it to ONNX yourself, or pass the module and its inputs in Python."
+                f"{folder.name} is a {type(model).__name__}, and only models that read one of text, images and sound, "
+                "or embed photos and texts as CLIP does, are exported. Export it to ONNX yourself, or pass the "
+                "module and its inputs in Python."
             )
     return [{name: tensor for name, tensor in sample.items() if name in accepted} for sample in samples]
+
+
+def embeds_photos_and_texts(model: Any) -> bool:
+    is_two_towers = all(hasattr(model, part) for part in ("text_model", "vision_model", "logit_scale"))
+    return is_two_towers and "spatial_shapes" not in inspect.signature(model.forward).parameters
 
 
 def random_tokens(config: Any, batch_size: int, length: int) -> torch.Tensor:
@@ -74,19 +83,34 @@ def _texts(config: Any, folder: ModelFolder) -> list[Inputs]:
     return samples
 
 
-def _images(config: Any, folder: ModelFolder) -> list[Inputs]:
+def _photos_and_texts(config: Any, folder: ModelFolder) -> list[Inputs]:
+    """The numbers of photos and of texts are free of each other. SigLIP reads its full length, and has no mask."""
+    text_config = config.text_config
+    is_padded_in_full = config.model_type.startswith("siglip")
+    samples = []
+    for texts, photos in zip(_texts(text_config, folder), _images(config.vision_config, folder, _PHOTOS), strict=True):
+        ids = texts["input_ids"]
+        if is_padded_in_full:
+            texts = {"input_ids": random_tokens(text_config, len(ids), text_config.max_position_embeddings)}
+        elif isinstance(text_config.eos_token_id, int) and text_config.eos_token_id < text_config.vocab_size:
+            ids[:, -2] = text_config.eos_token_id  # where CLIP reads a text's vector
+        samples.append({"input_ids": texts["input_ids"], **photos, **texts})
+    return samples
+
+
+def _images(config: Any, folder: ModelFolder, counts: tuple[int, ...] = BATCH_SIZES) -> list[Inputs]:
     encoder = getattr(config, "encoder", config)
     channels = getattr(encoder, "num_channels", 3)
     random = np.random.default_rng(0)
     if not _has_processor(folder) and "pretrained_cfg" not in folder.config:
         fixed = getattr(encoder, "image_size", None)
         sizes = [np.broadcast_to(fixed or size, 2) for size in _IMAGE_SIZES]
-        shapes = [(count, channels, *size) for count, size in zip(BATCH_SIZES, sizes, strict=True)]
+        shapes = [(count, channels, *size) for count, size in zip(counts, sizes, strict=True)]
         return [{"pixel_values": torch.from_numpy(random.standard_normal(shape, np.float32))} for shape in shapes]
 
     processor = transformers.AutoImageProcessor.from_pretrained(folder.path, trust_remote_code=False)
     samples = []
-    for count, size in zip(BATCH_SIZES, _IMAGE_SIZES, strict=True):
+    for count, size in zip(counts, _IMAGE_SIZES, strict=True):
         noise = random.integers(0, 256, (count, *size, channels), np.uint8)
         samples.append(dict(processor([Image.fromarray(image.squeeze()) for image in noise], return_tensors="pt")))
     return samples
