@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.models import DATA, MODELS, SPEECH_SAMPLES
 
-CLIPS = {"calibration": 40, "evaluation": 20}
+CLIPS = {"calibration": 40, "evaluation": 50}
 SONGS = {"calibration": "vocadito_14.wav", "evaluation": "vocadito_10.wav"}
 NOTE_WINDOW = 43_844  # samples at 22,050 Hz
 

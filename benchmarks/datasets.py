@@ -11,7 +11,8 @@ from benchmarks.models import CACHE, DATA, MODELS
 BATCH, CALIBRATION_SAMPLES, TOKENS, WINDOW = 8, 128, 64, 512
 CALIBRATION_WINDOWS, EVALUATION_WINDOWS = 32, 16
 PHOTO_TASKS = ("imagenet", "image-tokens", "detection", "face-maps")
-EVALUATION_PHOTOS = {"resnet50": 500, "efficientnet": 500, "yolov5n": 200, "dinov2": 64}
+UNSEEN = 200  # samples, of which the worst is reported
+EVALUATION_PHOTOS = {"resnet50": 500, "efficientnet": 500}
 
 
 def table(path):
@@ -41,7 +42,7 @@ def evaluation(name):
     if task in audio.TASKS:
         return list(audio.TASKS[task]("evaluation")), None
     if task in PHOTO_TASKS:
-        rows = table("photos/labels.tsv")[-EVALUATION_PHOTOS.get(name, 128) :]
+        rows = table("photos/labels.tsv")[-EVALUATION_PHOTOS.get(name, UNSEEN) :]
         return list(photos(name, rows)), np.array([int(row["label"]) for row in rows])
     if task == "sst2":
         rows = table("sst2/dev.tsv")

@@ -25,6 +25,14 @@ def worst_sqnr(name, reference, outputs):
     return min(map(sqnr, reference, outputs))
 
 
+def sample_sqnrs(name, reference, outputs):
+    """Each sample's SQNR, in its worst output."""
+    return [
+        worst_sqnr(name, [each[row] for each in reference], [each[row] for each in outputs])
+        for row in range(len(reference[0]))
+    ]
+
+
 def agreement(name, reference, outputs):
     """The share of the float model's answers that is kept: top-1 classes, or detections as an F1."""
     task = MODELS[name][1]

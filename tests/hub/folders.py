@@ -110,7 +110,7 @@ def two_tower_checkpoint(folder, family="CLIP"):
     return model
 
 
-def save_named_tokenizer(folder, input_names, padding="0"):
+def save_named_tokenizer(folder, input_names, padding="199"):
     """With the config that transformers and transformers.js load it by."""
     save_tokenizer(folder)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": padding, "model_input_names": input_names}

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 LARGE = 1024  # bytes; shape inference may need the values of smaller constants
 _OPSET_WITH_AXES_AS_INPUT = 18
+_RUNTIMES_OWN = "com.microsoft"
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -80,6 +81,11 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol:
     """The tensor of a value that `is_stored`."""
     assert value is not None and value.const_value is not None
     return value.const_value
+
+
+def scalar_in(value: ir.Value | None) -> float | None:
+    """The number that a value is, if it is a stored one."""
+    return stored(value).numpy().item() if is_stored(value) and stored(value).size == 1 else None
 
 
 def stored_shape(value: ir.Value | None) -> tuple[int, ...]:
@@ -153,6 +159,17 @@ class Editor:
         else:
             near.append(node)
         return outputs[0]
+
+    def add_runtimes_own(
+        self, near: ir.Node, kind: str, inputs: Sequence[Any], name: str, **attributes: Any
+    ) -> ir.Value:
+        """As `add`, for an operator that only ONNX Runtime has."""
+        output = self.add(near, kind, inputs, name, **attributes)
+        node = output.producer()
+        assert node is not None
+        node.domain = _RUNTIMES_OWN
+        self.model.opset_imports.setdefault(_RUNTIMES_OWN, 1)
+        return output
 
     def row_maxima(self, near: ir.Node | ir.Graph, value: ir.Value, name: str) -> ir.Value:
         """The maxima along a value's last axis, which is kept."""

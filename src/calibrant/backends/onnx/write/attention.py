@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import Editor, all_nodes, is_op, is_stored, producer_of, stored
+from calibrant.backends.onnx.edit import Editor, all_nodes, is_op, producer_of, scalar_in
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -22,14 +22,14 @@ def _drop_nan_guard(editor: Editor, guard: ir.Node) -> None:
     if not (test and softmax and is_op(test, "IsNaN") and is_op(softmax, "Softmax")):
         return
     weights, masking = softmax.outputs[0], producer_of(softmax, 0)
-    if test.inputs[0] is not weights or _scalar(guard.inputs[1]) != 0 or set(weights.consumers()) != {test, guard}:
+    if test.inputs[0] is not weights or scalar_in(guard.inputs[1]) != 0 or set(weights.consumers()) != {test, guard}:
         return
     if not (masking and is_op(masking, "Add") and is_op(producer_of(masking, 0), "MatMul")):
         return
     mask = producer_of(masking, 1)
-    if not (mask and is_op(mask, "Where") and _scalar(mask.inputs[1]) == 0):
+    if not (mask and is_op(mask, "Where") and scalar_in(mask.inputs[1]) == 0):
         return
-    hidden = _scalar(mask.inputs[2])
+    hidden = scalar_in(mask.inputs[2])
     if hidden is not None and np.isfinite(hidden):
         result = editor.add(guard, "Identity", [weights], f"{guard.name}_unguarded")
     elif hidden == -np.inf and softmax.attributes.get_int("axis", -1) == -1 and _are_private(masking, softmax):
@@ -73,11 +73,7 @@ def _sizes(reshape: ir.Node, of: ir.Value) -> list[object]:
         shape = producer_of(cut, 0) if cut and is_op(cut, "Slice") and len(cut.inputs) == 3 else None
         whole = shape and not shape.attributes.get_int("start", 0) and "end" not in shape.attributes
         if cut and shape and whole and is_op(shape, "Shape") and shape.inputs[0] is of:
-            parts.append((_scalar(cut.inputs[1]), _scalar(cut.inputs[2])))
+            parts.append((scalar_in(cut.inputs[1]), scalar_in(cut.inputs[2])))
         else:
-            parts.append(_scalar(part))
+            parts.append(scalar_in(part))
     return parts
-
-
-def _scalar(value: ir.Value | None) -> float | None:
-    return stored(value).numpy().item() if is_stored(value) and stored(value).size == 1 else None

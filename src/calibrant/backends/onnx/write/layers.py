@@ -15,8 +15,6 @@ from calibrant.core.network.layers import BIAS_INDEX, Layer
 from calibrant.core.numerics import Grid, Scheme
 from calibrant.graph.planning.entries import LayerPlan, Mode, TablePlan
 
-_RUNTIMES_OWN = "com.microsoft"
-
 
 class _StoredMatrix(NamedTuple):
     codes: ir.Value
@@ -102,12 +100,7 @@ class LayerWriter:
     ) -> ir.Value:
         """No standard operator gathers 4-bit codes."""
         inputs = [codes, node.inputs[1], *parameters]
-        rows = self.editor.add(node, "GatherBlockQuantized", inputs, f"{name}_rows", block_size=block_size)
-        kernel = rows.producer()
-        assert kernel is not None
-        kernel.domain = _RUNTIMES_OWN
-        self.editor.model.opset_imports.setdefault(_RUNTIMES_OWN, 1)
-        return rows
+        return self.editor.add_runtimes_own(node, "GatherBlockQuantized", inputs, f"{name}_rows", block_size=block_size)
 
     def _table_codes(self, table: TablePlan) -> tuple[ir.Value, Grid]:
         editor = self.editor

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from calibrant.backends.onnx.edit import all_nodes, is_op, is_stored, producer_of, set_input, stored
 from calibrant.backends.onnx.write.attention import streamline_attention
+from calibrant.backends.onnx.write.fused_forms import write_fused_forms
 from calibrant.backends.onnx.write.layers import LayerWriter
 from calibrant.backends.onnx.write.packed import Packer
 from calibrant.core.network.layers import Layer, joins_bias
@@ -53,6 +54,7 @@ class OrtLayerWriter(LayerWriter):
             if is_op(node, "LayerNormalization"):
                 _keep_residual_apart(node)
         streamline_attention(self.editor)
+        write_fused_forms(self.editor)
 
     @cached_property
     def _packer(self) -> Packer:
