@@ -6,12 +6,16 @@ A small sample misses the values that decide a range, so each side of each chann
     P(x > t) = share * exp(-(t - start) / decay)
 
 Clipping at t then has the mean squared error 2 * decay**2 * P(x > t).
+
+The rows of one sample are alike, so that model can be too sure. It is therefore checked by leaving out the batch
+that set a channel's extreme: a new batch will pass the extreme as that batch passed the others, and with as many rows.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,12 +27,46 @@ _LARGEST = 4  # sampled values that count as they are, beside the model
 _LEAST_DECAY = 0.1  # the share of its decay that a tail keeps however abruptly it ends
 _GUESSED_WEIGHT = 0.3  # of the errors that are only extrapolated; more widens the ranges
 
+_LARGEST_RATIO = 20.0  # a channel that only one batch excites counts as this
+# From this index on, a tail of Pareto's form has no variance, so no range bounds the error of clipping it.
+_UNBOUNDED_GROWTH = 0.5
+
 # A row is typical unless its peak is more than this many times that quantile of the rows' peaks.
 _HUGE_RATIO = 2.0
 _TYPICAL_QUANTILE = 0.85
 
 _DECAYS_TO_A_BOUND = 3  # a tail that must end at a bound has all but ended there
 _LARGEST_EXPONENT = 50
+
+
+class Extremes(NamedTuple):
+    """Of each channel, on one side and turned to point upwards."""
+
+    first: np.ndarray
+    second: np.ndarray  # without the batch that set the first
+
+
+@dataclass(frozen=True)
+class Surprise:
+    """How the batch that set a channel's extreme passed all other batches. It is pooled over the channels."""
+
+    growth: float  # the mean logarithm of the ratio of the two extremes, which is Hill's index of the tail
+    share: float  # of all rows, those of that batch which lay beyond the others
+    room: np.ndarray  # for each channel, from its extreme to the bound that no value can pass
+
+    @classmethod
+    def of(cls, ascending: np.ndarray, extremes: Extremes, centre: np.ndarray, count: int, bound: float) -> Surprise:
+        first, second = (np.minimum(each, bound) - centre for each in extremes)
+        sizes = np.where(np.isfinite(second) & (first > 0), first, 0)
+        room = np.maximum(bound - extremes.first, 0)
+        if not sizes.any():
+            return cls(0.0, 0.0, room)
+        ratios = np.clip(np.divide(sizes, second, out=np.full(len(sizes), np.inf), where=second > 0), 1, _LARGEST_RATIO)
+        # The sample is rounded to bfloat16, which must not lift a value past itself.
+        beyond = np.sum(ascending > (extremes.second + np.abs(extremes.second) / 128)[:, None], axis=1)
+        return cls(
+            float(np.average(np.log(ratios), weights=sizes)), float(np.average(beyond, weights=sizes)) / count, room
+        )
 
 
 @dataclass(frozen=True)
@@ -41,10 +79,11 @@ class Tail:
     share: float  # of the values, beyond `start`
     largest: np.ndarray  # (few, channels): the largest of the sample, then the extreme of all the data
     weights: np.ndarray  # the share of the values that each of those stands for
+    surprise: Surprise
 
     @classmethod
     def of(
-        cls, ascending: np.ndarray, extreme: np.ndarray, centre: np.ndarray, count: int, seen: int, bound: float
+        cls, ascending: np.ndarray, extremes: Extremes, centre: np.ndarray, count: int, seen: int, bound: float
     ) -> Tail:
         """From the largest of each channel's `count` sampled values, and its extreme among all `seen` ones.
 
@@ -53,7 +92,7 @@ class Tail:
         ascending = ascending.astype(np.float64)
         start = ascending[:, 0]
         share = ascending.shape[1] / count
-        extreme = np.maximum(np.minimum(extreme, bound), ascending[:, -1])
+        extreme = np.maximum(np.minimum(extremes.first, bound), ascending[:, -1])
 
         # The decay at which one of all the values is expected at the extreme.
         decay = (extreme - start) / max(math.log(seen * share), 1)
@@ -68,7 +107,15 @@ class Tail:
         largest = np.vstack([ascending[:, -_LARGEST:].T, extreme])
         weights = np.full(len(largest), 1 / count)
         weights[-1] = 1 / seen
-        return cls(centre, start, decay + 1e-30, share, largest, weights)
+        return cls(
+            centre,
+            start,
+            decay + 1e-30,
+            share,
+            largest,
+            weights,
+            Surprise.of(ascending, extremes, centre, count, bound),
+        )
 
     @property
     def extreme(self) -> np.ndarray:
@@ -96,7 +143,15 @@ class Tail:
 
         observed = self.weights @ (np.maximum(self.largest - limits[:, None], 0) ** 2)
         observed += per_exceeding_value * self.weights[-1] * self._falloff(limits - self.extreme)
-        return np.maximum(modelled, observed)
+        return np.maximum(modelled, observed + self._error_of_surprises(limits, relative_cost))
+
+    def _error_of_surprises(self, limits: np.ndarray, relative_cost: np.ndarray) -> np.ndarray:
+        surprise = self.surprise
+        decay = np.minimum(surprise.growth * (self.extreme - self.centre), surprise.room / _DECAYS_TO_A_BOUND)
+        decay = np.maximum(decay, 1e-30)
+        per_exceeding_value = _GUESSED_WEIGHT * 2 * decay**2 / (1 + relative_cost * self.extreme**2)
+        falloff = np.exp(-np.clip((limits - self.extreme) / decay, 0, _LARGEST_EXPONENT))
+        return per_exceeding_value * max(surprise.share, self.weights[-1]) * falloff
 
     def _falloff(self, distance: np.ndarray) -> np.ndarray:
         return np.exp(-np.clip(distance / self.decay, 0, _LARGEST_EXPONENT))
@@ -118,6 +173,12 @@ class Profile:
         """What each channel's error is measured against. The mean counts a little, so a constant channel has some."""
         return self.variance + 1e-4 * self.mean**2
 
+    @property
+    def carries_over(self) -> bool:
+        """Whether some fixed range will hold new samples. The side that reaches further decides."""
+        longer = max(self.lower, self.upper, key=lambda tail: float(tail.extreme.max()))
+        return longer.surprise.growth < _UNBOUNDED_GROWTH
+
     @classmethod
     def of(cls, channels: ChannelStats, lowest: float = -math.inf, highest: float = math.inf) -> Profile:
         """Of the tensor clipped to the values that its consumers can tell apart."""
@@ -126,8 +187,9 @@ class Profile:
         ascending = np.sort(rows.T.copy(), axis=1)
         mean = rows.mean(axis=0, dtype=np.float64)
         tail_length = min(max(round(count * _TAIL_SHARE), _LARGEST), (count + 1) // 2)
-        lower = Tail.of(-ascending[:, :tail_length][:, ::-1], -channels.low, -mean, count, channels.seen, -lowest)
-        upper = Tail.of(ascending[:, -tail_length:], channels.high, mean, count, channels.seen, highest)
+        lows, highs = Extremes(-channels.low, -channels.next_low), Extremes(channels.high, channels.next_high)
+        lower = Tail.of(-ascending[:, :tail_length][:, ::-1], lows, -mean, count, channels.seen, -lowest)
+        upper = Tail.of(ascending[:, -tail_length:], highs, mean, count, channels.seen, highest)
         nonzero = (np.count_nonzero(ascending, axis=1) + 1) / (count + 1)
         peaks = np.abs(rows).max(axis=1)
         typical = rows[peaks <= _HUGE_RATIO * np.quantile(peaks, _TYPICAL_QUANTILE)]

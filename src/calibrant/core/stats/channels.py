@@ -29,6 +29,8 @@ class ChannelStats:
         seen: The number of rows that the sample was drawn from.
         low: Each channel's lowest finite value, over all rows seen.
         high: Each channel's highest.
+        next_low: What `low` would be without the batch that set it; infinite after only one batch.
+        next_high: Likewise for `high`.
     """
 
     def __init__(self, capacity: int = DEFAULT_ROWS) -> None:
@@ -36,6 +38,8 @@ class ChannelStats:
         self.seen = 0
         self.low = np.empty(0, np.float32)
         self.high = np.empty(0, np.float32)
+        self.next_low = np.empty(0, np.float32)
+        self.next_high = np.empty(0, np.float32)
         self._keys = np.empty(0, np.uint64)
         self._rows = np.empty((0, 0), ml_dtypes.bfloat16)
         self._largest_useful_key = _LARGEST_KEY
@@ -69,12 +73,12 @@ class ChannelStats:
             numbers = np.sort(numbers[np.argsort(keys[numbers])[: self.capacity]])
         rows = view.rows(array, numbers).astype(ml_dtypes.bfloat16)
         # Adding zero turns -0.0 into 0.0, so that the order of the batches cannot show.
-        self._add(count, low + 0, high + 0, keys[numbers], rows)
+        self._add(count, {"low": low + 0, "high": high + 0, "keys": keys[numbers], "rows": rows})
 
     def absorb(self, other: ChannelStats) -> None:
         """Add what another kept of other batches."""
         if other.seen:
-            self._add(other.seen, other.low, other.high, other._keys, other._rows)
+            self._add(other.seen, other._extremes() | {"keys": other._keys, "rows": other._rows})
 
     def copy(self) -> ChannelStats:
         """Equal statistics that change apart from these. The two share their rows until one of them does change."""
@@ -101,7 +105,7 @@ class ChannelStats:
     def arrays(self) -> dict[str, np.ndarray]:
         """The arrays that files hold, which do not depend on how the rows were collected."""
         order = np.argsort(self._keys)
-        return {"low": self.low, "high": self.high, "keys": self._keys[order], "rows": self._rows[order]}
+        return self._extremes() | {"keys": self._keys[order], "rows": self._rows[order]}
 
     @classmethod
     def restore(cls, capacity: int, seen: int, arrays: dict[str, np.ndarray]) -> ChannelStats:
@@ -110,22 +114,33 @@ class ChannelStats:
             raise ValueError("a row sample is malformed")
         stats = cls(capacity)
         if seen:
-            stats._add(seen, arrays["low"], arrays["high"], arrays["keys"], arrays["rows"])
+            stats._add(seen, arrays)
         return stats
 
     def __reduce__(self) -> tuple[object, ...]:
         return self.restore, (self.capacity, self.seen, self.arrays())
 
-    def _add(self, seen: int, low: np.ndarray, high: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
+    def _extremes(self) -> dict[str, np.ndarray]:
+        return {"low": self.low, "high": self.high, "next_low": self.next_low, "next_high": self.next_high}
+
+    def _add(self, seen: int, arrays: dict[str, np.ndarray]) -> None:
+        """`arrays` are named as those of `arrays()`. A single batch has no next extremes."""
+        low, high, rows = arrays["low"], arrays["high"], arrays["rows"]
         with self._lock:
             if not self.seen:
-                self.low = low
-                self.high = high
+                self.low = self.next_low = np.full_like(low, np.inf)
+                self.high = self.next_high = np.full_like(high, -np.inf)
                 self._rows = np.empty((0, rows.shape[1]), ml_dtypes.bfloat16)
             self.seen += seen
+            self.next_low = np.minimum(
+                np.minimum(self.next_low, arrays.get("next_low", np.inf)), np.maximum(self.low, low)
+            )
+            self.next_high = np.maximum(
+                np.maximum(self.next_high, arrays.get("next_high", -np.inf)), np.minimum(self.high, high)
+            )
             self.low = np.minimum(self.low, low)
             self.high = np.maximum(self.high, high)
-            self._keep_smallest_keys(keys, rows)
+            self._keep_smallest_keys(arrays["keys"], rows)
 
     def _keep_smallest_keys(self, keys: np.ndarray, rows: np.ndarray) -> None:
         if self._shares_sample:

@@ -1,4 +1,4 @@
-"""The `.calib` file, whose layout docs/formats.md gives. Version 2 added the sensitivities."""
+"""The `.calib` file, whose layout docs/formats.md gives. Version 2 added sensitivities, and 3 next extremes."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from calibrant.support.archive import Arrays, archive_kind, read_archive, write_
 from calibrant.support.files import PathLike, read_json
 
 KIND = "statistics"
-VERSION = 2
+VERSION = 3
 
 _UPDATE = np.dtype([("low", "<f4"), ("high", "<f4"), ("decay", "<f8"), ("position", "<i8"), ("digest", "<u8")])
 _ESTIMATE = np.dtype([("tensor", "<u4"), ("rank", "<u4"), ("position", "<i8"), ("digest", "<u8")])
@@ -100,6 +100,8 @@ def _decode_view(entry: dict[str, Any], rows: int, prefix: str, arrays: Arrays) 
         window = Window(tuple(kernel), tuple(strides), tuple(dilations), pads if isinstance(pads, str) else tuple(pads))
     # Restoring copies the rows, so the file's own are let go one view at a time.
     parts = {part: arrays.pop(f"{prefix}.{part}") for part in ("low", "high", "keys", "rows")}
+    # Before version 3 they are not known, and count as equal to the extremes, which gives no range more room.
+    parts |= {f"next_{end}": arrays.pop(f"{prefix}.next_{end}", parts[end]) for end in ("low", "high")}
     return View(entry["tensor"], entry["axis"], window), ChannelStats.restore(rows, entry["seen"], parts)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -44,7 +44,6 @@ class RangeOption:
 
 
 def options_for(group: Group, modeller: Modeller, target: Target, stats: Statistics, clock: Clock) -> list[RangeOption]:
-    """The plain option comes first."""
     samples = [row_sample(modeller.placement, stats, quantizer) for quantizer in group.quantizers]
     first = group.quantizers[0]
     if not all(samples) or first.fixed or not (group.rescalable or _rows_describe_its_grid(modeller, first)):
@@ -61,7 +60,10 @@ def options_for(group: Group, modeller: Modeller, target: Target, stats: Statist
     if group.rescalable:
         options += _smoothed(group, smoother, plain, clock)
     if _can_scale_rows(target, group):
-        options += _row_scaled(group, tensors[0], plain, clock)
+        at_run_time = list(_row_scaled(group, tensors[0], plain, clock))
+        if not tensors[0].profile.carries_over:
+            return [replace(each, reason=f"{each.reason}; no fixed range carries over") for each in at_run_time]
+        options += at_run_time
     return options
 
 
