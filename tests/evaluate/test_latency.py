@@ -27,7 +27,7 @@ def test_a_slow_model_is_timed_in_fewer_turns(monkeypatch):
         time_in_turns(TimedCall.BATCH, print, print)
         return len(calls) // 2
 
-    assert [turns(seconds) for seconds in (0.001, 0.2, 1, 30)] == [30, 5, 2, 1]
+    assert [turns(seconds) for seconds in (0.001, 0.2, 0.5, 30)] == [30, 5, 2, 1]
 
 
 def test_a_decoder_is_judged_by_its_generated_tokens():

@@ -11,7 +11,7 @@ import numpy as np
 from calibrant.evaluate.intervals import Estimate, Interval, lowest
 
 BEST_SQNR = 200.0  # dB; stands for no error, since JSON has no infinity
-CHUNK = 1 << 21  # values that are widened to float64 at once
+CHUNK = 1 << 17  # values that are widened to float64 at once; more would leave the cache
 ENDLESS = 1e200  # the noise of a NaN; finite, so that it can be multiplied by 0
 _MASK = 1e30
 

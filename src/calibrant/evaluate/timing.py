@@ -10,10 +10,10 @@ from enum import StrEnum
 import numpy as np
 
 # More turns give a steadier figure, and a longer wait.
-_SECONDS = 1.0
+_SECONDS = 0.5
 _FEWEST_TURNS = 5
 _MOST_TURNS = 30
-_MOST_SECONDS = 4.0  # a slow model gets fewer turns, each of which spans more of the machine's noise
+_MOST_SECONDS = 2.5  # a slow model gets fewer turns, each of which spans more of the machine's noise
 _NOISY = 1.25  # the ratio of the speedup's quartiles from which no single figure is given
 
 

@@ -76,7 +76,7 @@ class OnnxModel:
         add_runtime_types(model)
         with staging() as stage:
             traced = traced_skeleton(model, stage)
-            probes = [Probe.of(model, self.network, needs.tensors - self.folded_away, stage)]
+            probes = [Probe.of(model, self.network, needs.tensors - self.folded_away, stage)] if needs.tensors else []
             if self.unfolded is not None:
                 probes += probes_of_folded(self.unfolded, needs.tensors & self.folded_away, stage)
             yield OnnxObserver(Setup(self.name, probes, needs.views, traced, self.providers), stage)

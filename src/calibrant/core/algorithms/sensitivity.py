@@ -16,6 +16,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant.core.stats.compiling import kernel
+from calibrant.core.stats.kernels import channel_extremes
+
 # One odd sample, such as a silent clip, must not decide: its reading counts at most this many times the median's.
 _LARGEST_READING = 8.0
 # Clipping is not a small error, so a low gradient proves nothing; and a few draws make a noisy ratio.
@@ -58,20 +61,58 @@ class TensorEstimate:
 
 def take_reading(values: np.ndarray, gradient: np.ndarray, samples: int) -> np.ndarray:
     """One run's findings as a flat float32 array, which statistics store. Both are (before, channels, after)."""
+    values, gradient = (np.require(array, np.float32, "CW") for array in (values, gradient))
     count = values.shape[0] * values.shape[2]
-    per_channel = np.einsum("bca,bca->c", gradient, gradient).astype(np.float64)
-    centred = values - values.mean(axis=(0, 2), keepdims=True)
-    variance = np.einsum("bca,bca->c", centred, centred) / count
+    low, high = channel_extremes(values)
+    mean = values.mean(axis=(0, 2))
+    marks = np.stack([mean, (mean + low) / 2, (mean + high) / 2])
+    squares, per_channel, *excesses = _channel_sums(values, gradient, marks)
 
     sides = []
-    for side in (-centred, centred):
-        side -= side.max(axis=(0, 2), keepdims=True) / 2
-        excess = np.maximum(side, 0, out=side)
-        true_cost = float(np.einsum("bca,bca->", gradient, excess)) ** 2
-        cost_if_independent = np.einsum("bca,bca->c", excess, excess) @ per_channel / count
-        sides += [true_cost, cost_if_independent]
-    header = [values.size / samples, values.max() - values.min(), *sides]
-    return np.nan_to_num(np.concatenate([header, per_channel, variance]).astype(np.float32))
+    for along_gradient, squared in (excesses[:2], excesses[2:]):
+        sides += [along_gradient.sum() ** 2, squared @ per_channel / count]
+    header = [values.size / samples, high.max() - low.min(), *sides]
+    return np.nan_to_num(np.concatenate([header, per_channel, squares / count]).astype(np.float32))
+
+
+@kernel
+def _channel_sums(values: np.ndarray, gradient: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """Six sums for each channel, in one pass. `marks` are its mean, and where its lower and upper side are clipped.
+
+    They are the squares of the centred values and of the gradient; then for each side, the excess times the gradient,
+    and the square of the excess.
+    """
+    outer, channels, inner = values.shape
+    sums = np.zeros((6, channels))
+    for i in range(outer):
+        # The innermost loop must run along memory to vectorize: over the channels if they come last.
+        if inner == 1:
+            row, slopes = values[i].reshape(channels), gradient[i].reshape(channels)
+            for c in range(channels):
+                sums[0, c] += (row[c] - marks[0, c]) ** 2
+                sums[1, c] += np.float64(slopes[c]) ** 2
+            for side in range(2):
+                for c in range(channels):
+                    excess = max((row[c] - marks[1 + side, c]) * (2.0 * side - 1), 0.0)
+                    sums[2 + 2 * side, c] += excess * slopes[c]
+                    sums[3 + 2 * side, c] += excess * excess
+            continue
+        for c in range(channels):
+            run, slopes = values[i, c], gradient[i, c]
+            mean, lowest, highest = marks[0, c], marks[1, c], marks[2, c]
+            squares = energy = lower_cost = lower_squares = upper_cost = upper_squares = 0.0
+            for j in range(inner):
+                slope = np.float64(slopes[j])
+                below, above = max(lowest - run[j], 0.0), max(run[j] - highest, 0.0)
+                squares += (run[j] - mean) ** 2
+                energy += slope * slope
+                lower_cost += below * slope
+                lower_squares += below * below
+                upper_cost += above * slope
+                upper_squares += above * above
+            for index, total in enumerate((squares, energy, lower_cost, lower_squares, upper_cost, upper_squares)):
+                sums[index, c] += total
+    return sums
 
 
 def combine_readings(readings: Sequence[np.ndarray]) -> TensorEstimate:

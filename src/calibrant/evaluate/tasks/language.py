@@ -15,7 +15,7 @@ from calibrant.evaluate.tasks.scores import NO_CLASS, are_probabilities, chosen_
 from calibrant.evaluate.tasks.signature import Output, Signature, real_tokens
 from calibrant.evaluate.tasks.task import Agreement, Change, Metric, Outputs, Task
 
-_CHUNK = 1 << 21  # scores that are worked on at once, since a vocabulary is large
+_CHUNK = 1 << 17  # scores that are worked on at once, so that they stay in the cache
 _LARGEST_EXPONENT = 700  # of a float
 
 

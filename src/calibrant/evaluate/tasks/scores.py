@@ -18,7 +18,9 @@ def in_unit_range(scores: np.ndarray) -> bool:
 
 def log_probabilities(scores: np.ndarray, from_probabilities: bool) -> np.ndarray:
     """The log-softmax along the last axis. It is finite whatever the scores hold."""
-    values = np.clip(np.nan_to_num(scores.astype(np.float32), copy=False), -_LARGEST, _LARGEST)
+    values = scores.astype(np.float32)
+    if not (values.min(initial=0) >= -_LARGEST and values.max(initial=0) <= _LARGEST):
+        values = np.clip(np.nan_to_num(values, copy=False), -_LARGEST, _LARGEST)
     if from_probabilities:
         values = np.log(np.maximum(values, 1e-12))
     values -= values.max(axis=-1, keepdims=True, initial=-np.inf)

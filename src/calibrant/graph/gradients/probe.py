@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -25,6 +27,10 @@ Trace = Callable[[Feed, str], Mapping[str, np.ndarray]]
 _BATCHES = 16
 _BATCHES_OF_A_LARGE_MODEL = 6
 _LARGE_MODEL = 40_000_000  # weights
+# A sample with many values steadies an estimate by itself. All probes together need no more activations than this.
+_ENOUGH_ACTIVATIONS = 400_000_000
+_FEWEST_BATCHES = 4
+_SHARED_BYTES = 256 << 20  # for the probes that run side by side
 
 # All of a probe's activations are in memory at once, so it is kept to about one photo or one paragraph.
 _MOST_TOKENS = 128
@@ -51,7 +57,20 @@ class Prober:
     @property
     def count(self) -> int:
         """The number of batches to probe."""
-        return _BATCHES_OF_A_LARGE_MODEL if self._network.weight_count > _LARGE_MODEL else _BATCHES
+        most = _BATCHES_OF_A_LARGE_MODEL if self._network.weight_count > _LARGE_MODEL else _BATCHES
+        return max(min(_ENOUGH_ACTIVATIONS // self._activations, most), _FEWEST_BATCHES)
+
+    @property
+    def threads(self) -> int:
+        """How many probes may run at once. Each holds its activations, and copies of the largest weight."""
+        largest_weight = max((constant.size for constant in self._network.constants.values()), default=0)
+        return max(_SHARED_BYTES // (4 * (self._activations + 2 * largest_weight)), 1)
+
+    @cached_property
+    def _activations(self) -> int:
+        """The values in all tensors of one sample, as far as the model fixes their sizes."""
+        shapes = (self._network.shapes.get(name, ()) for name in self._network.floats)
+        return 1 + sum(math.prod(size or 1 for size in shape) for shape in shapes)
 
     def sample_of(self, batch: Batch) -> Batch:
         """The part of a batch that is probed."""

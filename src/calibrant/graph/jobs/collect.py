@@ -22,7 +22,8 @@ from calibrant.graph.gradients.probe import Prober
 from calibrant.graph.jobs.checkpoint import Checkpoint
 from calibrant.graph.jobs.workers import Shard, connected, spread, worker_count
 from calibrant.graph.planning.needs import Needs
-from calibrant.support.parallel import default_threads, parallel_map
+from calibrant.support.memory import release_memory
+from calibrant.support.parallel import default_threads, parallel_map, thread_pool
 from calibrant.support.progress import track
 
 # More and smaller tasks even out the workers' loads, and cost more statistics to send back.
@@ -70,8 +71,13 @@ def collect(
             _observe_here(observer, work.stream(), collector, checkpoint, compute.workers or default_threads())
         else:
             _observe_there(executor, observer, work, collector, compute.workers or worker_count(executor))
-        if work.probes:
-            work.probes.read(cast(Tracer, observer), collector)
+    del observer  # its sessions hold a copy of the weights
+    release_memory()
+    if work.probes:
+        with model.observer(Needs(frozenset())) as tracer:
+            work.probes.read(cast(Tracer, tracer), collector)
+        del tracer
+        release_memory()
     return collector.statistics()
 
 
@@ -109,7 +115,8 @@ class _Probes:
 
         chosen = drawn_positions(self._prober.count, among=self._length)
         own = [batch for batch in self._drawn.items if batch.record.position in chosen]
-        parallel_map(probe, own, "Estimating sensitivity")
+        with thread_pool(min(self._prober.threads, default_threads())):
+            parallel_map(probe, own, "Estimating sensitivity")
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ A kept export is found by all that decides it: the content of the weights and co
 
 from __future__ import annotations
 
+import gc
 import importlib.metadata
 import json
 import os
@@ -17,6 +18,7 @@ import xxhash
 from calibrant.errors import CalibrantError, import_extra
 from calibrant.hub import GraphRole, ModelFolder
 from calibrant.support.files import atomic_folder, file_digest, read_json
+from calibrant.support.memory import release_memory
 
 _MOST_BYTES = 10 << 30  # beyond it, the exports that were used longest ago are deleted
 _DIGESTS = "digests.json"
@@ -37,6 +39,8 @@ def exported_graphs(checkpoint: ModelFolder, destination: Path) -> dict[GraphRol
     from calibrant.backends.torch.pretrained.export import export_checkpoint
 
     graphs = export_checkpoint(checkpoint, destination)
+    gc.collect()  # the traced programs hold the weights, in cycles
+    release_memory()
     if entry:
         with suppress(CalibrantError, OSError):  # a cache that is full or read-only only costs time
             _keep([file for graph in graphs.values() for file in destination.glob(f"{graph.name}*")], entry)

@@ -34,6 +34,8 @@ from calibrant.evaluate.verdict import Finding
 from calibrant.flow.spill import Activations, Store
 from calibrant.graph.jobs.backend import backend_of, file_backend_of
 from calibrant.graph.planning.target import Target
+from calibrant.support.memory import release_memory
+from calibrant.support.parallel import one_blas_thread
 from calibrant.support.progress import track
 
 _ANALYSED_BATCHES = 4  # for the report's error of each layer
@@ -104,6 +106,7 @@ class Verifier:
 
         With `may_stop`, a simulator gets only as many of them as it can run in `_SIMULATOR_SECONDS`.
         """
+        release_memory()
         run_float = self._float.start()
         runnable = self._runnable(quantized)
         run_quantized = runnable.start()
@@ -128,6 +131,7 @@ class Verifier:
             is_language_model = isinstance(criteria.task, LanguageModelling)
             latencies = measure_latencies(run_float, run_quantized, first[0], is_language_model)
         del run_float, run_quantized, baseline, answered  # the audit loads the model again
+        release_memory()
 
         audited = self._audit(quantized, runnable, reasons, first[0])
         comparison = replace(audited, data=str(data), samples=accuracy.task.samples, outputs=accuracy.outputs)
@@ -204,7 +208,9 @@ class Verifier:
             missing = [rule.name for rule in criteria.rules if rule.name not in got]
             if missing:
                 raise CalibrantError(f"{name} lacks the output {missing[0]!r} of {self.source.name}. Check the paths.")
-            meter.add(batch.joined(), want, got)
+            with one_blas_thread():  # idle ones would spin, beside the runtime's
+                meter.add(batch.joined(), want, got)
+            del want, got  # or they would stay in memory during the next batch
         accuracy = meter.result()
         if self.labels_required and accuracy.scoring.label_problem:
             raise _unfit_labels(accuracy.scoring.label_problem, accuracy.task.name)

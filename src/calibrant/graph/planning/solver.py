@@ -9,6 +9,7 @@ from calibrant.core.network.graph import Network
 from calibrant.core.network.layers import find_layers
 from calibrant.core.recipes.rules import RuleSet
 from calibrant.core.stats import Statistics, row_samples
+from calibrant.core.stats.channels import DEFAULT_ROWS
 from calibrant.graph.planning.activations import RangeOption, cheapest, options_for
 from calibrant.graph.planning.assemble import Chosen, assemble, awq_choice, layer_contexts, quantizer_grids
 from calibrant.graph.planning.costs import Clock
@@ -21,7 +22,11 @@ from calibrant.graph.planning.placement import PlacedLayer, Placement
 from calibrant.graph.planning.plan import Plan
 from calibrant.graph.planning.target import Target
 from calibrant.graph.planning.weights import LayerContext, LowBitGroup, solve_layer
-from calibrant.support.parallel import parallel_map
+from calibrant.support.memory import release_memory
+from calibrant.support.parallel import one_blas_thread, parallel_map
+from calibrant.support.progress import track
+
+_LARGE_LAYER = 10_000_000  # values
 
 Walk = Callable[[Sequence[PlacedLayer]], Sequence[LowBitGroup]]
 """Solves layers below 8 bits by running the model on data."""
@@ -54,7 +59,14 @@ class Solver:
         def layer_plan(placed: PlacedLayer) -> LayerPlan:
             return walked_plans.get(placed.name) or self._layer_plan(placed, contexts[placed.name])
 
-        layers = parallel_map(layer_plan, list(placement.layers.values()), "Rounding weights")
+        large = [placed for placed in placement.layers.values() if _is_large(placed)]
+        others = [placed for placed in placement.layers.values() if not _is_large(placed)]
+        plans = parallel_map(layer_plan, others, "Rounding weights")
+        release_memory()
+        with one_blas_thread():
+            plans += map(layer_plan, track(large, "Rounding large weights", len(large)) if large else ())
+        by_name = {plan.name: plan for plan in plans}
+        layers = [by_name[name] for name in placement.layers]
         return assemble(placement, self._target, self._rules, chosen, grids, contexts, layers)
 
     def choose_options(self, placement: Placement, price_of_time: float) -> list[Chosen]:
@@ -104,6 +116,12 @@ class Solver:
             if plans:
                 groups.append(replace(group, layers=tuple(placement.layers[plan.name] for plan in plans), plans=plans))
         return groups
+
+
+def _is_large(placed: PlacedLayer) -> bool:
+    """Rounding holds several copies of the weight and of the sampled rows, so such layers are taken one at a time."""
+    layer = placed.layer
+    return max(layer.size, DEFAULT_ROWS * layer.columns * layer.groups) > _LARGE_LAYER
 
 
 def _group_key(placement: Placement, group: Group) -> Hashable:

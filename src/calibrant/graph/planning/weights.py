@@ -61,6 +61,7 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
     matrix, bias = transformed_weights(layer, context)
     few_rows = _transformed_rows(placed, context, sample)
     rows = few_rows if sample and sample.sampled >= _FEWEST_ROWS else None
+    mean_row = None if few_rows is None else few_rows.mean(axis=0)
     scheme, partner = _safe_from_overflow(target, placed, placed.scheme)
     if (
         rows is not None
@@ -76,17 +77,18 @@ def solve_layer(target: Target, placed: PlacedLayer, context: LayerContext, samp
     gains_from_feedback = scheme.format.bits <= 8 and not context.shares_weight
     if rows is not None and settings.error_feedback and gains_from_feedback:
         # The bias takes care of the mean error, which leaves the feedback free for the rest.
-        centred = rows - rows.mean(axis=0) if corrects_bias else rows
-        lookups = _lookups_as_noise(centred, context) if context.is_tied else None
-        factors = factors_of_sample(centred, layer.groups, lookups)
+        if corrects_bias:
+            rows -= mean_row
+        lookups = _lookups_as_noise(rows, context) if context.is_tied else None
+        factors = factors_of_sample(rows, layer.groups, lookups)
         codes = round_with_feedback(matrix, grid, factors, partner, layer.weight.is_pruned and scheme.symmetric)
         steps = ["error-feedback rounding"]
     else:
         codes = grid.quantize(matrix)
         steps = ["nearest rounding"]
 
-    if few_rows is not None and corrects_bias:
-        correction = bias_correction(matrix, grid.dequantize(codes), few_rows.mean(axis=0), layer.groups)
+    if mean_row is not None and corrects_bias:
+        correction = bias_correction(matrix, grid.dequantize(codes), mean_row, layer.groups)
         bias = correction if bias is None else bias + correction
         steps.append("bias correction")
     mode = Mode.PER_ROW if context.per_row else placed.mode

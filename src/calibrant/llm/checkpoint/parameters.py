@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import math
-import platform
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,9 +20,9 @@ from calibrant.errors import CalibrantError, some_names
 from calibrant.llm.checkpoint.device import Device
 from calibrant.llm.checkpoint.files import CheckpointFiles
 from calibrant.llm.checkpoint.stacks import LoadingRules
+from calibrant.support.memory import release_memory
 from calibrant.support.parallel import parallel_map
 
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _SECONDS_BETWEEN_TRIMS = 0.25  # each takes some milliseconds, and makes the next allocations slower
 
 Read = Callable[[str], np.ndarray]
@@ -112,8 +110,8 @@ class Parameters:
 
     def _return_freed_memory(self) -> None:
         """Small tensors that last were allocated between the weights, and glibc would keep gigabytes of holes."""
-        if _HAS_GLIBC and time.monotonic() > self._trimmed_at + _SECONDS_BETWEEN_TRIMS:
-            ctypes.CDLL(None).malloc_trim(0)
+        if time.monotonic() > self._trimmed_at + _SECONDS_BETWEEN_TRIMS:
+            release_memory()
             self._trimmed_at = time.monotonic()
 
     def _values(self, name: str, read: Read) -> torch.Tensor:

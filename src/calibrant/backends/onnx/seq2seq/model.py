@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import NoReturn
+from functools import cache, cached_property
+from typing import Any, NoReturn
 
 import numpy as np
 import xxhash
@@ -27,6 +28,7 @@ from calibrant.core.network.layers import Layer
 from calibrant.core.stats import Collector
 from calibrant.data import Batch, Feed, InputSpec
 from calibrant.errors import CalibrantError
+from calibrant.evaluate.runnable import Run
 from calibrant.flow.spill import Live
 from calibrant.flow.walk import Section, SectionRunner
 from calibrant.graph.planning.needs import Needs
@@ -44,9 +46,7 @@ Texts = dict[int, np.ndarray]
 
 def completer(seq2seq: Seq2Seq, providers: Providers, texts: Texts) -> Complete:
     """Adds the model's own texts, and generates those not in `texts` yet. It uses one thread for a batch."""
-    generator = Generator(
-        seq2seq, lambda graph: Session.of(graph.model, graph.name, providers=providers, threads=1).run
-    )
+    generator = Generator(seq2seq, lambda graph: _loaded_on_use(graph, providers))
 
     def complete(feed: Feed, origin: str) -> Feed:
         encoded = generator.encode(feed, origin)
@@ -59,6 +59,19 @@ def completer(seq2seq: Seq2Seq, providers: Providers, texts: Texts) -> Complete:
         return joined_feed(feed, generator.all_steps_at_once(encoded, np.stack(padded)))
 
     return complete
+
+
+def _loaded_on_use(graph: LoadedModel, providers: Providers) -> Run:
+    """Where all texts are known, the decoder is never loaded."""
+    session = cache(lambda: Session.of(graph.model, graph.name, providers=providers, threads=1))
+    loading = threading.Lock()
+
+    def run(feed: Feed, origin: str) -> Mapping[str, Any]:
+        with loading:
+            loaded = session()
+        return loaded.run(feed, origin)
+
+    return run
 
 
 def _digest_of_sample(feed: Feed, row: int) -> int:

@@ -32,7 +32,7 @@ def _divide_by_root(root: ir.Node) -> None:
 
 
 def _fuse_long_attention(editor: Editor, softmax: ir.Node) -> None:
-    """Softmax(Q K) V without a mask. Each head goes in as a sample of its own, so no layout needs to be recognised."""
+    """Softmax(Q K) V without a mask. Heads that have no fixed axis of their own go in as samples."""
     scoring, mixing = producer_of(softmax, 0), only_consumer(softmax.outputs[0])
     while mixing is not None and is_op(mixing, "Identity"):
         mixing = only_consumer(mixing.outputs[0])
@@ -49,14 +49,30 @@ def _fuse_long_attention(editor: Editor, softmax: ir.Node) -> None:
         return
 
     name = str(mixing.outputs[0].name)
-    keys = editor.add(mixing, "Transpose", [keys], f"{name}_keys", perm=[*range(rank - 2), rank - 1, rank - 2])
-    operands = [
-        editor.add(mixing, "Reshape", [value, editor.integers(f"{name}_sizes", [-1, *like[-2:]])], f"{name}_heads")
-        for value, like in ((queries, queries.shape), (keys, values.shape), (values, values.shape))
-    ]
-    mixed = editor.add_runtimes_own(mixing, "MultiHeadAttention", operands, f"{name}_mixed", num_heads=1, scale=1.0)
-    shape = editor.add(mixing, "Shape", [queries], f"{name}_shape")
-    editor.take_over(mixing.outputs[0], editor.add(mixing, "Reshape", [mixed, shape], f"{name}_fused"), "_unfused")
+    heads = queries.shape[1] if rank == 4 and isinstance(queries.shape[1], int) else 1
+    width = queries.shape[-1]
+    assert isinstance(width, int)
+
+    def reshaped(value: ir.Value, *sizes: object) -> ir.Value:
+        return editor.add(mixing, "Reshape", [value, editor.integers(f"{name}_sizes", sizes)], f"{name}_reshaped")
+
+    def transposed(value: ir.Value, *order: int) -> ir.Value:
+        return editor.add(mixing, "Transpose", [value], f"{name}_transposed", perm=order)
+
+    def side_by_side(value: ir.Value, length: object) -> ir.Value:
+        """The heads along the last axis. The runtime cancels this Transpose against the model's own."""
+        return reshaped(transposed(value, 0, 2, 1, 3) if heads > 1 else value, -1, length, heads * width)
+
+    keys = transposed(keys, *range(rank - 2), rank - 1, rank - 2)
+    length, other_length = queries.shape[-2], values.shape[-2]
+    operands = [side_by_side(queries, length), side_by_side(keys, other_length), side_by_side(values, other_length)]
+    mixed = editor.add_runtimes_own(mixing, "MultiHeadAttention", operands, f"{name}_mixed", num_heads=heads, scale=1.0)
+    if heads > 1:
+        mixed = transposed(reshaped(mixed, -1, length, heads, width), 0, 2, 1, 3)
+    else:
+        shape = editor.add(mixing, "Shape", [queries], f"{name}_shape")
+        mixed = editor.add(mixing, "Reshape", [mixed, shape], f"{name}_reshaped")
+    editor.take_over(mixing.outputs[0], mixed, "_unfused")
 
 
 def _are_long_heads(queries: ir.Value, keys: ir.Value, values: ir.Value) -> bool:
