@@ -15,7 +15,7 @@ import pytest
 
 import calibrant
 from calibrant.cli import app
-from calibrant.core.stats import sensitivities
+from calibrant.core.stats import row_samples, sensitivities
 from tests.support import feeds, sqnr
 
 RELEASED = Path(__file__).parent / "released"
@@ -106,6 +106,15 @@ def test_a_stored_checkpoint_resumes(version, tmp_path):
     assert got.pop("sum_squares") == pytest.approx(whole.pop("sum_squares"), rel=1e-14)
     assert got.pop("exact_sums")[0] == whole.pop("exact_sums")[0]
     assert got == whole
+
+
+def test_statistics_version_3():
+    stats = calibrant.Statistics.load(RELEASED / "v3.calib")
+    assert all(
+        (each.next_high <= each.high).all() and (each.next_high < each.high).any()
+        for each in row_samples(stats).values()
+    )
+    assert sqnr(MODEL, calibrant.quantize(MODEL, stats=stats), feeds(2, 4, 4, 4)) > 20
 
 
 def test_statistics_version_2():

@@ -1,11 +1,19 @@
 """Forms for which ONNX Runtime has one float kernel. Beside integer layers, the float work takes most of the time."""
 
+from typing import NamedTuple
+
 import onnx_ir as ir
 
-from calibrant.backends.onnx.edit import Editor, all_nodes, is_op, only_consumer, producer_of, scalar_in
+from calibrant.backends.onnx.edit import Editor, all_nodes, is_op, is_stored, only_consumer, producer_of, scalar_in
 
 # From here on the scores no longer fit a core's cache, and a kernel that never stores them is a quarter faster.
 _LONG_SEQUENCE = 512
+
+
+class _Heads(NamedTuple):
+    rank: int  # of the operands
+    heads: int
+    width: int
 
 
 def write_fused_forms(editor: Editor) -> None:
@@ -32,57 +40,53 @@ def _divide_by_root(root: ir.Node) -> None:
 
 
 def _fuse_long_attention(editor: Editor, softmax: ir.Node) -> None:
-    """Softmax(Q K) V without a mask. Heads that have no fixed axis of their own go in as samples."""
+    """Softmax(Q K) V without a mask, on (batch, heads, tokens, width), or with the heads within the batch."""
     scoring, mixing = producer_of(softmax, 0), only_consumer(softmax.outputs[0])
-    while mixing is not None and is_op(mixing, "Identity"):
-        mixing = only_consumer(mixing.outputs[0])
+    weights = softmax.outputs[0]
+    if mixing is not None and is_op(mixing, "Identity"):
+        weights, mixing = mixing.outputs[0], only_consumer(mixing.outputs[0])
     if not (scoring and mixing and is_op(scoring, "MatMul") and is_op(mixing, "MatMul")):
         return
+    if mixing.inputs[0] is not weights or only_consumer(scoring.outputs[0]) is not softmax:
+        return
     queries, keys, values = *scoring.inputs, mixing.inputs[1]
-    if queries is None or keys is None or values is None or only_consumer(scoring.outputs[0]) is not softmax:
-        return
-    if not _are_long_heads(queries, keys, values) or is_op(values.producer(), "Softmax", "Identity"):
-        return
-    assert queries.shape and values.shape
-    rank = len(queries.shape)
-    if softmax.attributes.get_int("axis", -1) not in (-1, rank - 1):
+    layout = _long_heads(queries, keys, values)
+    if layout is None or softmax.attributes.get_int("axis", -1) not in (-1, layout.rank - 1):
         return
 
     name = str(mixing.outputs[0].name)
-    heads = queries.shape[1] if rank == 4 and isinstance(queries.shape[1], int) else 1
-    width = queries.shape[-1]
-    assert isinstance(width, int)
 
-    def reshaped(value: ir.Value, *sizes: object) -> ir.Value:
-        return editor.add(mixing, "Reshape", [value, editor.integers(f"{name}_sizes", sizes)], f"{name}_reshaped")
-
-    def transposed(value: ir.Value, *order: int) -> ir.Value:
+    def transposed(value: ir.Value | None, *order: int) -> ir.Value:
         return editor.add(mixing, "Transpose", [value], f"{name}_transposed", perm=order)
 
-    def side_by_side(value: ir.Value, length: object) -> ir.Value:
-        """The heads along the last axis. The runtime cancels this Transpose against the model's own."""
-        return reshaped(transposed(value, 0, 2, 1, 3) if heads > 1 else value, -1, length, heads * width)
+    def reshaped(value: ir.Value, *last_sizes: int) -> ir.Value:
+        sizes = editor.integers(f"{name}_sizes", [0, 0, *last_sizes])
+        return editor.add(mixing, "Reshape", [value, sizes], f"{name}_reshaped")
 
-    keys = transposed(keys, *range(rank - 2), rank - 1, rank - 2)
-    length, other_length = queries.shape[-2], values.shape[-2]
-    operands = [side_by_side(queries, length), side_by_side(keys, other_length), side_by_side(values, other_length)]
-    mixed = editor.add_runtimes_own(mixing, "MultiHeadAttention", operands, f"{name}_mixed", num_heads=heads, scale=1.0)
-    if heads > 1:
-        mixed = transposed(reshaped(mixed, -1, length, heads, width), 0, 2, 1, 3)
-    else:
-        shape = editor.add(mixing, "Shape", [queries], f"{name}_shape")
-        mixed = editor.add(mixing, "Reshape", [mixed, shape], f"{name}_reshaped")
+    if layout.rank == 3:
+        operands = [queries, transposed(keys, 0, 2, 1), values]
+    else:  # the kernel wants the heads side by side; the runtime cancels these Transposes against the model's own
+        by_token = [transposed(queries, 0, 2, 1, 3), transposed(keys, 0, 3, 1, 2), transposed(values, 0, 2, 1, 3)]
+        operands = [reshaped(value, layout.heads * layout.width) for value in by_token]
+    settings = {"num_heads": layout.heads, "scale": 1.0}
+    mixed = editor.add_runtimes_own(mixing, "MultiHeadAttention", operands, f"{name}_mixed", **settings)
+    if layout.rank == 4:
+        mixed = transposed(reshaped(mixed, layout.heads, layout.width), 0, 2, 1, 3)
     editor.take_over(mixing.outputs[0], mixed, "_unfused")
 
 
-def _are_long_heads(queries: ir.Value, keys: ir.Value, values: ir.Value) -> bool:
-    """Whether all have fixed, long lengths and one width, and no head is shared by broadcasting."""
-    if not (queries.shape and keys.shape and values.shape and queries.dtype == ir.DataType.FLOAT):
-        return False
-    if not len(queries.shape) == len(keys.shape) == len(values.shape) > 2:
-        return False
-    sizes = [*queries.shape[-2:], *values.shape[-2:]]
-    length, width, other_length, other_width = (size if isinstance(size, int) else 0 for size in sizes)
-    leading = zip(queries.shape[:-2], keys.shape[:-2], values.shape[:-2], strict=True)
-    is_broadcast = any(1 in axis and set(axis) != {1} for axis in leading)
-    return min(length, other_length) >= _LONG_SEQUENCE and width == other_width > 0 and not is_broadcast
+def _long_heads(*operands: ir.Value | None) -> _Heads | None:
+    """None unless the queries have a fixed and long length, and no operand is stored or shared by broadcasting."""
+    if any(value is None or is_stored(value) or value.dtype != ir.DataType.FLOAT for value in operands):
+        return None
+    queries, keys, values = (
+        [size if isinstance(size, int) else 0 for size in value.shape or ()] for value in operands if value is not None
+    )
+    rank = len(queries)
+    if rank not in (3, 4) or not len(keys) == len(values) == rank:
+        return None
+    if any(1 in axis and set(axis) != {1} for axis in zip(queries[:-2], keys[:-2], values[:-2], strict=True)):
+        return None
+    heads = 1 if rank == 3 else keys[1]
+    fits = queries[-1] == values[-1] > 0 and (rank == 3 or heads == values[1] > 0)
+    return _Heads(rank, heads, queries[-1]) if fits and queries[-2] >= _LONG_SEQUENCE else None
