@@ -12,6 +12,7 @@ from benchmarks.measuring import median_seconds, print_table, process_cost, sess
 from benchmarks.models import CACHE, DATA
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DETECTOR = "facebook/detr-resnet-50"
 CALIBRATION_PAIRS = 256
 HELD_OUT_PAIRS = 512
@@ -22,7 +23,7 @@ SAME_BOX = 0.5  # the overlap above which a box of the same class is kept
 
 
 def run(*names):
-    jobs = {"reranker": reranker, "detr": detr}
+    jobs = {"reranker": reranker, "tables": tables, "detr": detr}
     for name in names or jobs:
         with tempfile.TemporaryDirectory() as scratch:
             jobs[name](Path(scratch))
@@ -49,6 +50,53 @@ def reranker(scratch):
         [lambda model=model: model.run(None, batches[len(batches) // 2]) for model in sessions.values()]
     )
     _print(f"{RERANKER}: {HELD_OUT_PAIRS} held-out pairs, 16 at a time", ["dB"], accuracy, files, seconds, cost)
+
+
+def tables(scratch):
+    """A model that is mostly its embedding table, at the size that the peer reaches with that table in 4 bits."""
+    from transformers import AutoTokenizer
+
+    exported = _export(MULTILINGUAL)
+    peer = _with_4_bit_tables(exported, scratch)
+    (scratch / "texts.txt").write_text("\n".join(text for text, _ in _pairs("dev.tsv", CALIBRATION_PAIRS)), "utf-8")
+    options = ("--data", scratch / "texts.txt", "--max-size", peer.stat().st_size, "-o", scratch / "calibrant.onnx")
+    cost = process_cost("-m", "calibrant", "quantize", MULTILINGUAL, *options, "--no-verify")
+    files = {"float": exported, "Calibrant": scratch / "calibrant.onnx", "ORT, 4-bit table": peer}
+
+    tokenizer = AutoTokenizer.from_pretrained(MULTILINGUAL)
+    texts = list(dict.fromkeys(text for text, _ in _pairs("test.tsv", HELD_OUT_PAIRS)))
+    settings = {"padding": True, "return_tensors": "np", "return_token_type_ids": True}
+    batches = [dict(tokenizer(texts[start : start + 16], **settings)) for start in range(0, len(texts), 16)]
+    sessions = {tool: session(file) for tool, file in files.items()}
+    vectors = {tool: np.concatenate([_pooled(model, batch) for batch in batches]) for tool, model in sessions.items()}
+    nearest = {tool: np.argsort(-each @ each.T)[:, 1:11] for tool, each in vectors.items()}
+    accuracy = {"float": ["", ""]}
+    for tool in list(files)[1:]:
+        kept = np.mean([np.isin(before, after) for before, after in zip(nearest["float"], nearest[tool], strict=True)])
+        accuracy[tool] = [f"{sqnr(vectors['float'], vectors[tool]):.1f}", f"{kept:.1%}"]
+    runs = [lambda model=model: model.run(None, batches[len(batches) // 2]) for model in sessions.values()]
+    title = f"{MULTILINGUAL}: {len(texts)} held-out sentences, 16 at a time"
+    _print(title, ["dB", "of the 10 nearest, kept"], accuracy, files, median_seconds(runs, turns=15), cost)
+
+
+def _with_4_bit_tables(exported, scratch):
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    from benchmarks.peers import dynamic_options
+
+    quantize_dynamic(exported, scratch / "dynamic.onnx", **dynamic_options() | {"op_types_to_quantize": ["MatMul"]})
+    settings = {"block_size": 32, "op_types_to_quantize": ("Gather",), "quant_axes": (("Gather", 1),)}
+    quantizer = MatMulNBitsQuantizer(str(scratch / "dynamic.onnx"), **settings)
+    quantizer.process()
+    onnx.save(quantizer.model.model, scratch / "peer.onnx")
+    return scratch / "peer.onnx"
+
+
+def _pooled(model, batch):
+    sums = (model.run(None, batch)[0] * batch["attention_mask"][:, :, None]).sum(axis=1)
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 def detr(scratch):
@@ -133,8 +181,8 @@ def _overlap(first, second):
 def _print(title, columns, accuracy, files, seconds, cost):
     rows = []
     for (tool, file), taken in zip(files.items(), seconds, strict=True):
-        whole_job = [f"{cost[0]:.0f}", f"{cost[1]:.1f}"] if tool == "Calibrant" else ["", ""]
+        whole_job = [f"{cost.cpu_seconds:.0f}", f"{cost.peak_gb:.1f}"] if tool == "Calibrant" else ["", ""]
         rows.append(
             [tool, *accuracy[tool], f"{seconds[0] / taken:.2f}x", f"{file.stat().st_size / 1e6:.0f}", *whole_job]
         )
-    print_table(title, ["tool", *columns, "speed", "MB", "seconds, with the export", "peak GB"], rows)
+    print_table(title, ["tool", *columns, "speed", "MB", "CPU seconds", "peak GB"], rows)

@@ -42,7 +42,7 @@ HEADER = [
     "KL, code",
     "speed, one token",
     "size",
-    "seconds",
+    "CPU seconds",
     "peak GB",
 ]
 KL_WINDOWS = 4

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import datasets, scores
 from benchmarks.measuring import median_seconds, outputs, perplexity, print_table, process_cost, session, shown
 from benchmarks.models import MODELS, onnx_path
@@ -28,7 +30,8 @@ PEERS = {
     "mpnet": DYNAMIC,
     "t5": DYNAMIC,
 }
-HEADER = ["model", "tool", "score", "SQNR, dB", "agreement", "speed", "size", "seconds", "peak GB"]
+TURNS = 30
+HEADER = ["model", "tool", "score", "SQNR, dB", "agreement", "worst, dB", "speed", "size", "CPU seconds", "peak GB"]
 VERDICT_TITLE = "Calibrant's verdict, and the truth"
 VERDICT_HEADER = ["model", "task", "samples", "verdict", "SQNR: said", "true", "agreement: said", "true"]
 
@@ -55,7 +58,7 @@ class Entry:
 
     tool: str
     session: object = None
-    costs: tuple = ("failed", "", "", "")  # speed, size, seconds and peak memory
+    costs: tuple = ("failed", "", "", "")  # speed, size, CPU seconds and peak memory
     printed: str = ""
 
 
@@ -70,7 +73,7 @@ def contest(name, tools, tokens=128):
             entries.append(_entry(name, tool, path, cost, printed.read_text()))
     running = [entry for entry in entries if entry.session]
     feed = datasets.latency_feed(name, tokens)
-    times = median_seconds([partial(entry.session.run, None, feed) for entry in running], turns=15, repeats=2)
+    times = median_seconds([partial(entry.session.run, None, feed) for entry in running], turns=TURNS, repeats=2)
     for entry, time in zip(running, times, strict=True):
         entry.costs = (f"{times[0] / time:.2f}x", *entry.costs)
     return entries
@@ -84,24 +87,31 @@ def _entry(name, tool, path, cost, printed):
     except Exception:  # the runtime's errors share no narrower base
         return Entry(tool, costs=("does not load", "", "", ""))
     size = path.stat().st_size / onnx_path(name).stat().st_size
-    return Entry(tool, model, (f"{size:.1%}", shown(cost[0]), shown(cost[1], 2)), printed)
+    return Entry(tool, model, (f"{size:.1%}", shown(cost.cpu_seconds), shown(cost.peak_gb, 2)), printed)
 
 
 def _figures(name, entries):
-    """For each entry: its score, SQNR and agreement, as far as they apply."""
+    """For each entry: its score, SQNR, agreement and worst sample, as far as they apply."""
     batches, labels = datasets.evaluation(name)
     for entry in entries:
         if entry.session is None:
-            yield ["", "", ""]
+            yield ["", "", "", ""]
         elif MODELS[name][1] == "wikitext":
-            yield [shown(perplexity(entry.session, batches), 2), "", ""]
+            yield [shown(perplexity(entry.session, batches), 2), "", "", ""]
         elif entry.tool == "float":
             reference = outputs(entry.session, batches)
-            yield [shown(scores.score(name, reference, labels)), "", ""]
+            yield [shown(scores.score(name, reference, labels)), "", "", ""]
         else:
             got = outputs(entry.session, batches)
             sqnr, agreement = scores.worst_sqnr(name, reference, got), scores.agreement(name, reference, got)
-            yield [shown(scores.score(name, got, labels)), shown(sqnr), shown(agreement, 3)]
+            worst = _worst_and_median(scores.sample_sqnrs(name, reference, got))
+            yield [shown(scores.score(name, got, labels)), shown(sqnr), shown(agreement, 3), worst]
+
+
+def _worst_and_median(sqnrs):
+    """Of samples spread over the evaluation set: the worst SQNR, and how far it lies below the median."""
+    chosen = np.array(sqnrs)[np.linspace(0, len(sqnrs) - 1, min(datasets.UNSEEN, len(sqnrs))).astype(int)]
+    return f"{chosen.min():.1f} ({chosen.min() - np.median(chosen):.1f})"
 
 
 def _verdict(name, printed, figures):

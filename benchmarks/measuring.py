@@ -36,14 +36,13 @@ def program_cost(*command, printed=os.devnull, timeout=None, statuses=(0,)):
     return Cost(*map(float, run.stdout.split()))
 
 
-def process_cost(*command, printed=os.devnull, timeout=300):
-    """Seconds and peak GB of a whole Python process, or None if it fails or takes over `timeout` seconds."""
+def process_cost(*command, printed=os.devnull, timeout=900):
+    """The cost of a whole Python process, or None if it fails or takes over `timeout` seconds."""
     try:
-        cost = program_cost(sys.executable, *command, printed=printed, timeout=timeout)
+        return program_cost(sys.executable, *command, printed=printed, timeout=timeout)
     except RuntimeError as error:
         print(error, file=sys.stderr)
         return None
-    return cost.seconds, cost.peak_gb
 
 
 def session(path):

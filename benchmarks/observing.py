@@ -77,8 +77,9 @@ def whole_processes():
         )
         theirs = process_cost(*peer_command("ort_percentile", "resnet50", folders[0], output))
     for label, ours, other in (("64 photos, against ORT's", few, theirs), ("640 photos, against 64", many, few)):
-        yield f"percentile on {label}: time", f"{ours[0] / other[0]:.2f}x ({ours[0]:.1f} s, {other[0]:.1f} s)"
-        yield f"percentile on {label}: peak memory", f"{ours[1] / other[1]:.2f}x ({ours[1]:.2f} GB, {other[1]:.2f} GB)"
+        for measure, field, unit in (("time", "seconds", "s"), ("peak memory", "peak_gb", "GB")):
+            first, second = getattr(ours, field), getattr(other, field)
+            yield f"percentile on {label}: {measure}", f"{first / second:.2f}x ({first:.3g} and {second:.3g} {unit})"
 
 
 def run():

@@ -15,6 +15,8 @@ from benchmarks.models import CACHE, DATA
 # name: (a Hugging Face repository, optimum's task)
 MODELS = {
     "whisper-tiny": ("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
+    "whisper-base": ("openai/whisper-base", "automatic-speech-recognition-with-past"),
+    "whisper-small": ("openai/whisper-small", "automatic-speech-recognition-with-past"),
     "t5-small": ("google-t5/t5-small", "text2text-generation-with-past"),
 }
 GRAPHS = ("encoder_model.onnx", "decoder_model_merged.onnx")
@@ -63,7 +65,7 @@ def ort_dynamic(source, output):
 
 def _samples(name, scratch):
     """What to calibrate on, the clips or prompts to evaluate on, and their right texts if there are any."""
-    if name == "whisper-tiny":
+    if name.startswith("whisper"):
         rows = table("librispeech/evaluation/labels.tsv")
         clips = [str(CLIPS / "evaluation" / row["file"]) for row in rows]
         return CLIPS / "calibration", clips, [row["text"] for row in rows]
@@ -86,7 +88,7 @@ def _rows(name, scratch):
     calibration, evaluation, references = _samples(name, scratch)
     folders = {"float": exported(name), "Calibrant": scratch / "ours", "ORT dynamic": scratch / "peer"}
     command = ["-m", "calibrant", "quantize", folders["float"], "--data", calibration, "--no-verify"]
-    seconds, peak = process_cost(*command, "-o", folders["Calibrant"])
+    cost = process_cost(*command, "-o", folders["Calibrant"])
     ort_dynamic(folders["float"], folders["ORT dynamic"])
 
     request = scratch / "request.json"
@@ -104,7 +106,7 @@ def _rows(name, scratch):
             shown(sacrebleu.corpus_chrf(texts, [float_texts]).score),
             shown(1000 * result["seconds"], 0),
             shown(sum((folder / graph).stat().st_size for graph in GRAPHS) / 1e6, 0),
-            f"{seconds:.0f} s, {peak:.1f} GB" if tool == "Calibrant" else "",
+            f"{cost.cpu_seconds:.0f} CPU s, {cost.peak_gb:.1f} GB" if tool == "Calibrant" else "",
         ]
 
 

@@ -86,4 +86,4 @@ def run():
     for part in (workers_and_data, merging, large_model):
         with tempfile.TemporaryDirectory() as scratch:
             rows += [[label, *(f"{figure:.2f}" for figure in cost)] for label, cost in part(Path(scratch))]
-    print_table("Scaling", ["command", "seconds", "peak GB"], rows)
+    print_table("Scaling", ["command", "seconds", "CPU seconds", "peak GB"], rows)

@@ -80,12 +80,14 @@ def test_folders_load_in_sentence_transformers_optimum_and_transformers_js(tmp_p
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     texts = sentences(48)
     pairs = [{"query": query, "passage": passage} for query, passage in zip(texts, sentences(48, 1), strict=True)]
+    rows = np.random.default_rng(0).integers(0, 258, (12, 4, 10))
+    tokens = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in rows]
     make(tmp_path / "photos", {"texts.txt": "\n".join(texts)})
     save_photos(tmp_path / "photos", 24)
     embedder = embedding_checkpoint("embedder", {"pooling_mode_mean_tokens": True}, PROMPTS)
     reranker, flan = reranker_checkpoint("reranker"), flan_checkpoint("flan")
     llama, clip = chat_checkpoint("llama"), two_tower_checkpoint("clip")
-    data = {"embedder": pairs, "reranker": pairs, "flan": texts, "llama": texts, "clip": tmp_path / "photos"}
+    data = {"embedder": pairs, "reranker": pairs, "flan": texts, "llama": tokens, "clip": tmp_path / "photos"}
     out = {name: quantized(tmp_path / name, Data(source)) for name, source in data.items()}
     monkeypatch.setattr("calibrant.backends.onnx.save.LARGEST_SINGLE_FILE", 1000)
     calibrant.quantize("./embedder", texts, verify=False, output="large")

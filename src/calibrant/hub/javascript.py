@@ -13,7 +13,7 @@ _SETTINGS = "transformers.js_config"
 
 def prepare_for_javascript(folder: Path) -> None:
     config = read_config(folder / "config.json")
-    if not config or (folder / GENAI_CONFIG).exists():
+    if "model_type" not in config or (folder / GENAI_CONFIG).exists() or not any(folder.rglob("*.onnx")):
         return
     names = [f"{role}.onnx{suffix}" for role in GraphRole for suffix in ("", WEIGHTS_SUFFIX)]
     for name in names:

@@ -105,11 +105,11 @@ def test_many_sensitivities_add_only_their_names_to_the_header(saved):
     assert header_size < 12_000
 
 
-def test_version_1_opens_without_sensitivities_and_is_saved_as_version_2(tmp_path):
+def test_version_1_opens_without_sensitivities_and_is_saved_as_version_3(tmp_path):
     old = Statistics.load(Path(__file__).parents[2] / "released" / "v1.calib")
     assert sensitivities(old) == {}
     old.save(tmp_path / "s.calib")
-    assert archive_version(tmp_path / "s.calib") == 2
+    assert archive_version(tmp_path / "s.calib") == 3
     assert dict(Statistics.load(tmp_path / "s.calib")) == dict(old)
 
 
@@ -117,8 +117,8 @@ def test_version_1_opens_without_sensitivities_and_is_saved_as_version_2(tmp_pat
 def test_a_file_with_a_short_array_is_damaged(array, tmp_path):
     path = tmp_path / "s.calib"
     collected(1, 2).save(path)
-    with read_archive(path, "statistics", 2) as (content, arrays):
-        write_archive(path, "statistics", 2, content, arrays | {array: arrays[array][:-1]})
+    with read_archive(path, "statistics", 3) as (content, arrays):
+        write_archive(path, "statistics", 3, content, arrays | {array: arrays[array][:-1]})
     with pytest.raises(CalibrantError, match="damaged"):
         Statistics.load(path)
 

@@ -61,7 +61,7 @@ class TensorEstimate:
 
 def take_reading(values: np.ndarray, gradient: np.ndarray, samples: int) -> np.ndarray:
     """One run's findings as a flat float32 array, which statistics store. Both are (before, channels, after)."""
-    values, gradient = (np.require(array, np.float32, "CW") for array in (values, gradient))
+    values, gradient = (np.require(array, np.float32, ["C", "W"]) for array in (values, gradient))
     count = values.shape[0] * values.shape[2]
     low, high = channel_extremes(values)
     mean = values.mean(axis=(0, 2))
