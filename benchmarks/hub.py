@@ -87,7 +87,7 @@ def _with_4_bit_tables(exported, scratch):
     from benchmarks.peers import dynamic_options
 
     quantize_dynamic(exported, scratch / "dynamic.onnx", **dynamic_options() | {"op_types_to_quantize": ["MatMul"]})
-    settings = {"block_size": 32, "op_types_to_quantize": ("Gather",), "quant_axes": (("Gather", 1),)}
+    settings = {"op_types_to_quantize": ("Gather",), "quant_axes": (("Gather", 1),)}
     quantizer = MatMulNBitsQuantizer(str(scratch / "dynamic.onnx"), **settings)
     quantizer.process()
     onnx.save(quantizer.model.model, scratch / "peer.onnx")

@@ -141,7 +141,7 @@ def test_layers_have_their_modules_names_and_earlier_files_still_fit(monkeypatch
         return torch.nn.Sequential(OrderedDict(layers))
 
     data = list(torch.randn(6, 4, 5, 32))
-    result = calibrant.quantize(module(), data, exclude=["body.0"], verify=False)
+    result = calibrant.quantize(module(), data, exclude=["body"], verify=False)
     layers = {layer.name.partition("/")[0]: layer.grid is not None for layer in result.plan.layers}
     assert layers == {"body.0": False, "head": True}
 

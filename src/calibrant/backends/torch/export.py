@@ -6,7 +6,7 @@ import ast
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice, product
 
@@ -220,11 +220,8 @@ def _rename_ends(model: ir.Model, names: Sequence[str]) -> None:
 
 @contextmanager
 def quiet_exporter() -> Iterator[None]:
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Any
 
 from calibrant.core.network.graph import Network, Op
@@ -40,7 +41,7 @@ def aliases_of(network: Network, op: Op) -> list[str]:
     names = [op.name, *op.outputs]
     module, _, node = op.name.rpartition("/")
     if node.startswith("node_"):  # exported from PyTorch, as "encoder.dense/node_linear"
-        names += [module, node]
+        names += [node, *accumulate(module.split("."), lambda outer, inner: f"{outer}.{inner}")]
     if op.kind in (*WEIGHTED, "Gather"):
         for name in op.inputs[:2]:
             if name in network.constants:
