@@ -153,7 +153,7 @@ class Comparison:
         if not mostly_seen:
             return comparison
         cause = "the samples that it was verified on also set its ranges, so they are too few to tell about others"
-        remedy = "Give about a hundred different samples, or others with --eval-data."
+        remedy = "Give about a hundred different samples, or with --eval-data some that are not in --data."
         return comparison.with_findings(Finding(Verdict.INCONCLUSIVE, cause, remedy, is_about_all=True))
 
     def __str__(self) -> str:
