@@ -97,7 +97,10 @@ def _figures(name, entries):
         if entry.session is None:
             yield ["", "", "", ""]
         elif MODELS[name][1] == "wikitext":
-            yield [shown(perplexity(entry.session, batches), 2), "", "", ""]
+            worst = ""
+            if entry.tool != "float":
+                worst = _worst_and_median(scores.window_sqnrs(entries[0].session, entry.session, batches))
+            yield [shown(perplexity(entry.session, batches), 2), "", "", worst]
         elif entry.tool == "float":
             reference = outputs(entry.session, batches)
             yield [shown(scores.score(name, reference, labels)), "", "", ""]

@@ -26,11 +26,22 @@ def worst_sqnr(name, reference, outputs):
 
 
 def sample_sqnrs(name, reference, outputs):
-    """Each sample's SQNR, in its worst output."""
-    return [
-        worst_sqnr(name, [each[row] for each in reference], [each[row] for each in outputs])
-        for row in range(len(reference[0]))
-    ]
+    """Each sample's SQNR, in its worst output. One that is all zeros in float has none."""
+    sqnrs = []
+    for row in range(len(reference[0])):
+        pairs = [(want[row], got[row]) for want, got in zip(reference, outputs, strict=True) if want[row].any()]
+        if pairs:
+            sqnrs.append(worst_sqnr(name, *zip(*pairs, strict=True)))
+    return sqnrs
+
+
+def window_sqnrs(float_model, model, windows):
+    """Of a language model's logits, without the offset that each token's share."""
+    sqnrs = []
+    for window in windows:
+        logits = [each.run(None, window)[0] for each in (float_model, model)]
+        sqnrs.append(sqnr(*(each - each.mean(axis=-1, keepdims=True) for each in logits)))
+    return sqnrs
 
 
 def agreement(name, reference, outputs):
