@@ -60,7 +60,7 @@ def read_files(files: Sequence[Path], data: Data, specs: Sequence[InputSpec]) ->
 
 
 def _text_of_each_photo(files: Sequence[Path], data: Data) -> tuple[dict[Path, str], bool]:
-    """And whether those are their captions. Texts that belong to no photo are dealt out among them."""
+    """A text for each photo, and whether the texts are captions. Without captions, the others are dealt out."""
     photos = [file for file in files if _is_image(file)]
     captions, loose = _read_texts([file for file in files if not _is_image(file)], photos, data.text_column)
     if captions:

@@ -72,7 +72,7 @@ class TokenInputs:
 
 def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, inputs: TokenInputs) -> Iterator[Item]:
     """Padded batches of texts, or a decoder's windows and chats."""
-    length = inputs.ids.fixed(1) or data.max_length or _usual_length(tokenizer, inputs.config)
+    length = _most_tokens(tokenizer, data, inputs)
     batch_size = inputs.ids.fixed(0) or data.batch_size
     most_batches = data.max_batches if _can_be_thinned(data) else None
     prefixes = Prefixes.of(data)
@@ -111,7 +111,7 @@ def tokenized(samples: Iterable[Sample], tokenizer: Tokenizer, data: Data, input
 
 def padded_tokens(samples: Sequence[Sample], tokenizer: Tokenizer, data: Data, inputs: TokenInputs) -> Feed:
     """The texts of a model that also sees. One without a mask, as SigLIP, was trained on padding to its full length."""
-    length = inputs.ids.fixed(1) or data.max_length or _usual_length(tokenizer, inputs.config)
+    length = _most_tokens(tokenizer, data, inputs)
     tokenizer.truncate_to(length)
     prefixes = Prefixes.of(data)
     rows = [_encoded(_shortened(sample, tokenizer, length), prefixes, tokenizer) for sample in samples]
@@ -157,9 +157,10 @@ def _drawn_passages(samples: Iterable[Sample], windows: int, length: int) -> Ite
     return chain.from_iterable(draw(passages(), max(windows, _FEWEST_PASSAGES)))
 
 
-def _usual_length(tokenizer: Tokenizer, config: ModelConfig) -> int:
-    limits = (config.text_length or tokenizer.max_length, config.max_positions, _MAX_LENGTH)
-    return min(filter(None, limits))
+def _most_tokens(tokenizer: Tokenizer, data: Data, inputs: TokenInputs) -> int:
+    """The length that the model fixes, or else the user's, or else the lowest limit that the configs give."""
+    limits = (inputs.config.text_length or tokenizer.max_length, inputs.config.max_positions, _MAX_LENGTH)
+    return inputs.ids.fixed(1) or data.max_length or min(filter(None, limits))
 
 
 def _named(specs: Sequence[InputSpec], pattern: re.Pattern[str]) -> InputSpec | None:

@@ -86,12 +86,12 @@ class ModelFolder:
     @property
     def pools_tokens(self) -> bool:
         """Whether sentence-transformers makes one embedding of the model's outputs."""
-        return any(str(module.get("type")).endswith(".Pooling") for module in read_modules(self.path))
+        return bool(self._pooling_modules())
 
     @property
     def pooling(self) -> dict[str, Any]:
-        """The config of that step; empty if there is none."""
-        steps = [module for module in read_modules(self.path) if str(module.get("type")).endswith(".Pooling")]
+        """The config of sentence-transformers' pooling module; empty if there is none."""
+        steps = self._pooling_modules()
         return self.read_config(f"{steps[0].get('path') or '.'}/config.json") if steps else {}
 
     def read_config(self, name: str) -> dict[str, Any]:
@@ -101,6 +101,9 @@ class ModelFolder:
     def place(self, role: GraphRole) -> Path:
         """The path of a graph within the folder, which is also its path within the quantized folder."""
         return self.graphs[role].relative_to(self.path)
+
+    def _pooling_modules(self) -> list[dict[str, Any]]:
+        return [module for module in read_modules(self.path) if str(module.get("type")).endswith(".Pooling")]
 
 
 def read_config(file: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 LARGE = 1024  # bytes; shape inference may need the values of smaller constants
 _OPSET_WITH_AXES_AS_INPUT = 18
-_RUNTIMES_OWN = "com.microsoft"
+RUNTIME_DOMAIN = "com.microsoft"  # of the operators that only ONNX Runtime has
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -167,8 +167,8 @@ class Editor:
         output = self.add(near, kind, inputs, name, **attributes)
         node = output.producer()
         assert node is not None
-        node.domain = _RUNTIMES_OWN
-        self.model.opset_imports.setdefault(_RUNTIMES_OWN, 1)
+        node.domain = RUNTIME_DOMAIN
+        self.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
         return output
 
     def row_maxima(self, near: ir.Node | ir.Graph, value: ir.Value, name: str) -> ir.Value:

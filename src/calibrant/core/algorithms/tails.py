@@ -132,29 +132,32 @@ class Tail:
         It is the larger of what the model says, and of what the largest values that were seen say. `relative_cost` is
         that of a unit of error in each channel, relative to the usual output.
         """
-        # A value that dwarfs the usual output is on a row of its own size, where the same error matters less.
-        per_exceeding_value = _GUESSED_WEIGHT * 2 * self.decay**2 / (1 + relative_cost * self.extreme**2)
+        per_exceeding_value = self._error_per_exceeding_value(self.decay, relative_cost)
 
         # A limit below `start` cuts the whole tail, and a body that is taken to be evenly filled.
         depth = np.maximum(self.start - limits, 0)
         modelled = self.share * depth * (depth + 2 * self.decay)
         modelled += depth**3 / (6 * np.maximum(self.start - self.centre, depth) + 1e-30)
-        modelled += per_exceeding_value * self.share * self._falloff(limits - self.start)
+        modelled += per_exceeding_value * self.share * _falloff(limits - self.start, self.decay)
 
         observed = self.weights @ (np.maximum(self.largest - limits[:, None], 0) ** 2)
-        observed += per_exceeding_value * self.weights[-1] * self._falloff(limits - self.extreme)
+        observed += per_exceeding_value * self.weights[-1] * _falloff(limits - self.extreme, self.decay)
         return np.maximum(modelled, observed + self._error_of_surprises(limits, relative_cost))
 
     def _error_of_surprises(self, limits: np.ndarray, relative_cost: np.ndarray) -> np.ndarray:
         surprise = self.surprise
         decay = np.minimum(surprise.growth * (self.extreme - self.centre), surprise.room / _DECAYS_TO_A_BOUND)
         decay = np.maximum(decay, 1e-30)
-        per_exceeding_value = _GUESSED_WEIGHT * 2 * decay**2 / (1 + relative_cost * self.extreme**2)
-        falloff = np.exp(-np.clip((limits - self.extreme) / decay, 0, _LARGEST_EXPONENT))
-        return per_exceeding_value * max(surprise.share, self.weights[-1]) * falloff
+        per_exceeding_value = self._error_per_exceeding_value(decay, relative_cost)
+        return per_exceeding_value * max(surprise.share, self.weights[-1]) * _falloff(limits - self.extreme, decay)
 
-    def _falloff(self, distance: np.ndarray) -> np.ndarray:
-        return np.exp(-np.clip(distance / self.decay, 0, _LARGEST_EXPONENT))
+    def _error_per_exceeding_value(self, decay: np.ndarray, relative_cost: np.ndarray) -> np.ndarray:
+        # A value that dwarfs the usual output is on a row of its own size, where the same error matters less.
+        return _GUESSED_WEIGHT * 2 * decay**2 / (1 + relative_cost * self.extreme**2)
+
+
+def _falloff(distance: np.ndarray, decay: np.ndarray) -> np.ndarray:
+    return np.exp(-np.clip(distance / decay, 0, _LARGEST_EXPONENT))
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,8 @@ def _load_graph(folder: ModelFolder) -> LoadedModel:
     # Labels may name their classes, and a graph in onnx/ has no config beside it.
     if class_names := folder.config.get("id2label"):
         graph.model.metadata_props.setdefault("id2label", json.dumps(class_names, ensure_ascii=False))
-    if folder.pooling:
-        graph.model.metadata_props[pooling.METADATA_KEY] = pooling.Pooling.of(folder.pooling).as_metadata()
+    if pooling_config := folder.pooling:
+        graph.model.metadata_props[pooling.METADATA_KEY] = pooling.Pooling.of(pooling_config).as_metadata()
     return graph
 
 

@@ -1,4 +1,4 @@
-"""Forms for which ONNX Runtime has one float kernel. Beside integer layers, the float work takes most of the time."""
+"""Rewrites long attention and RMS normalization into the forms for which ONNX Runtime has one float kernel."""
 
 from typing import NamedTuple
 

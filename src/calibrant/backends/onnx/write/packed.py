@@ -8,10 +8,9 @@ import numpy as np
 import onnx_ir as ir
 import xxhash
 
-from calibrant.backends.onnx.edit import Editor
+from calibrant.backends.onnx.edit import RUNTIME_DOMAIN, Editor
 from calibrant.core.numerics import Grid
 
-_DOMAIN = "com.microsoft"
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 # Where a whole row has one scale, each block repeats it. Larger ones store fewer, and round the input more coarsely.
 _BLOCK_OF_A_ROW = 64
@@ -46,7 +45,7 @@ class Packer:
             "scales": for_each_block(grid.scale).astype(np.float32),
             "zero_points": _packed(for_each_block(grid.zero_point) + offset, bits),
         }
-        product.domain = _DOMAIN
+        product.domain = RUNTIME_DOMAIN
         product.op_type = "MatMulNBits"
         product.resize_inputs(1 + len(operands))
         for index, (role, values) in enumerate(operands.items(), start=1):
@@ -54,7 +53,7 @@ class Packer:
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block_size, "accuracy_level": _INPUT_AS_INT8}
         for attribute, value in sizes.items():
             product.attributes[attribute] = ir.AttrInt64(attribute, value)
-        self._editor.model.opset_imports.setdefault(_DOMAIN, 1)
+        self._editor.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
 
     def _constant(self, name: str, values: np.ndarray) -> ir.Value:
         values = np.ascontiguousarray(values)
